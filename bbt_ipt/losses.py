@@ -1,0 +1,42 @@
+"""Losses on scores [..., N, C], in numpy, each with its gradient with respect to the scores.
+
+Search, the surrogate's model and backprop all use these, so every method minimizes the same thing.
+With one candidate (generation) the score is the reference's mean log-probability.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.special import log_softmax
+
+Loss = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+"""(scores [..., N, C], targets [N]) -> (mean loss [...], gradient [..., N, C])"""
+
+HINGE_MARGIN = 2.0
+
+
+def _is_target(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    return np.arange(scores.shape[-1]) == targets[:, None]
+
+
+def cross_entropy(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    rows = len(targets)
+    if scores.shape[-1] == 1:
+        return -scores.mean((-2, -1)), np.full_like(scores, -1 / rows)
+    is_target = _is_target(scores, targets)
+    with np.errstate(invalid="ignore"):
+        log_probs = log_softmax(scores, axis=-1)
+    return -log_probs[..., is_target].mean(-1), (np.exp(log_probs) - is_target) / rows
+
+
+def hinge(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How far each wrong answer is from trailing the right one by the margin, summed."""
+    is_target = _is_target(scores, targets)
+    with np.errstate(invalid="ignore"):
+        shortfall = np.where(is_target, 0, HINGE_MARGIN + scores - scores[..., is_target, None]).clip(min=0)
+    active = shortfall > 0
+    gradient = (active - is_target * active.sum(-1, keepdims=True)) / len(targets)
+    return shortfall.sum(-1).mean(-1), gradient
+
+
+LOSSES: dict[str, Loss] = {"cross-entropy": cross_entropy, "hinge": hinge}

@@ -1,0 +1,1 @@
+"""Frozen language models under a soft prompt."""

@@ -1,0 +1,159 @@
+"""Text to token ids: the template, the model's special tokens, the answers and shortening."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from bbt_ipt import templates
+from bbt_ipt.errors import BbtIptError, UnusableTask, listed
+from bbt_ipt.records import Example, Family, Inputs, Kind
+
+Ids = tuple[int, ...]
+MOST_ANSWER_TOKENS = 128
+_LEAST_TEXT_TOKENS = 8
+_MARKER = "qzq"
+
+
+class Encoded(NamedTuple):
+    context: Ids
+    answers: tuple[Ids, ...]
+    first_mask: int
+    shortened: bool
+
+
+def cut_middle(ids: Ids, most: int) -> Ids:
+    """Keeps both ends, because a question may come first or last."""
+    return ids if len(ids) <= most else ids[: most - most // 2] + ids[len(ids) - most // 2 :]
+
+
+def _position_limit(config: Any) -> int:
+    limit = getattr(config, "max_position_embeddings", None)
+    # RoBERTa and its relatives count two positions that no token can take.
+    return limit - 2 if isinstance(limit, int) and limit > 0 else 1_000_000
+
+
+class TextEncoder:
+    def __init__(self, tokenizer: Any, config: Any, family: Family) -> None:
+        self.tokenizer = tokenizer
+        self.family = family
+        self.chat = family == "causal" and bool(tokenizer.chat_template)
+        self.limit = _position_limit(config)
+        special = {i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special}
+        special |= dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=False))
+        self._special_ids = set(special) - {tokenizer.unk_token_id}
+        names = sorted((name for name in special.values() if len(name) > 1), key=len, reverse=True)
+        self._special_text = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        self.head, self.tail = self._frame()
+        self.answer_lead = "" if self.chat or family == "seq2seq" else " "
+        self.answer_end = self._answer_end()
+        self.plain = lru_cache(maxsize=1024)(self._plain)
+        self._answers = lru_cache(maxsize=256)(self._encode_answers)
+        self._example = lru_cache(maxsize=4096)(self._encode_example)
+
+    def encode(self, inputs: Inputs, prompt_length: int, new_tokens: int = 0) -> list[Encoded]:
+        if inputs.kind == "generation" and self.family == "masked":
+            raise UnusableTask(
+                "A masked model cannot generate text. Use a sequence-to-sequence or causal model."
+            )
+        return [
+            self._example(example, inputs.kind, inputs.template, inputs.max_tokens, prompt_length, new_tokens)
+            for example in inputs.examples
+        ]
+
+    def _ids(self, text: str) -> Ids:
+        return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def _plain(self, text: str) -> Ids:
+        """Ids in which no special token occurs, whatever the text spells."""
+        cuts = [0, *(match.start() + 1 for match in self._special_text.finditer(text)), len(text)]
+        pieces = (text[start:stop] for start, stop in pairwise(cuts))
+        # A tokenizer's normalizer can still make one, from full-width brackets for instance.
+        return tuple(i for piece in pieces for i in self._ids(piece) if i not in self._special_ids)
+
+    def _frame(self) -> tuple[Ids, Ids]:
+        """The ids that the model expects before and after a text."""
+        if self.chat:
+            turn = [{"role": "user", "content": _MARKER}]
+            text = self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+            before, _, after = text.partition(_MARKER)
+            return self._ids(before), self._ids(after)
+        whole, inner = tuple(self.tokenizer(_MARKER)["input_ids"]), self._ids(_MARKER)
+        start = next(i for i in range(len(whole)) if whole[i : i + len(inner)] == inner)
+        return whole[:start], () if self.family == "causal" else whole[start + len(inner) :]
+
+    def _answer_end(self) -> Ids:
+        if self.family == "masked":
+            return ()
+        if self.family == "causal" and not self.chat and (newline := self._ids("\n")):
+            return newline[-1:]
+        end = self.tokenizer.eos_token_id
+        return self.tail[:1] if end is None else (end,)
+
+    def _encode_answers(self, answers: tuple[str, ...], kind: Kind) -> tuple[Ids, ...]:
+        blank = self.answer_end or self._ids(".")
+        spelled = [self._plain(self.answer_lead + answer)[:MOST_ANSWER_TOKENS] or blank for answer in answers]
+        if kind == "classification" and len(set(spelled)) < len(spelled):
+            same = [answer for answer, ids in zip(answers, spelled, strict=True) if spelled.count(ids) > 1]
+            raise UnusableTask(
+                f"This model's tokenizer cannot tell the labels {listed(same)} apart. "
+                "Give each its own word with --label-words, as in --label-words 'a=good,b=bad'."
+            )
+        # Without an end token "hate" would always outscore "hate speech".
+        if kind == "generation" or _one_begins_another(spelled):
+            return tuple(ids + self.answer_end for ids in spelled)
+        return tuple(spelled)
+
+    def pieces(self, template: str) -> list[tuple[str, str]]:
+        """(literal, field) pairs. A space before a field goes with the field, as tokenizers expect."""
+        if self.family == "masked":
+            template = template.replace(self.tokenizer.mask_token, templates.MASK)
+            template += "" if templates.MASK in template else f" {templates.MASK}"
+        elif templates.MASK in template:
+            raise BbtIptError(f"Only masked models fill in {templates.MASK}. Take it out of the template.")
+        pairs, literal = [], ""
+        for piece in templates.parse(template):
+            if piece in (templates.TEXT, templates.OPTIONS, templates.MASK):
+                pairs.append((literal, piece))
+                literal = ""
+            else:
+                literal = piece
+        return [*pairs, (literal, "")]
+
+    def _encode_example(
+        self, example: Example, kind: Kind, template: str, max_tokens: int, prompt_length: int, new_tokens: int
+    ) -> Encoded:
+        answers = self._answers(example.answers, kind)
+        longest = max(map(len, answers), default=0)
+        options = "" if kind == "generation" else templates.list_options(example.answers)
+        pieces = self.pieces(template)
+        literals = [self.plain(text.removesuffix(" ")) for text, _ in pieces]
+        space = {field: " " * text.endswith(" ") for text, field in pieces}
+        text_ids = self._plain(space[templates.TEXT] + example.text)
+        option_ids = self.plain(space[templates.OPTIONS] + options) if templates.OPTIONS in space else ()
+
+        taken = prompt_length + len(self.head) + len(self.tail) + sum(map(len, literals))
+        room = self.limit - taken - (0 if self.family == "seq2seq" else max(longest, new_tokens))
+        if room < 2 * _LEAST_TEXT_TOKENS:
+            raise UnusableTask(
+                f"The prompt, template and answer leave no room for text in this model's {self.limit} "
+                "positions. Use a shorter prompt or template."
+            )
+        kept_options = cut_middle(option_ids, max(room // 2, room - min(len(text_ids), max_tokens)))
+        kept_text = cut_middle(text_ids, min(max_tokens, room - len(kept_options)))
+        masks = (self.tokenizer.mask_token_id,) * longest
+        fields = {templates.TEXT: kept_text, templates.OPTIONS: kept_options, templates.MASK: masks, "": ()}
+
+        context, first_mask = self.head, 0
+        for literal, (_, field) in zip(literals, pieces, strict=True):
+            context += literal
+            first_mask = len(context) if field == templates.MASK else first_mask
+            context += fields[field]
+        shortened = len(kept_text) < len(text_ids) or len(kept_options) < len(option_ids)
+        return Encoded(context + self.tail or self.answer_end, answers, first_mask, shortened)
+
+
+def _one_begins_another(answers: Sequence[Ids]) -> bool:
+    ordered = sorted(set(answers))
+    return any(b[: len(a)] == a for a, b in pairwise(ordered))

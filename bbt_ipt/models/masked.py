@@ -1,0 +1,61 @@
+"""Fast path for BERT and RoBERTa: the stock model's layers, called on packed rows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from bbt_ipt.models.encoding import Encoded
+from bbt_ipt.models.packing import Answers, Contexts, Step, id_tensor
+from bbt_ipt.models.paths import ScoringPath
+from bbt_ipt.models.readout import Readout
+
+
+class _Batch(NamedTuple):
+    contexts: Contexts
+    readers: Tensor
+    readout: Readout
+
+
+class BertPath(ScoringPath):
+    def size(self, row: Encoded, prompt_length: int, shared: int) -> int:
+        return prompt_length + len(row.context)
+
+    def prepare(self, rows: Sequence[Encoded], prompt_length: int, shared: int, width: int) -> _Batch:
+        contexts = Contexts(rows, prompt_length, self.device)
+        readers: list[int] = []
+        answers: Answers = []
+        for start, row in zip(contexts.layout.starts, rows, strict=True):
+            lengths = {len(answer) for answer in row.answers}
+            answers.append(
+                [
+                    [Step(len(readers) + i, token, 1 / len(ids), len(lengths) > 1) for i, token in enumerate(ids)]
+                    for ids in row.answers
+                ]
+            )
+            readers += [start + prompt_length + row.first_mask + i for i in range(max(lengths))]
+        return _Batch(contexts, id_tensor(readers, self.device), Readout(answers, width, self.device))
+
+    def score(self, prompts: Tensor, batch: _Batch) -> Tensor:
+        embeddings, layers = self.model.base_model.embeddings, self.model.base_model.encoder.layer
+        layout = batch.contexts.layout
+        first_position = getattr(embeddings, "padding_idx", -1) + 1  # RoBERTa counts from after its padding id
+        offsets = embeddings.position_embeddings(layout.positions + first_position)
+        offsets = offsets + embeddings.token_type_embeddings.weight[0]
+        x = embeddings.LayerNorm(batch.contexts.embed(prompts, embeddings.word_embeddings) + offsets)
+        mask = layout.key_mask(len(prompts), prompts.dtype)
+        for layer in layers:
+            own, out = layer.attention.self, layer.attention.output
+            mixed = layout.attend((own.query(x), own.key(x), own.value(x)), own.attention_head_size, mask)
+            if layer is layers[-1]:
+                x, mixed = x.index_select(1, batch.readers), mixed.index_select(1, batch.readers)
+            x = out.LayerNorm(out.dense(mixed).add_(x))
+            x = layer.output.LayerNorm(layer.output.dense(layer.intermediate(x)).add_(x))
+        if hasattr(self.model, "cls"):
+            head = self.model.cls.predictions
+            x = head.transform(x)
+        else:
+            head = self.model.lm_head
+            x = head.layer_norm(F.gelu(head.dense(x)))
+        return batch.readout(x, head.decoder.weight, head.decoder.bias)

@@ -1,0 +1,35 @@
+"""Notices and progress. The library only announces them; showing them is the caller's choice."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+
+log = logging.getLogger("bbt_ipt")
+log.addHandler(logging.NullHandler())
+
+Update = Callable[[float, str], None]
+"""Takes the work done so far and a short status."""
+
+Display = Callable[[str, float | None], AbstractContextManager[Update]]
+
+
+@contextmanager
+def _silent(description: str, total: float | None) -> Iterator[Update]:
+    yield lambda done, status: None
+
+
+_display: ContextVar[Display] = ContextVar("display", default=_silent)
+
+
+def track(description: str, total: float | None = None) -> AbstractContextManager[Update]:
+    return _display.get()(description, total)
+
+
+@contextmanager
+def shown_by(display: Display) -> Iterator[None]:
+    token = _display.set(display)
+    try:
+        yield
+    finally:
+        _display.reset(token)
