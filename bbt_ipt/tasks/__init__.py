@@ -1,0 +1,1 @@
+"""Labelled rows, from the gym's folders and from users' own files."""

@@ -1,0 +1,76 @@
+"""Seeded draws of train, dev and held-out test rows."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bbt_ipt.errors import listed
+from bbt_ipt.files import digest
+from bbt_ipt.progress import log
+from bbt_ipt.tasks.task import Row, Task
+
+_LEAST_DEV_ROWS = 8
+_HELD_OUT_SHARE = 0.2
+
+
+class Shots(NamedTuple):
+    train: tuple[Row, ...]
+    dev: tuple[Row, ...]
+
+
+def row_id(row: Row) -> str:
+    """Names a row without revealing it."""
+    return digest(row.text)[:8]
+
+
+def _shuffled(rows: Sequence[Row], *seed: object) -> list[Row]:
+    """By hash, so that the order depends on no library's generator and not on the file's order."""
+    return sorted(rows, key=lambda row: digest([*seed, row]))
+
+
+def _groups(rows: Sequence[Row], by_label: bool) -> dict[str, list[Row]]:
+    groups: dict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        groups[row.outputs[0] if by_label else ""].append(row)
+    return dict(sorted(groups.items()))
+
+
+def draw_shots(task: Task, shots: int, seed: int, for_msf: bool = False) -> Shots:
+    """`shots` rows a label (twice that in all without labels), and as many other rows for dev.
+
+    Each label's rows fall into two fixed halves. MSF empties one before it touches the other and
+    everything else does the reverse, so a seen task is tuned on unseen data wherever its pool
+    allows, whatever the subspace and the seed.
+    """
+    by_label = task.kind == "classification"
+    wanted = shots if by_label else 2 * shots
+    train: list[Row] = []
+    dev: list[Row] = []
+    short = []
+    for label, group in _groups(task.pool, by_label).items():
+        rows = _shuffled(list(dict.fromkeys(group)), "halves")
+        halves = [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
+        ranked = [row for half in (halves if for_msf else halves[::-1]) for row in _shuffled(half, seed)]
+        drawn = _shuffled(ranked[: wanted if task.dev else 2 * wanted], "split", seed)
+        train += drawn[:wanted]
+        dev += drawn[wanted:]
+        if len(drawn) < wanted:
+            short.append(f"{label} ({len(drawn)})" if by_label else str(len(drawn)))
+    if short:
+        what = f"rows for {listed(short)}" if by_label else f"rows ({short[0]})"
+        log.info("%s has fewer than %d %s; all of them are used.", task.name, wanted, what)
+    if task.dev:
+        dev = [row for rows in _groups(task.dev, by_label).values() for row in _shuffled(rows, seed)[:wanted]]
+    elif len(dev) < min(_LEAST_DEV_ROWS, len(train)):
+        dev = []
+    return Shots(tuple(_shuffled(train, "order", seed)), tuple(_shuffled(dev, "order", seed)))
+
+
+def hold_out(rows: Sequence[Row], by_label: bool, most: int) -> tuple[tuple[Row, ...], tuple[Row, ...]]:
+    """(pool, test): a fifth of each label's texts, the same for every seed. Repeats stay together."""
+    held: set[str] = set()
+    share = min(_HELD_OUT_SHARE, most / len(rows))
+    for group in _groups(rows, by_label).values():
+        texts = list(dict.fromkeys(row.text for row in _shuffled(group, "test")))
+        held.update(texts[: min(len(texts) - 1, max(1, int(len(texts) * share)))])
+    return tuple(r for r in rows if r.text not in held), tuple(r for r in rows if r.text in held)

@@ -1,0 +1,171 @@
+"""Opens whatever a user names as a task: a file, a folder, a hub data set or objects in memory."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bbt_ipt.errors import BbtIptError, first_line, listed
+from bbt_ipt.files import DATA
+from bbt_ipt.quiet import quietly
+from bbt_ipt.tasks import tables
+from bbt_ipt.tasks.columns import ReadOptions
+from bbt_ipt.tasks.tables import Table
+
+SAMPLES = DATA / "samples"
+DEFAULT_SAMPLE = "support-tickets"
+FEW_SHOT_FILE = re.compile(r"(?P<name>.+)_(?P<shots>\d+)_(?P<seed>\d+)_(?P<part>train|dev|test)\.(tsv|jsonl)")
+
+
+@dataclass
+class Source:
+    name: str
+    train: Table
+    test: Table | None = None
+    dev: Table | None = None
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """What a task.toml says."""
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise BbtIptError(f"Cannot read {path} as TOML ({first_line(error)}).") from error
+
+
+def is_saved_dataset(path: Path) -> bool:
+    return (path / "dataset_dict.json").is_file() or (path / "state.json").is_file()
+
+
+def open_source(source: Any, options: ReadOptions, seed: int = 0) -> Source:
+    if not isinstance(source, str | Path):
+        return _from_objects("task", source)
+    if str(source).startswith("hf:"):
+        return _from_hub(str(source))
+    path = Path(source)
+    if not path.exists() and (SAMPLES / path.name).is_dir() and path.name == str(source):
+        path = SAMPLES / path
+    if not path.exists():
+        raise BbtIptError(f"There is no file or folder {path}. Check the path; hub data sets start with hf:.")
+    if is_saved_dataset(path):
+        with _reading_dataset(str(path), "Save it again with save_to_disk.") as datasets:
+            return _from_objects(path.resolve().name, datasets.load_from_disk(str(path)))
+    if path.is_dir():
+        return _from_folder(path, options, seed)
+    if (named := FEW_SHOT_FILE.fullmatch(path.name)) and named["part"] == "train":
+        siblings = (path.with_name(path.name.replace("_train.", f"_{part}.")) for part in ("test", "dev"))
+        test, dev = (_open_file(file, options) if file.is_file() else None for file in siblings)
+        return Source(named["name"], _open_file(path, options), test, dev)
+    return Source(path.stem, _open_file(path, options))
+
+
+def open_test_table(source: Any, options: ReadOptions) -> Table:
+    """The test rows of a source that has some, or else all its rows."""
+    opened = open_source(source, options)
+    named_train_file = isinstance(source, str | Path) and Path(source).is_file()
+    return opened.train if named_train_file else opened.test or opened.train
+
+
+def _open_file(path: Path, options: ReadOptions) -> Table:
+    if path.suffix == ".tsv" and FEW_SHOT_FILE.fullmatch(path.name):
+        cells = (line.rstrip("\n").split("\t") for line in tables.read_lines(path, options.encoding))
+        rows = ({"input": text, "output": outputs} for text, *outputs in cells)
+        return tables.from_mappings(str(path), enumerate(rows, 1), "line")
+    return tables.open_table(path, options.encoding, options.is_known)
+
+
+def few_shot_files(folder: Path) -> dict[str, list[Path]]:
+    """CrossFit's and MetaICL's training files by task, in order of shots and seed."""
+    matches = [m for file in folder.iterdir() if (m := FEW_SHOT_FILE.fullmatch(file.name))]
+    files: dict[str, list[Path]] = {}
+    for match in sorted(matches, key=lambda m: (m["name"], int(m["shots"]), int(m["seed"]), m[0])):
+        if match["part"] == "train":
+            files.setdefault(match["name"], []).append(folder / match[0])
+    return files
+
+
+def part_file(folder: Path, *stems: str) -> Path | None:
+    files = (folder / f"{stem}{suffix}" for stem in stems for suffix in tables.SUFFIXES)
+    return next((file for file in files if file.is_file()), None)
+
+
+def _from_folder(folder: Path, options: ReadOptions, seed: int) -> Source:
+    facts = read_toml(folder / "task.toml") if (folder / "task.toml").is_file() else {}
+    if train := part_file(folder, "train"):
+        parts = (part_file(folder, "test"), part_file(folder, "dev", "validation"))
+        test, dev = (_open_file(file, options) if file else None for file in parts)
+        return Source(folder.resolve().name, _open_file(train, options), test, dev, facts)
+    by_task = few_shot_files(folder)
+    if len(by_task) != 1:
+        found = f"files of several tasks ({listed(by_task)})" if by_task else "no file such as train.csv"
+        raise BbtIptError(f"{folder} is not one task: it holds {found}. Name a task's folder or file.")
+    (files,) = by_task.values()
+    # Each of these files is one draw: take the one of this seed, or count through them.
+    file = next((f for f in files if f.stem.endswith(f"_{seed}_train")), files[seed % len(files)])
+    source = open_source(file, options)
+    source.facts = facts
+    return source
+
+
+@contextmanager
+def _reading_dataset(name: str, fix: str) -> Iterator[Any]:
+    import datasets
+
+    bars = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        with quietly("datasets"):
+            yield datasets
+    except (OSError, ValueError, KeyError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        raise BbtIptError(f"Cannot load the data set {name} ({first_line(error)}). {fix}") from error
+    finally:
+        if bars:
+            datasets.enable_progress_bars()
+
+
+def _from_hub(address: str) -> Source:
+    """hf:NAME[/CONFIG], where NAME is usually OWNER/NAME."""
+    parts = address.removeprefix("hf:").split("/", 2)
+    with _reading_dataset(address, "Write hf:OWNER/NAME or hf:OWNER/NAME/CONFIG.") as datasets:
+        try:
+            loaded = datasets.load_dataset("/".join(parts[:2]), *parts[2:])
+        except FileNotFoundError:
+            if len(parts) != 2:
+                raise
+            loaded = datasets.load_dataset(*parts)  # an old name without an owner, as in glue/sst2
+    return _from_objects("-".join(parts[1:] or parts), loaded)
+
+
+def _from_objects(name: str, data: Any) -> Source:
+    if not (isinstance(data, Mapping) and all(hasattr(part, "features") for part in data.values())):
+        return Source(name, _object_table(name, data))
+    if "train" not in data and len(data) != 1:
+        raise BbtIptError(f"{name} has no train split, only {listed(data)}. Save the split that you want.")
+    tested = (data[split] for split in ("test", "validation", "validation_matched") if split in data)
+    test = next((split for split in tested if not _hides_labels(split)), None) if "train" in data else None
+    train = data["train"] if "train" in data else next(iter(data.values()))
+    return Source(name, _object_table(name, train), None if test is None else _object_table(f"{name} test", test))
+
+
+def _hides_labels(split: Any) -> bool:
+    columns = [column for column, feature in split.features.items() if hasattr(feature, "int2str")]
+    return not len(split) or any(split[0][column] == -1 for column in columns)
+
+
+def _object_table(name: str, data: Any) -> Table:
+    rows: Iterable[Any]
+    if hasattr(data, "features"):
+        rows = tables.with_label_names(data.with_format(None), data.features or {})
+    elif hasattr(data, "itertuples"):
+        rows = data.rename(columns=str).to_dict("records")
+    elif isinstance(data, Mapping):
+        if len(lengths := {len(column) for column in data.values()}) > 1:
+            raise BbtIptError(f"The columns {listed(data)} differ in length ({listed(sorted(lengths))}).")
+        rows = (dict(zip(data, cells, strict=True)) for cells in zip(*data.values(), strict=True))
+    else:
+        rows = data
+    return tables.from_mappings(name, enumerate(rows, 1))

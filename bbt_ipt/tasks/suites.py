@@ -1,0 +1,108 @@
+"""Suites of tasks: a folder of them or a TOML manifest, narrowed by a split file."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from bbt_ipt.errors import BbtIptError, first_line, listed
+from bbt_ipt.files import DATA
+from bbt_ipt.tasks.columns import ReadOptions
+from bbt_ipt.tasks.loading import load_task
+from bbt_ipt.tasks.sources import FEW_SHOT_FILE, SAMPLES, few_shot_files, is_saved_dataset, part_file, read_toml
+from bbt_ipt.tasks.tables import SUFFIXES
+from bbt_ipt.tasks.task import Task
+
+_NAMED_SUITES = {"samples": SAMPLES, "hub": DATA / "hub-suite.toml"}
+_OPTION_KEYS = {"text_columns", "label_column", "label_words", "kind", "metric", "encoding"}
+_ENTRY_KEYS = {"source", "test", "category"} | _OPTION_KEYS
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A task that has been found and not yet read."""
+
+    name: str
+    source: str
+    test: str | None = None
+    options: ReadOptions = field(default_factory=ReadOptions)
+    category: str = ""
+
+    def load(self, seed: int = 0) -> Task:
+        task = load_task(self.source, self.test, self.options, seed)
+        return replace(task, name=self.name, category=self.category or task.category)
+
+
+def find_tasks(suite: str | Path, options: ReadOptions | None = None) -> dict[str, Entry]:
+    options = options or ReadOptions()
+    path = Path(suite) if Path(suite).exists() else _NAMED_SUITES.get(str(suite), Path(suite))
+    if path.is_file() and path.suffix == ".toml":
+        entries = _from_manifest(path, options)
+    elif path.is_dir():
+        entries = _from_folder(path, options)
+    else:
+        raise BbtIptError(f"{suite} is no suite. Give a folder of tasks or a TOML manifest.")
+    names = [entry.name for entry in entries]
+    if len(set(names)) < len(names) or not names:
+        problem = f"two tasks named {max(names, key=names.count)!r}" if names else "no tasks"
+        raise BbtIptError(f"{suite} holds {problem}. It needs one folder or file for each task.")
+    return dict(zip(names, entries, strict=True))
+
+
+def is_task_folder(path: Path) -> bool:
+    return path.is_dir() and bool(is_saved_dataset(path) or part_file(path, "train") or few_shot_files(path))
+
+
+def _from_folder(folder: Path, options: ReadOptions) -> list[Entry]:
+    if part_file(folder, "train") or is_saved_dataset(folder):
+        raise BbtIptError(f"{folder} is one task, and a suite is a folder of tasks. Give its parent.")
+    entries = [Entry(name, str(files[0]), None, options) for name, files in few_shot_files(folder).items()]
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "~$")) or FEW_SHOT_FILE.fullmatch(path.name):
+            continue
+        if is_task_folder(path) or (path / "task.toml").is_file():
+            entries.append(Entry(path.name, str(path), None, options))
+        elif path.suffix.lower() in SUFFIXES and path.suffix != ".txt":
+            entries.append(Entry(path.stem, str(path), None, options))
+    return entries
+
+
+def _from_manifest(path: Path, options: ReadOptions) -> list[Entry]:
+    def located(source: str) -> str:
+        return source if source.startswith("hf:") else str(path.parent / source)
+
+    tables = read_toml(path).get("tasks")
+    if not isinstance(tables, dict):
+        raise BbtIptError(f"{path} lists no tasks. Give each a [tasks.NAME] table with a source.")
+    entries = []
+    for name, table in tables.items():
+        if not isinstance(table, dict) or not isinstance(table.get("source"), str) or set(table) - _ENTRY_KEYS:
+            raise BbtIptError(f"{path}: [tasks.{name}] needs a source, and takes {', '.join(sorted(_ENTRY_KEYS))}.")
+        own: dict[str, Any] = {key: table[key] for key in _OPTION_KEYS & set(table)}
+        columns = own.get("text_columns", options.text_columns)
+        own["text_columns"] = (columns,) if isinstance(columns, str) else tuple(columns)
+        test = located(table["test"]) if "test" in table else None
+        entries.append(Entry(name, located(table["source"]), test, replace(options, **own), table.get("category", "")))
+    return entries
+
+
+def read_split(path: str | Path) -> dict[str, list[str]]:
+    """{"train": seen tasks, "test": unseen tasks}"""
+    try:
+        split = json.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise BbtIptError(f"Cannot read the split file {path} ({first_line(error)}).") from error
+    sides = {side: split.get(side, []) for side in ("train", "test")} if isinstance(split, dict) else {}
+    if not any(sides.values()) or not all(isinstance(names, list) for names in sides.values()):
+        raise BbtIptError(f'{path} is no split. It should read {{"train": [names], "test": [names]}}.')
+    sides = {side: list(dict.fromkeys(map(str, names))) for side, names in sides.items()}
+    if both := set(sides["train"]) & set(sides["test"]):
+        raise BbtIptError(f"{path} has {listed(sorted(both))} on both sides. A task is seen or unseen.")
+    return sides
+
+
+def pick(entries: Mapping[str, Entry], names: Sequence[str]) -> list[Entry]:
+    if missing := [name for name in names if name not in entries]:
+        raise BbtIptError(f"The suite has no task {listed(missing)}. Add it, or take it out of the list.")
+    return [entries[name] for name in names]

@@ -1,0 +1,228 @@
+"""Streams the rows of a table from any supported source, with every value as it was typed."""
+
+import io
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+from zipfile import BadZipFile
+
+from bbt_ipt.errors import BbtIptError, first_line
+from bbt_ipt.quiet import quietly
+from bbt_ipt.tasks import delimited
+
+MOST_BYTES = 1_000_000_000
+MOST_JSON_BYTES = 200_000_000
+MOST_LINE_CHARACTERS = 2_000_000
+SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json", ".xlsx", ".parquet")
+
+Record = tuple[int, dict[str, Any]]
+"""A row's number in its file, and its cells by column. An empty row has no cells."""
+
+
+@dataclass
+class Table:
+    name: str
+    columns: list[str]
+    records: Iterator[Record]
+    unit: str = "row"
+
+    def where(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
+
+
+def open_table(path: Path, encoding: str, is_known: Callable[[str], bool]) -> Table:
+    """`is_known` says whether a cell names a column that we look for; it tells a header from a title."""
+    suffix = path.suffix.lower()
+    if not path.is_file():
+        raise BbtIptError(f"There is no file {path}. Check the path.")
+    if suffix not in SUFFIXES:
+        raise BbtIptError(f"{path} has an unknown file type. Save it as one of {', '.join(SUFFIXES)}.")
+    if suffix in (".json", ".xlsx"):
+        check_size(path, MOST_JSON_BYTES)
+    if suffix == ".parquet":
+        return from_mappings(str(path), enumerate(_parquet_rows(path), 1))
+    if suffix == ".xlsx":
+        return _from_cells(str(path), _sheet_rows(path), is_known, "row")
+    lines = read_lines(path, encoding)
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return _from_json(str(path), lines if suffix != ".json" else read_lines(path, encoding, -1), suffix)
+    rows = delimited.read_rows(str(path), lambda: read_lines(path, encoding), suffix, is_known)
+    return _from_cells(str(path), rows, is_known, "line")
+
+
+def check_size(path: Path, most: int = MOST_BYTES) -> None:
+    if path.is_file() and path.stat().st_size > most:
+        raise BbtIptError(f"{path} is over the limit of {most // 10**6:,} MB. Use a part of it.")
+
+
+def read_lines(path: Path | None, encoding: str, longest: int = MOST_LINE_CHARACTERS) -> Iterator[str]:
+    """Lines of a file, or of standard input, with every kind of line end turned into a newline."""
+    name = str(path or "Standard input")
+    try:
+        with _open_text(path, "utf-8-sig" if encoding == "utf-8" else encoding) as file:
+            for number, line in enumerate(iter(lambda: file.readline(longest), ""), 1):
+                if len(line) == longest:
+                    raise BbtIptError(f"{name}, line {number} is over the limit of {longest:,} characters.")
+                if "\0" in line:
+                    raise UnicodeError
+                yield line
+    except UnicodeError as error:
+        raise BbtIptError(
+            f"{name} is not {encoding} text. Save it as UTF-8, or name its encoding, "
+            "as in --encoding cp1252 or --encoding utf-16."
+        ) from error
+    except LookupError as error:
+        raise BbtIptError(f"--encoding {encoding} is not known. Try utf-8, cp1252 or utf-16.") from error
+
+
+@contextmanager
+def _open_text(path: Path | None, encoding: str) -> Iterator[TextIO]:
+    if path is None:
+        yield io.TextIOWrapper(sys.stdin.buffer, encoding=encoding)
+    else:
+        with path.open(encoding=encoding) as file:
+            yield file
+
+
+def from_mappings(name: str, rows: Iterable[tuple[int, Any]], unit: str = "row") -> Table:
+    def records() -> Iterator[Record]:
+        for number, row in rows:
+            if not isinstance(row, Mapping):
+                raise BbtIptError(f'{name}, {unit} {number} is not an object such as {{"text": "..."}}.')
+            yield number, dict(row)
+
+    rest = records()
+    first = list(islice(rest, delimited.HEAD_ROWS))
+    columns = list(dict.fromkeys(column for _, row in first for column in row))
+    if not columns:
+        raise delimited.empty(name)
+    return Table(name, columns, chain(first, rest), unit)
+
+
+class Typed(str):
+    """A JSON number as it was written, since 1.0 and 1.10 may be labels."""
+
+    __slots__ = ()
+
+
+def _parse_json(text: str, name: str, first_line_number: int) -> Any:
+    try:
+        return json.loads(text, parse_float=Typed, parse_int=Typed, parse_constant=lambda _: None)
+    except json.JSONDecodeError as error:
+        line = first_line_number + min(error.lineno, len(text.rstrip().split("\n"))) - 1
+        raise BbtIptError(f"{name}, line {line} is not valid JSON ({error.msg}). Fix or remove it.") from error
+    except RecursionError as error:
+        raise BbtIptError(f"{name}, line {first_line_number} is nested too deeply to be a row.") from error
+
+
+def _from_json(name: str, lines: Iterator[str], suffix: str) -> Table:
+    if suffix == ".json":
+        lines = iter(whole := list(lines))
+        filled = [line.strip() for line in whole if line.strip()]
+        one_object_a_line = all(line.startswith("{") and line.endswith("}") for line in filled)
+        if len(filled) == 1 or not one_object_a_line:
+            return from_mappings(name, enumerate(_json_rows(_parse_json("".join(whole), name, 1), name), 1))
+    rows = ((n, _parse_json(line, name, n) if line.strip() else {}) for n, line in enumerate(lines, 1))
+    return from_mappings(name, rows, "line")
+
+
+def _json_rows(document: Any, name: str) -> Sequence[Any]:
+    """A list of rows, an object that holds one such list, or an object of columns."""
+    if isinstance(document, list):
+        return document
+    values = list(document.values()) if isinstance(document, dict) else []
+    lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if len(lists) == 1:
+        return lists[0]
+    if values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+        return [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]
+    if values and not lists and isinstance(values[0], str):
+        return [document]
+    raise BbtIptError(f'{name} holds no single list of rows. Save it as [{{"text": ..., "label": ...}}, ...].')
+
+
+def _from_cells(
+    name: str, rows: Iterator[tuple[int, Sequence[Any]]], is_known: Callable[[str], bool], unit: str
+) -> Table:
+    head = list(islice(rows, delimited.HEAD_ROWS))
+    at = delimited.find_header([cells for _, cells in head], is_known)
+    if at is None:
+        raise delimited.empty(name)
+    header = ["" if cell is None else str(cell).strip() for cell in head[at][1]]
+    columns: list[str] = []
+    for place, title in enumerate(header, 1):
+        if title in columns and is_known(title):
+            raise BbtIptError(f"{name} has two columns named {title!r}. Rename or remove one.")
+        columns.append(title if title and title not in columns else f"{title or 'column'} {place}")
+
+    def records() -> Iterator[Record]:
+        for number, cells in chain(head[at + 1 :], rows):
+            if any(not delimited.is_blank(cell) for cell in cells[len(columns) :]):
+                raise BbtIptError(
+                    f"{name}, {unit} {number} has more cells than the header has names. "
+                    "Put quotes around a text that holds the separator, or name the column."
+                )
+            named = zip(columns, header, cells, strict=False)
+            repeats_header = [str(cell).strip() for cell in cells] == header
+            kept = {column: cell for column, title, cell in named if title or not delimited.is_blank(cell)}
+            yield number, {} if repeats_header else kept
+
+    named_width = max(place for place, title in enumerate(header, 1) if title)
+    return Table(name, columns[:named_width], records(), unit)
+
+
+def _sheet_rows(path: Path) -> Iterator[tuple[int, Sequence[Any]]]:
+    import openpyxl
+
+    try:
+        with quietly():
+            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+    except (BadZipFile, KeyError, ValueError, OSError) as error:
+        raise BbtIptError(f"{path} is not a workbook ({first_line(error)}). Save it again as xlsx.") from error
+    try:
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # some programs write wrong ones
+            filled = (any(cell is not None for cell in row) for row in sheet.iter_rows(values_only=True))
+            if sheet.sheet_state == "visible" and any(filled):
+                for number, row in enumerate(sheet.iter_rows(), 1):
+                    yield number, [_shown(cell) for cell in row]
+                return
+    finally:
+        book.close()
+
+
+def _shown(cell: Any) -> Any:
+    """A cell's value, with the zeros that a format such as 00 puts before it."""
+    if type(cell.value) is int and set(cell.number_format) == {"0"}:
+        return str(cell.value).zfill(len(cell.number_format))
+    return cell.value
+
+
+def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            features = {}
+            if b"huggingface" in (file.schema_arrow.metadata or {}):
+                import datasets
+
+                features = datasets.Features.from_arrow_schema(file.schema_arrow)
+            for batch in file.iter_batches(batch_size=512):
+                yield from with_label_names(batch.to_pylist(), features)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise BbtIptError(f"{path} is not a Parquet file ({first_line(error)}). Save it again.") from error
+
+
+def with_label_names(rows: Iterable[dict[str, Any]], features: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Replaces `ClassLabel` numbers by their names. -1 marks a hidden label."""
+    names = {column: feature.names for column, feature in features.items() if hasattr(feature, "int2str")}
+    for row in rows:
+        known = {c: names[c][row[c]] if row[c] is not None and row[c] >= 0 else None for c in names}
+        yield row | known
