@@ -1,0 +1,24 @@
+"""Adapt a frozen language model to a new task with forward passes only.
+
+The names in `__all__` are the whole public interface; submodules may change between releases.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from bbt_ipt.errors import BbtIptError
+
+if TYPE_CHECKING:
+    from bbt_ipt.api import baseline, compare, inspect, learn_subspace, load, serve, sweep, tune
+    from bbt_ipt.tuned import Tuned
+
+__all__ = [
+    "BbtIptError", "Tuned", "baseline", "compare", "inspect", "learn_subspace", "load", "serve", "sweep", "tune",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes seconds, which `bbt-ipt --help` should not wait for.
+    if name in __all__:
+        return getattr(import_module("bbt_ipt.tuned" if name == "Tuned" else "bbt_ipt.api"), name)
+    raise AttributeError(f"module 'bbt_ipt' has no attribute {name!r}")

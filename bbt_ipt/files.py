@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +21,7 @@ Arrays = dict[str, np.ndarray]
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path that takes the place of `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.partial")
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield scratch
         scratch.replace(path)
@@ -81,3 +82,12 @@ def digest(value: object) -> str:
 
 def digest_arrays(arrays: Mapping[str, np.ndarray]) -> str:
     return digest({name: hashlib.sha256(array.tobytes()).hexdigest() for name, array in arrays.items()})
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Reports a record with a missing or mistyped field as a damaged file."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        raise damaged(path, f"{type(error).__name__}: {first_line(error)}") from error

@@ -2,14 +2,18 @@
 
 import string
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from statistics import fmean
 
 import numpy as np
 
 Metric = Callable[[Sequence[str], Sequence[Sequence[str]]], float]
 """(predictions, each row's accepted answers) -> a score where higher is better"""
+
+_OnRows = Callable[[np.ndarray], float]
+_Prepare = Callable[[Sequence[str], Sequence[Sequence[str]]], _OnRows]
+_RESAMPLES = 200
 
 
 def _words(text: str) -> list[str]:
@@ -38,37 +42,56 @@ def _rouge_l(prediction: str, answer: str) -> float:
     return RougeScorer(["rougeL"], tokenizer=_RougeWords()).score(answer, prediction)["rougeL"].fmeasure
 
 
-def _mean_of_best(match: Callable[[str, str], float]) -> Metric:
-    def metric(predictions: Sequence[str], accepted: Sequence[Sequence[str]]) -> float:
+def _mean_of_best(match: Callable[[str, str], float]) -> _Prepare:
+    def prepare(predictions: Sequence[str], accepted: Sequence[Sequence[str]]) -> _OnRows:
         pairs = zip(predictions, accepted, strict=True)
-        return 100 * fmean(max(match(guess, answer) for answer in answers) for guess, answers in pairs)
+        values = np.array([max(match(guess, answer) for answer in answers) for guess, answers in pairs])
+        return lambda rows: values[rows].mean()
 
-    return metric
-
-
-def _as_classes(predictions: Sequence[str], accepted: Sequence[Sequence[str]]) -> np.ndarray:
-    truth = [p if p in answers else answers[0] for p, answers in zip(predictions, accepted, strict=True)]
-    return np.unique([truth, list(predictions)], return_inverse=True)[1].reshape(2, -1)
+    return prepare
 
 
-def _macro_f1(predictions: Sequence[str], accepted: Sequence[Sequence[str]]) -> float:
+def _over_classes(measure: Callable[[np.ndarray, np.ndarray], float]) -> _Prepare:
+    def prepare(predictions: Sequence[str], accepted: Sequence[Sequence[str]]) -> _OnRows:
+        truth = [p if p in answers else answers[0] for p, answers in zip(predictions, accepted, strict=True)]
+        number = {label: n for n, label in enumerate(dict.fromkeys([*truth, *predictions]))}
+        classes = np.array([[number[label] for label in side] for side in (truth, predictions)])
+        return lambda rows: measure(*classes[:, rows])
+
+    return prepare
+
+
+def _macro_f1(truth: np.ndarray, predicted: np.ndarray) -> float:
     from sklearn.metrics import f1_score
 
-    return 100 * float(f1_score(*_as_classes(predictions, accepted), average="macro", zero_division=0))
+    with warnings.catch_warnings(action="ignore"):  # about having many classes, as choice tasks do
+        return f1_score(truth, predicted, average="macro", zero_division=0)
 
 
-def _matthews(predictions: Sequence[str], accepted: Sequence[Sequence[str]]) -> float:
+def _matthews(truth: np.ndarray, predicted: np.ndarray) -> float:
     from sklearn.metrics import matthews_corrcoef
 
-    classes = _as_classes(predictions, accepted)
-    return 100 * float(matthews_corrcoef(*classes)) if classes.any() else 0.0
+    with warnings.catch_warnings(action="ignore"):
+        return matthews_corrcoef(truth, predicted)
 
 
-METRICS: dict[str, Metric] = {
+METRICS: dict[str, _Prepare] = {
     "accuracy": _mean_of_best(lambda prediction, answer: prediction == answer),
-    "macro_f1": _macro_f1,
-    "matthews": _matthews,
+    "macro_f1": _over_classes(_macro_f1),
+    "matthews": _over_classes(_matthews),
     "exact_match": _mean_of_best(lambda prediction, answer: _words(prediction) == _words(answer)),
     "token_f1": _mean_of_best(_overlap_f1),
     "rouge_l": _mean_of_best(_rouge_l),
 }
+
+
+def measure(metric: str, predictions: Sequence[str], accepted: Sequence[Sequence[str]]) -> float:
+    return 100 * float(METRICS[metric](predictions, accepted)(np.arange(len(predictions))))
+
+
+def resampled(metric: str, predictions: Sequence[str], accepted: Sequence[Sequence[str]]) -> list[float]:
+    """The metric on bootstrap samples of the rows. Every run draws the same ones, so they pair up."""
+    on_rows = METRICS[metric](predictions, accepted)
+    # RandomState's stream is frozen across numpy releases, which Generator's is not.
+    samples = np.random.RandomState(0).randint(len(predictions), size=(_RESAMPLES, len(predictions)))
+    return [round(100 * float(on_rows(rows)), 2) for rows in samples]

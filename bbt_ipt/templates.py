@@ -26,14 +26,16 @@ def parse(template: str) -> tuple[str, ...]:
     return tuple(pieces)
 
 
-def list_options(answers: tuple[str, ...]) -> str:
-    return ", ".join(answers)
+def list_options(answers: tuple[str, ...], before: str) -> str:
+    """One to a line where the field begins a line, as Flan was trained to read them; else in a row."""
+    return "\n".join(f"- {answer}" for answer in answers) if before.endswith("\n") else ", ".join(answers)
 
 
 def default_template(info: ModelInfo, kind: Kind, labels: int = 0) -> str:
     # A long list of labels would crowd out the text and multiply the cost of every pass.
     lists_options = kind != "generation" and labels <= MOST_LISTED_LABELS
-    body = f"{TEXT}\nOptions: {OPTIONS}" if lists_options else TEXT
+    listing = "\nOPTIONS:\n" if info.family == "seq2seq" else "\nOptions: "
+    body = TEXT + listing + OPTIONS if lists_options else TEXT
     if info.family == "masked":
         return f"{body}\nAnswer: {MASK}."
     return f"{body}\nAnswer:" if info.family == "causal" and not info.chat else body

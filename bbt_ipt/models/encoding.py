@@ -126,12 +126,15 @@ class TextEncoder:
     ) -> Encoded:
         answers = self._answers(example.answers, kind)
         longest = max(map(len, answers), default=0)
-        options = "" if kind == "generation" else templates.list_options(example.answers)
         pieces = self.pieces(template)
         literals = [self.plain(text.removesuffix(" ")) for text, _ in pieces]
-        space = {field: " " * text.endswith(" ") for text, field in pieces}
+        before = {field: text for text, field in pieces}
+        space = {field: " " * text.endswith(" ") for field, text in before.items()}
         text_ids = self._plain(space[templates.TEXT] + example.text)
-        option_ids = self.plain(space[templates.OPTIONS] + options) if templates.OPTIONS in space else ()
+        option_ids: Ids = ()
+        if templates.OPTIONS in before and kind != "generation":
+            options = templates.list_options(example.answers, before[templates.OPTIONS])
+            option_ids = self.plain(space[templates.OPTIONS] + options)
 
         taken = prompt_length + len(self.head) + len(self.tail) + sum(map(len, literals))
         room = self.limit - taken - (0 if self.family == "seq2seq" else max(longest, new_tokens))

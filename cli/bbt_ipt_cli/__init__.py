@@ -1,0 +1,1 @@
+"""The `bbt-ipt` command. It parses, calls the library and prints; heavy imports wait for a command."""

@@ -1,0 +1,34 @@
+"""Makes users' text inert in Markdown, LaTeX and spreadsheets."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$", "[": "{[}", "]": "{]}"}
+_LATEX |= {character: "\\" + character for character in "&%$#_{}"}
+
+
+def one_line(text: object) -> str:
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", str(text))
+
+
+def markdown(text: object) -> str:
+    # An underscore between letters or digits is inert already.
+    escaped = re.sub(r"([\\`*\[\]|$~]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", one_line(text))
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def markdown_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    lines = [[markdown(cell) for cell in row] for row in (header, ["---"] * len(header), *rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def latex(text: object) -> str:
+    return "".join(_LATEX.get(character, character) for character in one_line(text))
+
+
+def spreadsheet(cell: object) -> str:
+    """A cell that no spreadsheet takes for a formula. Plain numbers stay numbers."""
+    text = "" if cell is None else str(cell)
+    is_number = re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", text)
+    return f"'{text}" if re.match(r"[\t\r]|\s*[=+\-@＝＋－＠]", text) and not is_number else text

@@ -1,0 +1,146 @@
+"""Runs both stages of MSF and saves the subspace."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import torch
+
+from bbt_ipt import files, folders
+from bbt_ipt.compute import Compute
+from bbt_ipt.errors import BbtIptError, UnusableTask
+from bbt_ipt.memory import PeakMemory
+from bbt_ipt.models.prompted import PromptedModel
+from bbt_ipt.msf import stage_one
+from bbt_ipt.msf.autoencoder import AutoEncoder
+from bbt_ipt.msf.card import write_card
+from bbt_ipt.msf.stage_one import SeenTask
+from bbt_ipt.msf.training import Training
+from bbt_ipt.progress import log, track
+from bbt_ipt.records import Kind
+from bbt_ipt.settings import MOST_LEARNED_DIM, MsfSettings
+from bbt_ipt.subspace import RECORD, load_subspace, save_subspace
+from bbt_ipt.tasks.shots import draw_shots, row_id
+from bbt_ipt.tasks.task import Framing, Part, Task
+from bbt_ipt.templates import default_template
+from bbt_ipt.versions import versions
+
+_STEPS_PER_TASK = 36
+_MOST_DEV_ROWS = 32
+
+
+def learn_subspace(
+    tasks: Sequence[Task],
+    settings: MsfSettings,
+    compute: Compute,
+    out: Path | None = None,
+    resume: bool = False,
+    prompt_folder: Path | None = None,
+) -> Path:
+    compute.refuse_server("MSF")
+    _check_enough(len(tasks), {})
+    if settings.dim > MOST_LEARNED_DIM:
+        log.warning(
+            "A learned subspace is meant to have at most %d dimensions; searching %d will be slow.",
+            MOST_LEARNED_DIM, settings.dim,
+        )  # fmt: skip
+    settings = replace(settings, steps=settings.steps or _STEPS_PER_TASK * len(tasks))
+    contents = files.digest([[t.name, t.kind, t.metric, t.labels, t.label_words, t.pool, t.dev] for t in tasks])
+    config = {"model": compute.name(), "tasks": contents, **asdict(settings)}
+    base = Path("subspaces") / f"{Path(compute.name()).name}-d{settings.dim}"
+    folder = out or folders.default_folder(base, config, resume)
+    with folders.working_in(folder, config, resume) as work:
+        if not (folder / RECORD).is_file():
+            _learn(tasks, settings, compute, work, prompt_folder or stage_one.default_prompt_folder())
+        files.write_text(folder / "README.md", write_card(load_subspace(folder).record))
+    return folder
+
+
+def _check_enough(count: int, skipped: dict[str, str]) -> None:
+    if count < 2:
+        why = next((f" {name}: {reason}" for name, reason in skipped.items()), " Add tasks to the suite.")
+        raise BbtIptError(f"MSF needs at least two usable tasks, and has {count}.{why}")
+
+
+def _learn(tasks: Sequence[Task], settings: MsfSettings, compute: Compute, work: Path, kept: Path) -> None:
+    with PeakMemory() as memory:
+        model = compute.local()
+        seen, skipped = _frame_tasks(tasks, model, settings)
+        prompts, scores = _tune_prompts(seen, model, settings, compute, work, kept)
+        scale = model.info.embedding_scale
+        coder = AutoEncoder(prompts.to(model.device) / scale, settings.dim, settings.hidden, settings.seed)
+        training = Training(model, seen, coder, settings)
+        history = training.run(work / "autoencoder.safetensors")
+        reconstructed = training.check_each()
+    described = [
+        _describe(task) | own | {"reconstructed_score": check.dev_score, "code": code}
+        for task, own, check, code in zip(seen, scores, reconstructed, coder.codes().tolist(), strict=True)
+    ]
+    record = {
+        "templates": {kind: settings.template or default_template(model.info, kind) for kind in get_args(Kind)},
+        "settings": asdict(settings),
+        "versions": versions(),
+        "peak_memory_mb": memory.megabytes(),
+        "history": [{"step": c.step or 0, "dev_loss": c.dev_loss, "dev_score": c.dev_score} for c in history],
+        "skipped": skipped,
+        "tasks": described,
+    }
+    save_subspace(work.parent, model.info, coder.export(scale), record)
+
+
+def _frame_tasks(
+    tasks: Sequence[Task], model: PromptedModel, settings: MsfSettings
+) -> tuple[list[SeenTask], dict[str, str]]:
+    seen, skipped = [], {}
+    for task in tasks:
+        template = settings.template or default_template(model.info, task.kind, len(task.labels))
+        framing = Framing.of(task, template, settings.max_tokens)
+        train, dev = draw_shots(task, settings.shots, settings.seed, for_msf=True)
+        if not dev:
+            log.info("%s has too few rows for a dev set, so its training rows stand in.", task.name)
+        parts = Part(framing, train), Part(framing, (dev or train)[:_MOST_DEV_ROWS])
+        try:
+            for part in parts:
+                model.encoder.encode(part.inputs, settings.prompt_length, framing.max_new_tokens)
+        except UnusableTask as error:
+            skipped[task.name] = str(error)
+            log.warning("Skipping %s. %s", task.name, error)
+        else:
+            seen.append(SeenTask(task.name, task.category, task.metric, *parts))
+    _check_enough(len(seen), skipped)
+    return seen, skipped
+
+
+def _tune_prompts(
+    seen: Sequence[SeenTask], model: PromptedModel, settings: MsfSettings, compute: Compute, work: Path, kept: Path
+) -> tuple[torch.Tensor, list[dict[str, float]]]:
+    paths = [stage_one.prompt_file(kept, model.info, task, settings) for task in seen]
+    todo = [(task, path) for task, path in zip(seen, paths, strict=True) if not path.is_file()]
+    if len(todo) < len(seen):
+        log.info("Reusing %d of %d task prompts from %s.", len(seen) - len(todo), len(seen), kept)
+    kept.mkdir(parents=True, exist_ok=True)
+    jobs = [(task, settings, None if compute.on_cluster else work / path.name) for task, path in todo]
+    with track("Tuning a prompt for each task", len(todo)) as update:
+        for done, (number, (prompt, scores)) in enumerate(compute.spread(_tune_task, jobs), 1):
+            files.write_arrays(todo[number][1], {"prompt": prompt}, scores)
+            update(done, todo[number][0].name)
+    loaded = [files.read_arrays(path) for path in paths]
+    return torch.from_numpy(np.stack([arrays["prompt"] for arrays, _ in loaded])), [notes for _, notes in loaded]
+
+
+def _tune_task(compute: Compute, *arguments: Any) -> tuple[np.ndarray, dict[str, float]]:
+    return stage_one.tune_task(compute.local(), *arguments)
+
+
+def _describe(task: SeenTask) -> dict[str, Any]:
+    framing = task.train.framing
+    return {
+        "name": task.name,
+        "kind": framing.kind,
+        "category": task.category,
+        "metric": task.metric,
+        "labels": framing.labels,
+        "row_hashes": " ".join(sorted(map(row_id, task.train.rows + task.dev.rows))),
+    }

@@ -1,0 +1,4 @@
+from bbt_ipt_cli.main import main
+
+if __name__ == "__main__":
+    main(prog_name="bbt-ipt")

@@ -1,0 +1,57 @@
+"""bbt-ipt msf"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bbt_ipt.settings import RECIPES, MsfSettings
+from bbt_ipt_cli import options
+from bbt_ipt_cli.options import setting
+
+
+@click.command()
+@click.argument("suite", default="samples")
+@click.option("--split", type=options.PATH, metavar="FILE", help='JSON whose "train" list names the tasks to use.')
+@setting(MsfSettings, "--dim", int, "Dimensions of the subspace.")
+@setting(MsfSettings, "--prompt-steps", int, "Steps for each task's own prompt.")
+@setting(MsfSettings, "--steps", int, "Steps for the auto-encoder.  [default: 36 a task]")
+@setting(MsfSettings, "--recipe", click.Choice(RECIPES), "plain is the paper's.")
+@setting(MsfSettings, "--hidden", int, "Width of the decoder.")
+@setting(MsfSettings, "--alpha", float, "Weight of the reconstruction loss.")
+@setting(MsfSettings, "--batch-size", int, "Rows of a task in one step.")
+@setting(MsfSettings, "--seed", int, "Picks the shots and the initial weights.")
+@click.option("--prompt-dir", type=options.PATH, metavar="DIR", help="Where task prompts are kept for reuse.")
+@options.sampling(MsfSettings)
+@options.reading
+@options.placement
+@options.output
+def msf(suite: str, as_json: bool, **flags: Any) -> None:
+    """Learn a subspace from many tasks, by backprop.
+
+    SUITE is a folder of tasks, a TOML manifest, "hub" (25 hub data sets) or "samples" (the default).
+    """
+    import bbt_ipt
+    from bbt_ipt.subspace import load_subspace
+    from bbt_ipt_cli import console
+
+    folder: Path = bbt_ipt.learn_subspace(suite, **options.given(flags))
+    record = load_subspace(folder).record
+    if as_json:
+        console.print_json(record)
+        return
+    show_subspace(record)
+    console.say(f"Saved in {folder}. Next: bbt-ipt ist TASK --subspace {folder}")
+
+
+def show_subspace(record: dict[str, Any]) -> None:
+    from bbt_ipt_cli import console
+
+    keys = ("start_score", "own_score", "reconstructed_score")
+    tasks = record["tasks"]
+    rows = [[task["name"], task["metric"], *(f"{task[key]:.1f}" for key in keys)] for task in tasks]
+    rows.append(["mean", "", *(f"{sum(task[key] for task in tasks) / len(tasks):.1f}" for key in keys)])
+    title = f"{record['model']['name']}: {record['dim']} dimensions, {record['prompt_length']} prompt tokens"
+    console.print_table(f"{title} (dev scores)", ["task", "metric", "start", "own prompt", "reconstructed"], rows)
+    for name, why in record["skipped"].items():
+        console.say(f"Skipped {name}. {why}")
