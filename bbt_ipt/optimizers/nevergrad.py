@@ -1,0 +1,40 @@
+"""Nevergrad's optimizers, a population at a time. Only those that batch and replay exactly are offered."""
+
+import numpy as np
+
+from bbt_ipt.optimizers.problem import Problem
+from bbt_ipt.quiet import quietly
+
+with quietly():
+    import nevergrad as ng
+
+STEP_SIZE = 0.5
+_PSO_REACH = 3
+
+
+class Nevergrad:
+    def __init__(self, name: str, problem: Problem) -> None:
+        step = problem.step_size or STEP_SIZE
+        space = ng.p.Array(init=problem.start)
+        # A (1+1) strategy learns only between generations, so it gets small ones.
+        self._size = problem.population or (2 if name == "OnePlusOne" else problem.generation_size)
+        with quietly():
+            if name == "PSO":  # unbounded, it proposes coordinates near 1e16
+                space.set_bounds(problem.start - _PSO_REACH * step, problem.start + _PSO_REACH * step)
+            space.set_mutation(sigma=step)
+            space.random_state = np.random.RandomState(problem.seed)
+            self._optimizer = ng.optimizers.registry[name](space, budget=problem.budget, num_workers=self._size)
+
+    def ask(self) -> np.ndarray:
+        with quietly():
+            self._asked = [self._optimizer.ask() for _ in range(self._size)]
+        return np.array([candidate.value for candidate in self._asked])
+
+    def tell(self, points: np.ndarray, losses: np.ndarray, scores: np.ndarray) -> None:
+        with quietly():
+            for candidate, loss in zip(self._asked, losses, strict=True):
+                self._optimizer.tell(candidate, float(loss))
+
+    def recommend(self) -> np.ndarray:
+        with quietly():
+            return np.array(self._optimizer.provide_recommendation().value)
