@@ -1,0 +1,190 @@
+"""Forward passes and whole jobs on a Dask cluster. Results come back to the client: no disk is shared."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import psutil
+import torch
+
+from bbt_ipt.backends.local import LocalBackend
+from bbt_ipt.backends.patience import patience
+from bbt_ipt.backends.wire import join_rows
+from bbt_ipt.errors import BbtIptError, first_line
+from bbt_ipt.models.loading import load_model, model_name
+from bbt_ipt.models.prompted import PromptedModel
+from bbt_ipt.progress import track
+from bbt_ipt.quiet import quietly
+from bbt_ipt.records import Inputs, ModelInfo
+
+try:
+    import dask
+    import distributed
+except ModuleNotFoundError as error:
+    raise BbtIptError("A cluster needs Dask. Install the cluster extra: pip install '.[cluster]'.") from error
+
+_LOOPBACK = "127.0.0.1"
+_LEAST_PROMPTS_TO_SPLIT_UNEVENLY = 8
+
+# These two live in each worker's process.
+_worker_models: dict[tuple[str, str], dict[str, PromptedModel]] = {}
+_worker_lock = threading.Lock()
+
+
+def worker_models(device: str, dtype: str) -> dict[str, PromptedModel]:
+    return _worker_models.setdefault((device, dtype), {})
+
+
+def device_for(worker_name: object, device: str, gpus: int) -> str:
+    """Numbered workers, as a local cluster's are, take the GPUs in turn."""
+    if device in ("auto", "cuda") and gpus and str(worker_name).isdigit():
+        return f"cuda:{int(str(worker_name)) % gpus}"
+    return device
+
+
+def _on_worker(job: Callable[..., Any], device: str, dtype: str, arguments: tuple) -> Any:
+    with _worker_lock:  # a worker with several threads still has one model
+        device = device_for(distributed.get_worker().name, device, torch.cuda.device_count())
+        try:
+            return job(device, dtype, *arguments)
+        except BbtIptError as error:
+            return error  # raised again by the client, without Dask logging a traceback
+
+
+def _call_backend(device: str, dtype: str, name: str, method: str, prompts: np.ndarray | None, *rest: Any) -> Any:
+    models = worker_models(device, dtype)
+    if name not in models:
+        models[name] = load_model(name, device, dtype)
+    backend = LocalBackend(models[name])
+    return backend.info if prompts is None else getattr(backend, method)(torch.tensor(prompts), *rest)
+
+
+class Cluster:
+    def __init__(self, address: str | None, workers: int | None, device: str, dtype: str) -> None:
+        self._device, self._dtype = device, dtype
+        with ExitStack() as stack, track("Waiting for workers"), quietly("distributed"):
+            target = self._start(stack, workers) if workers else str(address).replace("dask://", "tcp://", 1)
+            try:
+                client = distributed.Client(target, set_as_default=False, timeout=min(10, patience()))
+                self.client = stack.enter_context(client)
+                self.client.wait_for_workers(workers or 1, timeout=patience())
+            except (OSError, ValueError) as error:
+                raise BbtIptError(
+                    f"Found no Dask scheduler with a worker at {address or _LOOPBACK} ({first_line(error)}). Start both."
+                ) from error
+            self._stack = stack.pop_all()
+
+    @staticmethod
+    def _start(stack: ExitStack, workers: int) -> Any:
+        cores = min(psutil.cpu_count(logical=False) or 1, dask.system.CPU_COUNT)
+        threads = str(max(1, cores // workers))
+        # Dask's own values would leave each worker one thread, and make malloc hand back every tensor.
+        environment = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "MALLOC_TRIM_THRESHOLD_": None}
+        stack.enter_context(mock.patch.dict(os.environ))  # Dask writes those into this process's too
+        with dask.config.set({"distributed.nanny.pre-spawn-environ": {k: v for k, v in environment.items() if v}}):
+            # Left to itself, Dask puts its HTTP ports on every interface.
+            cluster = distributed.LocalCluster(
+                n_workers=workers,
+                threads_per_worker=1,
+                host=_LOOPBACK,
+                dashboard_address=f"{_LOOPBACK}:0",
+                worker_dashboard_address=f"{_LOOPBACK}:0",
+                scheduler_kwargs={"dashboard": False},
+                memory_limit=0,
+                silence_logs=logging.CRITICAL,
+            )
+        return stack.enter_context(cluster)
+
+    def workers(self) -> list[str]:
+        return sorted(self.client.nthreads())
+
+    def spread(
+        self, job: Callable[..., Any], arguments: Sequence[tuple], pinned: bool = False
+    ) -> Iterator[tuple[int, Any]]:
+        """Yields (number, job(device, dtype, *arguments[number])) as they finish. Dask repeats lost work."""
+        try:
+            workers = self.workers() if pinned else []
+            pending = {}
+            for number, own in enumerate(arguments):
+                place = {"workers": [workers[number % len(workers)]], "allow_other_workers": True} if workers else {}
+                sealed = _Sealed(job, self._device, self._dtype, own)
+                pending[self.client.submit(sealed, pure=False, **place)] = number
+            while pending:
+                for future in self._finished(list(pending)):
+                    if isinstance(result := future.result(), BbtIptError):
+                        raise result
+                    yield pending.pop(future), result
+        except (OSError, distributed.KilledWorker, distributed.CancelledError) as error:
+            raise BbtIptError(f"The cluster failed ({first_line(error)}). Restart it and add --resume.") from error
+
+    def _finished(self, futures: list[Any]) -> Any:
+        last_seen = time.monotonic()
+        while time.monotonic() < last_seen + patience() + 1:
+            try:
+                return distributed.wait(futures, timeout=1, return_when="FIRST_COMPLETED").done
+            except TimeoutError:
+                last_seen = time.monotonic() if self.workers() else last_seen
+        raise BbtIptError("The cluster has no workers left. Start some and add --resume.")
+
+    def close(self) -> None:
+        with quietly("distributed"):
+            self._stack.close()
+
+
+class _Sealed:
+    """A call that Dask sees as one opaque object; it would walk through lists and tuples of arguments."""
+
+    def __init__(self, *call: Any) -> None:
+        self._call = call
+
+    def __call__(self) -> Any:
+        return _on_worker(*self._call)
+
+
+class ClusterBackend:
+    device = torch.device("cpu")
+
+    def __init__(self, cluster: Cluster, name: str, parts: int | None = None) -> None:
+        self._cluster, self._name = cluster, model_name(name)
+        # Fixed from the start, so that losing a worker changes neither the batches nor their rounding.
+        self._parts = parts or len(cluster.workers())
+        with track(f"Loading {name} on {self._parts} workers"):
+            infos: list[ModelInfo] = self._gather([("info", None)] * self._parts)
+        if len({info.fingerprint for info in infos}) > 1:
+            raise BbtIptError(f"The workers hold different weights under the name {name}. Give all the same copy.")
+        self.info = infos[0]
+
+    def score(self, prompts: torch.Tensor, inputs: Inputs) -> np.ndarray:
+        array, parts = prompts.cpu().numpy(), self._parts
+        if len(array) % parts == 0 or len(array) >= _LEAST_PROMPTS_TO_SPLIT_UNEVENLY * parts:
+            return np.concatenate(self._gather([("score", own, inputs) for own in np.array_split(array, parts)]))
+        shares = self._deal(inputs)
+        scores = join_rows(self._gather([("score", array, inputs.take(rows)) for rows in shares]))
+        return scores[:, np.concatenate(shares).argsort()]
+
+    def generate(self, prompt: torch.Tensor, inputs: Inputs, max_new_tokens: int) -> list[str]:
+        shares = self._deal(inputs)
+        made = self._gather([("generate", prompt.cpu().numpy(), inputs.take(rows), max_new_tokens) for rows in shares])
+        texts = [text for share in made for text in share]
+        return [texts[place] for place in np.concatenate(shares).argsort()]
+
+    def traffic(self) -> dict[str, int]:
+        return {}
+
+    def close(self) -> None:
+        pass
+
+    def _deal(self, inputs: Inputs) -> list[np.ndarray]:
+        """Row numbers for each worker, dealt by length so that all get about the same work."""
+        by_length = np.argsort([len(example.text) for example in inputs.examples], kind="stable")
+        return [by_length[first :: self._parts] for first in range(min(self._parts, len(inputs)))]
+
+    def _gather(self, calls: Sequence[tuple]) -> list[Any]:
+        results = dict(self._cluster.spread(_call_backend, [(self._name, *call) for call in calls], pinned=True))
+        return [results[number] for number in range(len(calls))]

@@ -1,0 +1,134 @@
+"""Forward passes on a `bbt-ipt serve` process. No model, not even its tokenizer, is loaded here."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TypeVar
+
+import httpx
+import numpy as np
+import torch
+
+from bbt_ipt.backends import wire
+from bbt_ipt.backends.patience import patience
+from bbt_ipt.errors import BbtIptError, first_line
+from bbt_ipt.progress import log
+from bbt_ipt.records import Inputs, ModelInfo
+
+Answer = TypeVar("Answer")
+_TIMEOUT = httpx.Timeout(600, connect=10)
+_FIRST_PATIENCE = 5.0
+_LONGEST_PAUSE = 4.0
+_MOST_PASSES_PER_REQUEST = 4096  # keeps an answer well inside the time-out, and a retry cheap
+_RETRIED = (429, 502, 503, 504)
+
+
+class HttpBackend:
+    device = torch.device("cpu")
+
+    def __init__(self, url: str, model: str | None = None) -> None:
+        try:
+            address = httpx.URL(url.rstrip("/").removesuffix(wire.PREFIX) + wire.PREFIX)
+        except httpx.InvalidURL as error:
+            raise BbtIptError(f"--backend is not an address ({first_line(error)}). Write http://HOST:PORT.") from error
+        self._shown = f"{address.scheme}://{address.netloc.decode()}"
+        token = wire.read_token()
+        self._client = httpx.Client(
+            base_url=address,
+            headers={"Authorization": f"Bearer {token}"} if token else {},
+            timeout=_TIMEOUT,
+            trust_env=address.host not in ("127.0.0.1", "localhost", "::1"),  # no proxy for this machine
+        )
+        self._traffic = {"requests": 0, "bytes_sent": 0, "bytes_received": 0}
+        self.model_seconds = 0.0
+        """The server's time in the model, by its own account."""
+        reply = self._send("model", None, min(_FIRST_PATIENCE, patience()))
+        try:
+            self.info, self._limits = (
+                ModelInfo(**reply.json()["model"]),
+                wire.Limits(**reply.json()["limits"]),
+            )
+        except (ValueError, KeyError, TypeError) as error:
+            raise BbtIptError(f"{self._shown} is not a bbt-ipt server. Check --backend.") from error
+        if model and not self.info.name.endswith(model.removeprefix("./").rstrip("/")):
+            raise BbtIptError(f"The server holds {self.info.name}, not {model}. Leave out --model.")
+
+    def score(self, prompts: torch.Tensor, inputs: Inputs) -> np.ndarray:
+        array = prompts.cpu().numpy()
+        fitting = self._limits.body_bytes // 2 // max(1, array[0].nbytes)
+        most = max(1, min(self._limits.population, fitting))
+
+        def read(reply: httpx.Response) -> np.ndarray:
+            return wire.unpack(reply.content)[0]["scores"]
+
+        chunks = np.array_split(array, -(-len(array) // most))
+        return np.concatenate([wire.join_rows(self._ask("score", chunk, inputs, 1, read)) for chunk in chunks])
+
+    def generate(self, prompt: torch.Tensor, inputs: Inputs, max_new_tokens: int) -> list[str]:
+        replies = self._ask("generate", prompt[None].cpu().numpy(), inputs, max_new_tokens, httpx.Response.json)
+        return [text for reply in replies for text in reply["texts"]]
+
+    def traffic(self) -> dict[str, int]:
+        return dict(self._traffic)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _ask(
+        self,
+        route: str,
+        prompts: np.ndarray,
+        inputs: Inputs,
+        new_tokens: int,
+        read: Callable[[httpx.Response], Answer],
+    ) -> list[Answer]:
+        """One answer for each run of rows, halving the rows until a request fits the server's limits."""
+        rows = len(inputs)
+        if rows == 1 or rows <= min(self._limits.rows, _MOST_PASSES_PER_REQUEST // len(prompts)):
+            request = asdict(inputs) | {"max_new_tokens": new_tokens, "fingerprint": self.info.fingerprint}
+            body = wire.pack("prompts", prompts, request)
+            if len(body) <= self._limits.body_bytes:
+                return [read(self._send(route, body, patience()))]
+            if rows == 1:
+                raise BbtIptError("One prompt and one row are over the server's limit. Raise its --max-body-mb.")
+        halves = (inputs.take(range(rows // 2)), inputs.take(range(rows // 2, rows)))
+        return [answer for half in halves for answer in self._ask(route, prompts, half, new_tokens, read)]
+
+    def _send(self, route: str, body: bytes | None, wait: float) -> httpx.Response:
+        pause, failing_since = 0.1, None
+        while True:
+            self._traffic["requests"] += 1
+            self._traffic["bytes_sent"] += len(body or b"")
+            try:
+                headers = {"Content-Type": wire.MEDIA_TYPE} if body else {}
+                reply = self._client.request("POST" if body else "GET", route, content=body, headers=headers)
+            except httpx.TransportError as error:
+                cause = first_line(error)
+            else:
+                self._traffic["bytes_received"] += len(reply.content)
+                if reply.status_code not in _RETRIED:
+                    return self._checked(reply)
+                cause = f"status {reply.status_code}"
+                if reply.status_code == 429:  # busy is not gone
+                    wait = max(wait, 600)
+            if failing_since is None:
+                failing_since = time.monotonic()
+                log.info("Waiting for the server at %s (%s).", self._shown, cause)
+            if time.monotonic() > failing_since + wait:
+                raise BbtIptError(
+                    f"The server at {self._shown} does not answer ({cause}). Start it; a run then goes on with --resume."
+                )
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _checked(self, reply: httpx.Response) -> httpx.Response:
+        if reply.is_success:
+            self.model_seconds += float(reply.headers.get(wire.MODEL_SECONDS, 0))
+            return reply
+        try:
+            cause = str(reply.json()["detail"])
+        except (ValueError, KeyError, TypeError):
+            cause = reply.reason_phrase
+        if reply.status_code == 404:
+            cause = "It is not a bbt-ipt server. Check --backend."
+        raise BbtIptError(f"The server at {self._shown} answered {reply.status_code}: {cause}")

@@ -1,0 +1,80 @@
+"""What travels between client and server: one safetensors body, with the rest as JSON in its header."""
+
+import json
+import os
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+from safetensors import numpy
+
+from bbt_ipt.errors import BbtIptError
+from bbt_ipt.records import Example, Inputs, Kind
+
+PREFIX = "/v1"
+TOKEN_VARIABLE = "BBT_IPT_TOKEN"
+MODEL_SECONDS = "X-Model-Seconds"
+MEDIA_TYPE = "application/octet-stream"
+
+
+class Limits(BaseModel):
+    """For one request, except `queue`. Past them the server answers 413, or 429 for the queue."""
+
+    body_bytes: int = Field(32_000_000, ge=1024)
+    population: int = Field(64, ge=1)
+    rows: int = Field(512, ge=1)
+    queue: int = Field(16, ge=1)
+    prompt_length: int = 1000
+    max_tokens: int = 2048
+    max_new_tokens: int = 256
+    answer_characters: int = 16_000
+    """Of all of one row's answers together."""
+
+
+class WireExample(BaseModel):
+    text: str = Field(max_length=1_000_000)
+    answers: list[str] = Field([], max_length=500)
+
+
+class Question(BaseModel):
+    """The JSON under the key "request" of the body's metadata."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    kind: Kind
+    template: str = Field("{text}", max_length=10_000)
+    max_tokens: int = Field(256, ge=8)
+    examples: list[WireExample] = Field(min_length=1)
+    max_new_tokens: int = Field(32, ge=1)
+    fingerprint: str | None = None
+    """If given, the server refuses to answer for any other model."""
+
+    def inputs(self) -> Inputs:
+        examples = tuple(Example(example.text, tuple(example.answers)) for example in self.examples)
+        return Inputs(self.kind, self.template, self.max_tokens, examples)
+
+
+def read_token() -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise BbtIptError(f"{TOKEN_VARIABLE} must be printable ASCII. Make one with `openssl rand -hex 32`.")
+    return token or None
+
+
+def pack(name: str, array: np.ndarray, request: dict[str, Any] | None = None) -> bytes:
+    metadata = {"request": json.dumps(request, ensure_ascii=False)} if request else None
+    return numpy.save({name: np.ascontiguousarray(array, dtype=np.float32)}, metadata)
+
+
+def unpack(body: bytes) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The tensors and the metadata, which the library gives out only for files."""
+    arrays = numpy.load(body)
+    header = json.loads(body[8 : 8 + int.from_bytes(body[:8], "little")])
+    return arrays, header.get("__metadata__") or {}
+
+
+def join_rows(parts: list[np.ndarray]) -> np.ndarray:
+    """Scores [K, n, c] of consecutive rows as one array, with -inf where a part has fewer candidates."""
+    width = max(part.shape[2] for part in parts)
+    widened = (np.pad(p, ((0, 0), (0, 0), (0, width - p.shape[2])), constant_values=-np.inf) for p in parts)
+    return np.concatenate(list(widened), axis=1)
