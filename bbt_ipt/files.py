@@ -58,8 +58,7 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any]:
         raise damaged(path, "no format number")
     if record["format"] > newest_format:
         raise BbtIptError(
-            f"{path} has format {record['format']}, and this release reads up to {newest_format}. "
-            "Upgrade bbt-ipt."
+            f"{path} has format {record['format']}, and this release reads up to {newest_format}. Upgrade bbt-ipt."
         )
     return record
 

@@ -42,11 +42,14 @@ def default_folder(base: Path, config: Mapping[str, Any], resume: bool) -> Path:
     return match or folder
 
 
-def check_usable(folder: Path, config: Mapping[str, Any], resume: bool) -> None:
-    if _is_free(folder):
-        return
-    if not (folder / CONFIG).is_file():
+def check_free(folder: Path) -> None:
+    if not _is_free(folder):
         raise BbtIptError(f"{folder} already exists and holds other files. Choose another --out.")
+
+
+def check_usable(folder: Path, config: Mapping[str, Any], resume: bool) -> None:
+    if not (folder / CONFIG).is_file():
+        return check_free(folder)
     if not resume:
         raise BbtIptError(f"{folder} already holds a run. Add --resume to go on with it, or choose another --out.")
     if differences := _differences(folder, config):

@@ -21,6 +21,7 @@ from bbt_ipt.selection import Check, chosen
 from bbt_ipt.tasks.task import Part
 
 _SECONDS_BETWEEN_CHECKPOINTS = 5.0
+_WORK_PER_SAVE = 30  # a fine-tuned model's checkpoint is large, so it is saved less often
 _TYPICAL_TOKENS_PER_ROW = 96
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -101,7 +102,9 @@ class Descent:
                 update(overall + 1, f"loss {loss:.3f}")
                 if self.checkpoint and (began := time.monotonic()) > next_save:
                     self._save(self.checkpoint, overall + 1)
-                    next_save = time.monotonic() + max(_SECONDS_BETWEEN_CHECKPOINTS, 30 * (time.monotonic() - began))
+                    next_save = time.monotonic() + max(
+                        _SECONDS_BETWEEN_CHECKPOINTS, _WORK_PER_SAVE * (time.monotonic() - began)
+                    )
         self._assign(self._best)
         return self.history
 
@@ -142,7 +145,12 @@ class Descent:
             own = {"value": parameter, "best": self._best[name], **self._adam.state[parameter]}
             tensors |= {f"{part}/{name}": tensor.detach().cpu().numpy() for part, tensor in own.items()}
         history = [asdict(check) for check in self.history]
-        notes = {"done": done, "history": history, "cost": asdict(self.meter.cost), "seconds": self.meter.seconds}
+        notes = {
+            "done": done,
+            "history": history,
+            "cost": asdict(self.meter.cost),
+            "seconds": self.meter.seconds,
+        }
         files.write_arrays(path, tensors, notes)
 
     def _restore(self) -> int:

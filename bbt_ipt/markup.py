@@ -1,15 +1,29 @@
 """Makes users' text inert in Markdown, LaTeX and spreadsheets."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$", "[": "{[}", "]": "{]}"}
+_LATEX |= {
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "[": "{[}",
+    "]": "{]}",
+}
 _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 
 
 def one_line(text: object) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", str(text))
+
+
+def json_line(value: object) -> str:
+    """JSON that stays one line for every reader, some of which also split at U+2028."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def markdown(text: object) -> str:

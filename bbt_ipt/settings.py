@@ -12,6 +12,8 @@ DEFAULT_SUBSPACE = "flan-t5-small"
 DEFAULT_PROMPT_LENGTH = 10
 PROBE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RANDOM_DIM = 500
+GRADIENT_BATCH_ROWS = 16
+GRADIENT_STEPS = 60
 MOST_LEARNED_DIM = 100
 
 NEVERGRAD = ("CMA", "DiagonalCMA", "TwoPointsDE", "OnePlusOne", "TBPSA", "RandomSearch", "PSO")

@@ -2,9 +2,10 @@
 
 import re
 from functools import lru_cache
+from typing import Protocol
 
 from bbt_ipt.errors import BbtIptError, listed
-from bbt_ipt.records import Kind, ModelInfo
+from bbt_ipt.records import Family, Kind
 
 TEXT, OPTIONS, MASK = "{text}", "{options}", "{mask}"
 _SYNONYMS = {"{input}": TEXT, "{labels}": OPTIONS}
@@ -31,7 +32,15 @@ def list_options(answers: tuple[str, ...], before: str) -> str:
     return "\n".join(f"- {answer}" for answer in answers) if before.endswith("\n") else ", ".join(answers)
 
 
-def default_template(info: ModelInfo, kind: Kind, labels: int = 0) -> str:
+class _Reader(Protocol):
+    @property
+    def family(self) -> Family: ...
+
+    @property
+    def chat(self) -> bool: ...
+
+
+def default_template(info: _Reader, kind: Kind, labels: int = 0) -> str:
     # A long list of labels would crowd out the text and multiply the cost of every pass.
     lists_options = kind != "generation" and labels <= MOST_LISTED_LABELS
     listing = "\nOPTIONS:\n" if info.family == "seq2seq" else "\nOptions: "

@@ -13,6 +13,7 @@ from bbt_ipt.records import Example, Family, Inputs, Kind
 Ids = tuple[int, ...]
 MOST_ANSWER_TOKENS = 128
 _LEAST_TEXT_TOKENS = 8
+_LIMIT_WITHOUT_POSITIONS = 4096  # T5 has no limit of its own, but attention grows with the square
 _MARKER = "qzq"
 
 
@@ -31,7 +32,13 @@ def cut_middle(ids: Ids, most: int) -> Ids:
 def _position_limit(config: Any) -> int:
     limit = getattr(config, "max_position_embeddings", None)
     # RoBERTa and its relatives count two positions that no token can take.
-    return limit - 2 if isinstance(limit, int) and limit > 0 else 1_000_000
+    return limit - 2 if isinstance(limit, int) and limit > 0 else _LIMIT_WITHOUT_POSITIONS
+
+
+def outer_scale(config: Any) -> float:
+    """A few encoders scale embeddings outside the embedding module, and skip that for `inputs_embeds`."""
+    outside = config.model_type in ("marian", "pegasus", "blenderbot-small") and config.scale_embedding
+    return config.d_model**0.5 if outside else 1
 
 
 class TextEncoder:
@@ -48,15 +55,16 @@ class TextEncoder:
         self.head, self.tail = self._frame()
         self.answer_lead = "" if self.chat or family == "seq2seq" else " "
         self.answer_end = self._answer_end()
+        self.blank_answer = self.answer_end or self._ids(".")
+        self.decoder_lead = self._decoder_lead(config) if family == "seq2seq" else ()
+        self.outer_scale = outer_scale(config)
         self.plain = lru_cache(maxsize=1024)(self._plain)
         self._answers = lru_cache(maxsize=256)(self._encode_answers)
         self._example = lru_cache(maxsize=4096)(self._encode_example)
 
     def encode(self, inputs: Inputs, prompt_length: int, new_tokens: int = 0) -> list[Encoded]:
         if inputs.kind == "generation" and self.family == "masked":
-            raise UnusableTask(
-                "A masked model cannot generate text. Use a sequence-to-sequence or causal model."
-            )
+            raise UnusableTask("A masked model cannot generate text. Use a sequence-to-sequence or causal model.")
         return [
             self._example(example, inputs.kind, inputs.template, inputs.max_tokens, prompt_length, new_tokens)
             for example in inputs.examples
@@ -83,6 +91,14 @@ class TextEncoder:
         start = next(i for i in range(len(whole)) if whole[i : i + len(inner)] == inner)
         return whole[:start], () if self.family == "causal" else whole[start + len(inner) :]
 
+    def _decoder_lead(self, config: Any) -> Ids:
+        """The decoder's start token, then what every target begins with (BART's <s>)."""
+        starts = (getattr(config, name, None) for name in ("decoder_start_token_id", "bos_token_id"))
+        return (
+            next((token for token in starts if token is not None), self.tokenizer.pad_token_id),
+            *self.head,
+        )
+
     def _answer_end(self) -> Ids:
         if self.family == "masked":
             return ()
@@ -92,8 +108,9 @@ class TextEncoder:
         return self.tail[:1] if end is None else (end,)
 
     def _encode_answers(self, answers: tuple[str, ...], kind: Kind) -> tuple[Ids, ...]:
-        blank = self.answer_end or self._ids(".")
-        spelled = [self._plain(self.answer_lead + answer)[:MOST_ANSWER_TOKENS] or blank for answer in answers]
+        spelled = [
+            self._plain(self.answer_lead + answer)[:MOST_ANSWER_TOKENS] or self.blank_answer for answer in answers
+        ]
         if kind == "classification" and len(set(spelled)) < len(spelled):
             same = [answer for answer, ids in zip(answers, spelled, strict=True) if spelled.count(ids) > 1]
             raise UnusableTask(
@@ -122,7 +139,13 @@ class TextEncoder:
         return [*pairs, (literal, "")]
 
     def _encode_example(
-        self, example: Example, kind: Kind, template: str, max_tokens: int, prompt_length: int, new_tokens: int
+        self,
+        example: Example,
+        kind: Kind,
+        template: str,
+        max_tokens: int,
+        prompt_length: int,
+        new_tokens: int,
     ) -> Encoded:
         answers = self._answers(example.answers, kind)
         longest = max(map(len, answers), default=0)

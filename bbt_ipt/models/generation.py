@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
-from bbt_ipt.models.encoding import Encoded, Ids, TextEncoder
+from bbt_ipt.models.encoding import Encoded, TextEncoder
 from bbt_ipt.models.packing import id_tensor
 from bbt_ipt.models.plain import embed
 
@@ -29,9 +29,9 @@ def greedy_settings(encoder: TextEncoder, max_new_tokens: int) -> dict[str, Any]
 
 
 def generate_batch(
-    model: Any, encoder: TextEncoder, lead: Ids, prompt: Tensor, rows: Sequence[Encoded], max_new_tokens: int
+    model: Any, encoder: TextEncoder, prompt: Tensor, rows: Sequence[Encoded], max_new_tokens: int
 ) -> list[str]:
-    device = prompt.device
+    device, lead = prompt.device, encoder.decoder_lead
     sequences = [torch.cat([prompt, embed(model, id_tensor(row.context, device))]) for row in rows]
     # generate() takes a causal model's positions from the mask, so here padding can go on the left.
     side = "left" if encoder.family == "causal" else "right"

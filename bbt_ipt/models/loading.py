@@ -17,7 +17,7 @@ from bbt_ipt.progress import track
 from bbt_ipt.quiet import quietly
 from bbt_ipt.records import Family
 
-_LOADERS: dict[Family, str] = {
+LOADERS: dict[Family, str] = {
     "seq2seq": "AutoModelForSeq2SeqLM",
     "masked": "AutoModelForMaskedLM",
     "causal": "AutoModelForCausalLM",
@@ -44,7 +44,7 @@ def pick_device(name: str) -> torch.device:
         raise BbtIptError(f"Cannot use the device {name!r} ({first_line(error)}). Try --device auto.") from error
 
 
-def _pick_dtype(name: str, device: torch.device) -> torch.dtype:
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     if name == "auto":
         native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float32
@@ -80,9 +80,9 @@ def load_model(name: str, device: str = "auto", dtype: str = "auto") -> Prompted
     target = pick_device(device)
     encoder = load_encoder(name)
     with loading(name), torch.random.fork_rng(devices=[]):
-        model, report = getattr(transformers, _LOADERS[encoder.family]).from_pretrained(
+        model, report = getattr(transformers, LOADERS[encoder.family]).from_pretrained(
             name,
-            dtype=_pick_dtype(dtype, target),
+            dtype=pick_dtype(dtype, target),
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
@@ -100,7 +100,7 @@ def wrap_model(model: Any, tokenizer: Any = None) -> PromptedModel:
     """A model that the user has loaded. It stays on its device, in its precision."""
     if model.get_output_embeddings() is None:
         raise BbtIptError(
-            f"{type(model).__name__} has no language-model head. Load it with {', '.join(_LOADERS.values())}."
+            f"{type(model).__name__} has no language-model head. Load it with {', '.join(LOADERS.values())}."
         )
     if tokenizer is None and not model.name_or_path:
         raise BbtIptError("This model has no name to find its tokenizer by. Pass the tokenizer too.")

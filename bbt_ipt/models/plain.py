@@ -9,16 +9,15 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
-from bbt_ipt.models.encoding import Encoded, Ids
+from bbt_ipt.models.encoding import Encoded, Ids, outer_scale
 from bbt_ipt.models.packing import id_tensor
 from bbt_ipt.models.paths import ScoringPath
 from bbt_ipt.models.readout import normalize
 
 
 def embed(model: Any, ids: Tensor) -> Tensor:
-    """Embeddings as `inputs_embeds` wants them. Marian and Pegasus scale them outside the module."""
-    outside = getattr(model.get_encoder(), "embed_scale", 1) if model.config.is_encoder_decoder else 1
-    return model.get_input_embeddings()(ids) * outside
+    """Embeddings as `inputs_embeds` wants them."""
+    return model.get_input_embeddings()(ids) * outer_scale(model.config)
 
 
 def _pick(logits: Tensor, answer: Ids) -> Tensor:

@@ -1,5 +1,6 @@
 """The only place where a soft prompt meets tokens."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,18 +11,19 @@ import torch
 from torch import Tensor
 
 from bbt_ipt.errors import BbtIptError
-from bbt_ipt.files import digest_arrays
 from bbt_ipt.models.choosing import choose_path
 from bbt_ipt.models.cuda_graphs import GraphedCall
-from bbt_ipt.models.encoding import Encoded, Ids, TextEncoder
+from bbt_ipt.models.encoding import Encoded, TextEncoder
 from bbt_ipt.models.generation import generate_batch
+from bbt_ipt.models.identity import describe
 from bbt_ipt.models.packing import id_tensor
 from bbt_ipt.models.plain import embed
-from bbt_ipt.quiet import quietly
 from bbt_ipt.progress import log
-from bbt_ipt.records import Family, Inputs, ModelInfo
+from bbt_ipt.quiet import quietly
+from bbt_ipt.records import Family, Inputs
 
 Result = TypeVar("Result")
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")  # MPS and the CPU raise no special type
 _CPU_TOKEN_BUDGET = 1536
 _MOST_PROMPTS_AT_ONCE = 32
 _GENERATION_BUDGET_FACTOR = 4  # decoding adds one token a row, so it needs more rows to keep busy
@@ -46,10 +48,9 @@ class PromptedModel:
         self.model = model
         self.device: torch.device = model.device
         self.encoder = TextEncoder(tokenizer, model.config, family)
-        self.decoder_lead = self._decoder_lead() if family == "seq2seq" else ()
         with self._evaluating(), quietly():
-            self.path = choose_path(model, family, self.decoder_lead)
-        self.info = self._describe(name, family)
+            self.path = choose_path(model, family, self.encoder.decoder_lead)
+        self.info = describe(model, name, family, self.encoder.chat)
         self.token_budget = _token_budget(self.device, self.info.hidden_size)
         self.cuda_graphs = False
         self._plan = lru_cache(maxsize=4)(self._make_plan)
@@ -77,7 +78,7 @@ class PromptedModel:
             texts: dict[int, str] = {}
             for group in self._group(rows, sizes, self.token_budget * _GENERATION_BUDGET_FACTOR):
                 batch = [rows[number] for number in group]
-                made = generate_batch(self.model, self.encoder, self.decoder_lead, prompt, batch, max_new_tokens)
+                made = generate_batch(self.model, self.encoder, prompt, batch, max_new_tokens)
                 texts.update(zip(group, made, strict=True))
             return [texts[number] for number in range(len(rows))]
 
@@ -90,7 +91,7 @@ class PromptedModel:
             try:
                 return work()
             except RuntimeError as error:
-                if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+                if not (isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error))):
                     raise
             if self.token_budget == 1:
                 raise BbtIptError(
@@ -160,22 +161,6 @@ class PromptedModel:
         finally:
             for module in training:
                 module.training = True
-
-    def _decoder_lead(self) -> Ids:
-        """The decoder's start token, then what every target begins with (BART's <s>)."""
-        starts = (getattr(c, "decoder_start_token_id", None) for c in (self.model.config, self.model.generation_config))
-        start = next((token for token in starts if token is not None), self.encoder.tokenizer.pad_token_id)
-        return (start, *self.encoder.head)
-
-    def _describe(self, name: str, family: Family) -> ModelInfo:
-        # Rounded to bfloat16, a sample of the embeddings is the same in either precision.
-        table = self.model.get_input_embeddings().weight
-        ids = range(0, len(table), max(1, len(table) // 256))
-        sample = table.detach()[list(ids)].bfloat16().float().cpu()
-        inner_scale = float(self.embed(ids).std() / table.detach()[list(ids)].float().std())
-        scale = float(f"{float(sample.std()) * inner_scale:.3g}")
-        fingerprint = digest_arrays({"embeddings": sample.numpy()})
-        return ModelInfo(name, family, sample.shape[1], scale, fingerprint, self.encoder.chat)
 
 
 def _token_budget(device: torch.device, hidden_size: int) -> int:

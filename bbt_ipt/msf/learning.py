@@ -114,7 +114,12 @@ def _frame_tasks(
 
 
 def _tune_prompts(
-    seen: Sequence[SeenTask], model: PromptedModel, settings: MsfSettings, compute: Compute, work: Path, kept: Path
+    seen: Sequence[SeenTask],
+    model: PromptedModel,
+    settings: MsfSettings,
+    compute: Compute,
+    work: Path,
+    kept: Path,
 ) -> tuple[torch.Tensor, list[dict[str, float]]]:
     paths = [stage_one.prompt_file(kept, model.info, task, settings) for task in seen]
     todo = [(task, path) for task, path in zip(seen, paths, strict=True) if not path.is_file()]

@@ -30,7 +30,8 @@ class SeenTask:
 
 
 def default_prompt_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bbt-ipt" / "prompts"
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("BBT_IPT_CACHE") or caches / "bbt-ipt") / "prompts"
 
 
 def _schedule(settings: MsfSettings) -> Schedule:

@@ -29,6 +29,10 @@ class ReadOptions:
     metric: str | None = None
     encoding: str = "utf-8"
 
+    def __post_init__(self) -> None:
+        columns = self.text_columns
+        object.__setattr__(self, "text_columns", (columns,) if isinstance(columns, str) else tuple(columns))
+
     def is_known(self, cell: str) -> bool:
         pairs = (name for pair in _PAIR_NAMES for name in pair)
         names = (*self.text_columns, self.label_column or "label", *_TEXT_NAMES, *pairs, *_LABEL_NAMES)

@@ -2,8 +2,8 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, tee
 from typing import Any
 
 from bbt_ipt.errors import BbtIptError
@@ -48,16 +48,23 @@ def _pick_separator(head: Sequence[str], suffix: str, is_known: Callable[[str], 
     return max(_SEPARATORS[suffix], key=merit)
 
 
-def _is_quoted(lines: Iterable[str]) -> bool:
+def _is_quoted(lines: Iterator[str]) -> bool:
     """Whether a TSV quotes as spreadsheets do. Research TSVs don't, and hold bare quotes.
 
     A quoted cell that spans lines and holds tabs is taken for two bare quotes with rows between.
     """
+    parsed, raw = tee(lines)
+    reader, done = csv.reader(parsed, delimiter="\t", strict=True), 0
     try:
-        rows = csv.reader(lines, delimiter="\t", strict=True)
-        return not any("\t" in cell and "\n" in cell for row in rows for cell in row)
+        for cells in reader:
+            text, done = "".join(islice(raw, reader.line_num - done)), reader.line_num
+            for cell in cells:
+                is_bare = '"' in cell and '"{}"'.format(cell.replace('"', '""')) not in text
+                if is_bare or ("\t" in cell and "\n" in cell):
+                    return False
     except csv.Error:
         return False
+    return True
 
 
 def read_rows(

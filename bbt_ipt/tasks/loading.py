@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -59,8 +59,15 @@ def load_task(source: Any, test: Any = None, options: ReadOptions | None = None,
     category = str(facts.get("category", ""))
     return Task(
         opened.name, kind, metric, pool_rows, test_rows, labels, words, dev_rows, category,
-        columns.text_names, str(columns.label),
+        columns.text_names, str(columns.label), _how_to_reload(source, test, options),
     )  # fmt: skip
+
+
+def _how_to_reload(source: Any, test: Any, options: ReadOptions) -> dict[str, Any] | None:
+    if not isinstance(source, str | Path) or not isinstance(test, str | Path | None):
+        return None
+    path, test_path = (name and str(Path(name).resolve() if Path(name).exists() else name) for name in (source, test))
+    return {"path": path, "test": test_path, "options": asdict(options)}
 
 
 def read_rows(table: Table, options: ReadOptions) -> tuple[Columns, Located]:

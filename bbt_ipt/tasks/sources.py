@@ -8,8 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bbt_ipt.errors import BbtIptError, first_line, listed
 from bbt_ipt.files import DATA
+from bbt_ipt.progress import log
 from bbt_ipt.quiet import quietly
 from bbt_ipt.tasks import tables
 from bbt_ipt.tasks.columns import ReadOptions
@@ -17,6 +20,7 @@ from bbt_ipt.tasks.tables import Table
 
 SAMPLES = DATA / "samples"
 DEFAULT_SAMPLE = "support-tickets"
+MOST_HUB_ROWS = 20_000
 FEW_SHOT_FILE = re.compile(r"(?P<name>.+)_(?P<shots>\d+)_(?P<seed>\d+)_(?P<part>train|dev|test)\.(tsv|jsonl)")
 
 
@@ -41,11 +45,22 @@ def is_saved_dataset(path: Path) -> bool:
     return (path / "dataset_dict.json").is_file() or (path / "state.json").is_file()
 
 
-def open_source(source: Any, options: ReadOptions, seed: int = 0) -> Source:
+def task_name(source: str) -> str:
+    if source.startswith("hf:"):
+        parts = source.removeprefix("hf:").split("/")
+        return "-".join(parts[1:] or parts)
+    path = Path(source)
+    if named := FEW_SHOT_FILE.fullmatch(path.name):
+        return named["name"]
+    return path.resolve().name if path.is_dir() else path.stem
+
+
+def open_source(source: Any, options: ReadOptions, seed: int = 0, whole: bool = False) -> Source:
+    """Unless `whole`, a large hub data set is cut to a sample."""
     if not isinstance(source, str | Path):
         return _from_objects("task", source)
     if str(source).startswith("hf:"):
-        return _from_hub(str(source))
+        return _from_hub(str(source), whole)
     path = Path(source)
     if not path.exists() and (SAMPLES / path.name).is_dir() and path.name == str(source):
         path = SAMPLES / path
@@ -65,7 +80,7 @@ def open_source(source: Any, options: ReadOptions, seed: int = 0) -> Source:
 
 def open_test_table(source: Any, options: ReadOptions) -> Table:
     """The test rows of a source that has some, or else all its rows."""
-    opened = open_source(source, options)
+    opened = open_source(source, options, whole=True)
     named_train_file = isinstance(source, str | Path) and Path(source).is_file()
     return opened.train if named_train_file else opened.test or opened.train
 
@@ -127,7 +142,7 @@ def _reading_dataset(name: str, fix: str) -> Iterator[Any]:
             datasets.enable_progress_bars()
 
 
-def _from_hub(address: str) -> Source:
+def _from_hub(address: str, whole: bool) -> Source:
     """hf:NAME[/CONFIG], where NAME is usually OWNER/NAME."""
     parts = address.removeprefix("hf:").split("/", 2)
     with _reading_dataset(address, "Write hf:OWNER/NAME or hf:OWNER/NAME/CONFIG.") as datasets:
@@ -137,18 +152,22 @@ def _from_hub(address: str) -> Source:
             if len(parts) != 2:
                 raise
             loaded = datasets.load_dataset(*parts)  # an old name without an owner, as in glue/sst2
-    return _from_objects("-".join(parts[1:] or parts), loaded)
+    for split, rows in loaded.items():
+        if len(rows) > MOST_HUB_ROWS and not whole:
+            log.info("%s: using %s of the %s rows of %s.", address, f"{MOST_HUB_ROWS:,}", f"{len(rows):,}", split)
+            loaded[split] = rows.select(np.sort(np.random.RandomState(0).permutation(len(rows))[:MOST_HUB_ROWS]))
+    return _from_objects(task_name(address), loaded)
 
 
 def _from_objects(name: str, data: Any) -> Source:
     if not (isinstance(data, Mapping) and all(hasattr(part, "features") for part in data.values())):
-        return Source(name, _object_table(name, data))
+        return Source(name, object_table(name, data))
     if "train" not in data and len(data) != 1:
         raise BbtIptError(f"{name} has no train split, only {listed(data)}. Save the split that you want.")
     tested = (data[split] for split in ("test", "validation", "validation_matched") if split in data)
     test = next((split for split in tested if not _hides_labels(split)), None) if "train" in data else None
     train = data["train"] if "train" in data else next(iter(data.values()))
-    return Source(name, _object_table(name, train), None if test is None else _object_table(f"{name} test", test))
+    return Source(name, object_table(name, train), None if test is None else object_table(f"{name} test", test))
 
 
 def _hides_labels(split: Any) -> bool:
@@ -156,7 +175,7 @@ def _hides_labels(split: Any) -> bool:
     return not len(split) or any(split[0][column] == -1 for column in columns)
 
 
-def _object_table(name: str, data: Any) -> Table:
+def object_table(name: str, data: Any) -> Table:
     rows: Iterable[Any]
     if hasattr(data, "features"):
         rows = tables.with_label_names(data.with_format(None), data.features or {})

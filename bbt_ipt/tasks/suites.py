@@ -8,9 +8,18 @@ from typing import Any
 
 from bbt_ipt.errors import BbtIptError, first_line, listed
 from bbt_ipt.files import DATA
+from bbt_ipt.settings import check_choice
 from bbt_ipt.tasks.columns import ReadOptions
 from bbt_ipt.tasks.loading import load_task
-from bbt_ipt.tasks.sources import FEW_SHOT_FILE, SAMPLES, few_shot_files, is_saved_dataset, part_file, read_toml
+from bbt_ipt.tasks.sources import (
+    FEW_SHOT_FILE,
+    SAMPLES,
+    few_shot_files,
+    is_saved_dataset,
+    part_file,
+    read_toml,
+    task_name,
+)
 from bbt_ipt.tasks.tables import SUFFIXES
 from bbt_ipt.tasks.task import Task
 
@@ -43,11 +52,15 @@ def find_tasks(suite: str | Path, options: ReadOptions | None = None) -> dict[st
         entries = _from_folder(path, options)
     else:
         raise BbtIptError(f"{suite} is no suite. Give a folder of tasks or a TOML manifest.")
+    return {entry.name: entry for entry in _distinct(entries, str(suite))}
+
+
+def _distinct(entries: list[Entry], where: str) -> list[Entry]:
     names = [entry.name for entry in entries]
     if len(set(names)) < len(names) or not names:
         problem = f"two tasks named {max(names, key=names.count)!r}" if names else "no tasks"
-        raise BbtIptError(f"{suite} holds {problem}. It needs one folder or file for each task.")
-    return dict(zip(names, entries, strict=True))
+        raise BbtIptError(f"{where} holds {problem}. It needs one folder or file for each task.")
+    return entries
 
 
 def is_task_folder(path: Path) -> bool:
@@ -80,8 +93,6 @@ def _from_manifest(path: Path, options: ReadOptions) -> list[Entry]:
         if not isinstance(table, dict) or not isinstance(table.get("source"), str) or set(table) - _ENTRY_KEYS:
             raise BbtIptError(f"{path}: [tasks.{name}] needs a source, and takes {', '.join(sorted(_ENTRY_KEYS))}.")
         own: dict[str, Any] = {key: table[key] for key in _OPTION_KEYS & set(table)}
-        columns = own.get("text_columns", options.text_columns)
-        own["text_columns"] = (columns,) if isinstance(columns, str) else tuple(columns)
         test = located(table["test"]) if "test" in table else None
         entries.append(Entry(name, located(table["source"]), test, replace(options, **own), table.get("category", "")))
     return entries
@@ -106,3 +117,27 @@ def pick(entries: Mapping[str, Entry], names: Sequence[str]) -> list[Entry]:
     if missing := [name for name in names if name not in entries]:
         raise BbtIptError(f"The suite has no task {listed(missing)}. Add it, or take it out of the list.")
     return [entries[name] for name in names]
+
+
+def choose_tasks(
+    tasks: Sequence[str | Path],
+    suite: str | Path | None,
+    split: str | Path | None,
+    side: str,
+    options: ReadOptions,
+) -> list[Entry]:
+    """A sweep's tasks: sources as given, or a part of a suite."""
+    names = [str(tasks)] if isinstance(tasks, str | Path) else [str(task) for task in tasks]
+    if suite is None and len(names) == 1 and _is_suite(Path(names[0])):
+        suite = names.pop()
+    if suite is None:
+        if split or not names:
+            raise BbtIptError("Name the tasks, or give --suite; --split picks from a suite.")
+        return _distinct([Entry(task_name(name), name, None, options) for name in names], "The list")
+    check_choice("side", side, ("train", "test"))
+    entries = find_tasks(suite, options)
+    return pick(entries, names or (read_split(split)[side] if split else list(entries)))
+
+
+def _is_suite(path: Path) -> bool:
+    return path.suffix == ".toml" or (path.is_dir() and not is_task_folder(path))

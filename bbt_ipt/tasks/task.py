@@ -35,6 +35,8 @@ class Task:
     category: str = ""
     text_columns: tuple[str, ...] = ()
     label_column: str = ""
+    source: Mapping[str, Any] | None = None
+    """How to read it again, if it came from a file."""
 
 
 @dataclass(frozen=True)

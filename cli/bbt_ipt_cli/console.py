@@ -1,6 +1,5 @@
 """What the terminal shows: notices and progress on stderr, results on stdout."""
 
-import json
 import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,20 +13,20 @@ from rich.table import Table
 from rich.text import Text
 
 from bbt_ipt import progress
-from bbt_ipt.markup import one_line
+from bbt_ipt.markup import json_line, one_line
 
 _SECONDS_BETWEEN_LINES = 20
 
 
 def print_json(value: object) -> None:
-    click.echo(json.dumps(value, ensure_ascii=False).translate({0x85: r"\u0085", 0x2028: r"\u2028", 0x2029: r"\u2029"}))
+    click.echo(json_line(value).encode())
 
 
-def say(text: str) -> None:
-    click.echo(one_line(text))
+def say(text: str, err: bool = False) -> None:
+    click.echo(one_line(text), err=err)
 
 
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], note: str = "") -> None:
     table = Table(title=Text(one_line(title)), title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
     for name in header:
         table.add_column(Text(one_line(name)), overflow="fold")
@@ -36,6 +35,9 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     table.min_width = len(title)
     console = Console(highlight=False)
     (console if console.is_terminal else Console(highlight=False, width=240)).print(table)
+    if note:
+        say(note)
+        click.echo()
 
 
 class _Terminal(logging.Handler):

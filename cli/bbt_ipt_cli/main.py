@@ -7,7 +7,7 @@ import click
 
 from bbt_ipt.errors import BbtIptError
 from bbt_ipt.markup import one_line
-from bbt_ipt_cli import msf
+from bbt_ipt_cli import comparing, inspecting, msf, tuning, using
 
 
 class _Commands(click.Group):
@@ -26,7 +26,9 @@ class _Commands(click.Group):
             raise click.ClickException(one_line(error)) from error
         except OSError as error:
             where = f" for {error.filename}" if error.filename else ""
-            raise click.ClickException(one_line(f"{error.strerror or error}{where}. Check the path and disk.")) from error
+            raise click.ClickException(
+                one_line(f"{error.strerror or error}{where}. Check the path and disk.")
+            ) from error
         except KeyboardInterrupt:
             click.echo("Stopped. A run goes on from here if you repeat its command with --resume.", err=True)
             sys.exit(130)
@@ -38,5 +40,15 @@ def main() -> None:
     """Adapt a frozen language model to a new task with forward passes only."""
 
 
-for command in (msf.msf,):
+for command in (
+    tuning.ist,
+    using.predict,
+    using.export,
+    inspecting.inspect,
+    msf.msf,
+    tuning.baseline,
+    comparing.sweep,
+    comparing.compare,
+    using.serve,
+):
     main.add_command(command)

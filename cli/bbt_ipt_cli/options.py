@@ -45,7 +45,11 @@ def _newlines(context: click.Context, parameter: click.Parameter, value: str | N
 
 
 text_column = click.option(
-    "--text-column", "text_columns", multiple=True, metavar="NAME", help="Column of texts; repeat it for pairs."
+    "--text-column",
+    "text_columns",
+    multiple=True,
+    metavar="NAME",
+    help="Column of texts; repeat it for pairs.",
 )
 encoding = click.option("--encoding", metavar="NAME", help="Encoding of text files.  [default: utf-8]")
 reading = group(

@@ -1,0 +1,80 @@
+"""Rows to predict for. An empty row stays, as a row without text."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from bbt_ipt.errors import BbtIptError
+from bbt_ipt.tasks import tables
+from bbt_ipt.tasks.columns import Columns, ReadOptions
+from bbt_ipt.tasks.sources import object_table, open_test_table
+from bbt_ipt.tasks.tables import Table
+from bbt_ipt.tasks.task import Framing, Row
+
+
+def open_inputs(source: str, framing: Framing, options: ReadOptions) -> Table:
+    """A table; or plain lines, from standard input ("-") or a .txt file without a header."""
+    options = replace(options, text_columns=options.text_columns or framing.text_columns)
+    path = None if source == "-" else Path(source)
+    if path is None or (path.suffix.lower() == ".txt" and path.is_file() and not _has_header(path, options)):
+        if len(framing.text_columns) > 1 or framing.kind == "choice":
+            raise BbtIptError(
+                "This run needs several columns a row, and plain lines have one. Give a CSV or JSON file."
+            )
+        lines = enumerate(tables.read_lines(path, options.encoding), 1)
+        records = ((number, {"text": line.removesuffix("\n")}) for number, line in lines)
+        return Table(str(path or "Standard input"), ["text"], records, "line")
+    return open_test_table(source, options)
+
+
+def _has_header(path: Path, options: ReadOptions) -> bool:
+    cells = next(tables.read_lines(path, options.encoding), "").split("\t")
+    return len(cells) > 1 and any(map(options.is_known, cells))
+
+
+def _find_columns(table: Table, framing: Framing, named: tuple[str, ...]) -> Columns:
+    trained = framing.text_columns
+    try:
+        columns = Columns.find(table, ReadOptions(named or trained), labelled=False)
+    except BbtIptError:
+        if named or len(trained) > 1:
+            raise
+        columns = Columns.find(table, ReadOptions(), labelled=False)
+    if len(columns.texts) != len(trained):
+        raise BbtIptError(
+            f"This run reads {len(trained)} text columns ({', '.join(trained)}). Name as many with --text-column."
+        )
+    return replace(columns, text_names=trained, options=columns.options if framing.kind == "choice" else None)
+
+
+def rows_of_table(table: Table, framing: Framing, named: tuple[str, ...] = ()) -> Iterator[tuple[dict[str, Any], Row]]:
+    columns = _find_columns(table, framing, named)
+    for number, record in table.records:
+        row = columns.row(number, record)
+        if framing.kind == "choice" and row.text and len(row.options) < 2:
+            raise BbtIptError(f'{table.where(number)} needs a list of two or more "options" for this run.')
+        yield record, row
+
+
+def rows_of_objects(inputs: Any, framing: Framing) -> Iterator[Row]:
+    if isinstance(inputs, str):
+        raise BbtIptError("predict takes a list of texts. Put a single text in brackets.")
+    if not any(hasattr(inputs, sign) for sign in ("features", "itertuples")) and not isinstance(inputs, dict):
+        items = (_as_record(item, framing) for item in inputs)
+        if (first := next(items, None)) is None:
+            return iter(())
+        inputs = chain([first], items)
+    return (row for _, row in rows_of_table(object_table("The input", inputs), framing))
+
+
+def _as_record(item: Any, framing: Framing) -> dict[str, Any]:
+    if isinstance(item, dict):
+        return item
+    texts = item if isinstance(item, tuple | list) else [item]
+    if len(texts) != len(framing.text_columns):
+        raise BbtIptError(
+            f"This run reads {len(framing.text_columns)} texts a row ({', '.join(framing.text_columns)})."
+        )
+    return dict(zip(framing.text_columns, texts, strict=True))

@@ -1,0 +1,85 @@
+"""bbt-ipt ist and bbt-ipt baseline"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bbt_ipt.settings import BASELINES, OPTIMIZERS, RunSettings
+from bbt_ipt_cli import options
+
+_shared = options.group(
+    options.test, options.seed, options.tuning, options.steps, options.reading, options.placement,
+    options.cuda_graphs, options.output,
+)  # fmt: skip
+
+
+@click.command()
+@click.argument("data", metavar="[TASK]", required=False)
+@click.option("--optimizer", metavar="NAME", help=f"{', '.join(OPTIMIZERS)}.  [default: {RunSettings.method}]")
+@options.search
+@_shared
+def ist(**flags: Any) -> None:
+    """Tune a task in a subspace, with forward passes only (unless --optimizer adam).
+
+    TASK is a CSV, TSV, JSON, JSON Lines, xlsx or Parquet file, a task folder, a saved data set or
+    hf:OWNER/NAME/CONFIG. Without one, a small sample task is tuned.
+    """
+    from bbt_ipt import api
+
+    _run(api.tune, **flags)
+
+
+@click.command()
+@click.argument("data", metavar="[TASK]", required=False)
+@click.option("--method", type=click.Choice(BASELINES), required=True)
+@click.option("--init", metavar="RUN", help="Start prompt tuning from this run's prompt.")
+@options.setting(RunSettings, "--probe-model", str, "The embedding probe's encoder.")
+@_shared
+def baseline(**flags: Any) -> None:
+    """Run a baseline on the shots that ist gets."""
+    from bbt_ipt import api
+
+    _run(api.baseline, **flags)
+
+
+def _run(function: Any, out: Path | None, as_json: bool, **flags: Any) -> None:
+    from bbt_ipt import api
+    from bbt_ipt_cli import console
+
+    tuned = function(out=out or api.NEW_FOLDER, **options.given(flags))
+    if as_json:
+        console.print_json(tuned.record)
+        click.echo(f"Saved in {tuned.folder}", err=True)
+        return
+    show_run(tuned.record)
+    if flags["data"] is None:
+        console.say("The sample task is model-written and model-labelled: a demonstration, not a measure of quality.")
+    console.say(f"Saved in {tuned.folder}. Next: bbt-ipt predict {tuned.folder} FILE")
+
+
+def show_run(record: dict[str, Any]) -> None:
+    from bbt_ipt_cli import console
+
+    rows, cost = record["rows"], record["cost"]
+    scores = [
+        [
+            f"dev ({rows['dev']} rows)" if rows["dev"] else "train (no dev rows)",
+            record["start_dev_score"],
+            record["dev_score"],
+        ],
+        [f"test ({rows['test']} rows)", record["start_score"], record["test_score"]],
+    ]
+    if record["calibration"]:
+        plain = record["uncalibrated"]
+        scores.append(["test, calibration off", plain["start_score"], plain["test_score"]])
+    title = f"{record['task']} ({record['framing']['kind']}) by {record['method']}, {record['model']['name']}"
+    console.print_table(
+        title, [record["metric"], "start", "result"], [[s[0], f"{s[1]:.1f}", f"{s[2]:.1f}"] for s in scores]
+    )
+    console.say(
+        f"{cost['evaluations']} evaluations on {rows['train']} rows; {cost['forward_examples']:,} forward and "
+        f"{cost['backward_examples']:,} backward examples; {cost['seconds']:.0f} s, {cost['peak_memory_mb']:,.0f} MB."
+    )
+    for note in record["notes"]:
+        console.say(note)

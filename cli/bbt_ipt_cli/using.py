@@ -1,0 +1,68 @@
+"""bbt-ipt predict, export and serve"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bbt_ipt_cli import options
+
+
+@click.command()
+@click.argument("run")
+@click.argument("file", default="-")
+@click.option("--out", type=options.PATH, metavar="FILE", help="Write .csv, .tsv, .jsonl or .json, not stdout.")
+@options.text_column
+@options.encoding
+@options.placement
+def predict(
+    run: str, file: str, out: Path | None, text_columns: tuple[str, ...], encoding: str | None, **flags: Any
+) -> None:
+    """Predict for every row of FILE, or for each line of stdin.
+
+    RUN is a run folder, an exported adapter or a hub repository. Prints JSON Lines: each row with "prediction".
+    """
+    from contextlib import closing
+
+    import bbt_ipt
+    from bbt_ipt.predicting import Predictions, json_line
+    from bbt_ipt.tasks.columns import ReadOptions
+
+    with closing(bbt_ipt.load(run, **options.given(flags))) as tuned:
+        rows = Predictions(tuned, file, ReadOptions(text_columns, encoding=encoding or "utf-8"))
+        if out:
+            rows.write(out)
+            click.echo(f"Wrote {out}", err=True)
+        else:
+            for row in rows:
+                click.echo(json_line(row).encode())
+
+
+@click.command()
+@click.argument("run")
+@click.option("--out", type=options.PATH, metavar="DIR", required=True, help="A new or empty folder.")
+@options.model
+def export(run: str, out: Path, model: str | None) -> None:
+    """Write a run as a PEFT prompt-tuning adapter."""
+    import bbt_ipt
+
+    bbt_ipt.load(run, model=model).export(out)
+    click.echo(f"Wrote {out}. Its README.md shows how to use it with peft and transformers alone.")
+
+
+@click.command()
+@options.hardware
+@options.cuda_graphs
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any other needs a token in BBT_IPT_TOKEN.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
+@click.option("--max-body-mb", type=click.FloatRange(0.01, 90), help="Size of a request.  [default: 32]")
+@click.option("--max-population", type=click.IntRange(1), help="Prompts in a request.  [default: 64]")
+@click.option("--max-rows", type=click.IntRange(1), help="Rows in a request.  [default: 512]")
+@click.option("--max-queue", type=click.IntRange(1), help="Requests running or waiting.  [default: 16]")
+def serve(max_body_mb: float | None, max_population: int, max_rows: int, max_queue: int, **flags: Any) -> None:
+    """Serve one frozen model's scores over HTTP, for --backend."""
+    import bbt_ipt
+
+    body_bytes = max_body_mb and int(max_body_mb * 1e6)
+    limits = {"body_bytes": body_bytes, "population": max_population, "rows": max_rows, "queue": max_queue}
+    bbt_ipt.serve(limits=options.given(limits), **options.given(flags))
