@@ -1,0 +1,77 @@
+import json
+from functools import cache
+
+import pytest
+import tiny
+import torch
+from click.testing import CliRunner
+from hypothesis import HealthCheck, settings
+
+import bbt_ipt
+from bbt_ipt_cli.main import main
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=40,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+torch.set_num_threads(1)  # tiny models only lose by threads
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BBT_IPT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("BBT_IPT_TOKEN", raising=False)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return cache(lambda name: tiny.save(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def model(model_folder):
+    return model_folder("flan")
+
+
+@pytest.fixture(scope="session")
+def suite(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("suite")
+    tiny.write_csv(folder / "moods.csv", tiny.reviews(80))
+    tiny.write_csv(folder / "colours.csv", tiny.reviews(90, ("green", "very red", "very blue"), seed=1))
+    for name, rows in (("questions", tiny.questions()), ("rewrites", tiny.rewrites())):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def subspace(suite, model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("msf")
+    small = dict(dim=3, prompt_length=4, prompt_steps=8, steps=16, shots=4)
+    return str(bbt_ipt.learn_subspace(suite, model=model, out=folder / "tiny", prompt_dir=folder / "prompts", **small))
+
+
+@pytest.fixture(scope="session")
+def task(tmp_path_factory):
+    return str(tiny.write_csv(tmp_path_factory.mktemp("task") / "reviews.csv", tiny.reviews(60, ("yes", "no"), seed=2)))
+
+
+@pytest.fixture
+def cli():
+    """Runs a command in this process. With `fails`, expects one error line that holds those words."""
+
+    def run(*arguments, fails=None, stdin=None):
+        result = CliRunner().invoke(main, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+        if fails is None:
+            assert result.exit_code == 0, result.stderr
+        else:
+            assert result.exit_code != 0
+            assert fails in result.stderr.strip().splitlines()[-1]
+        return result
+
+    return run

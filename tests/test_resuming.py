@@ -1,0 +1,140 @@
+"""A broken run ends where the unbroken one would have, and nothing is overwritten."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+import bbt_ipt
+from bbt_ipt import gradient
+from bbt_ipt.models.prompted import PromptedModel
+from bbt_ipt.subspace import load_subspace
+
+
+def essentials(record):
+    counts = [
+        record["cost"][key] for key in ("evaluations", "dev_evaluations", "forward_examples", "backward_examples")
+    ]
+    return [record[key] for key in ("z", "checksum", "test_score", "train_loss", "calibration")], counts
+
+
+def finish_despite_interruptions(run, monkeypatch, every):
+    """Ctrl-C after every so many forward passes. It can end only if each attempt keeps some of its work."""
+    monkeypatch.setattr(gradient, "_SECONDS_BETWEEN_CHECKPOINTS", -1)
+    monkeypatch.setattr(gradient, "_WORK_PER_SAVE", -1)
+    score, calls = PromptedModel.score, []
+
+    def interrupted(*arguments):
+        calls.append(None)
+        if len(calls) % every == 0:
+            raise KeyboardInterrupt
+        return score(*arguments)
+
+    monkeypatch.setattr(PromptedModel, "score", interrupted)
+    for attempt in range(40):
+        try:
+            result = run()
+        except KeyboardInterrupt:
+            continue
+        assert attempt > 0
+        return result
+    pytest.fail("no progress between interruptions")
+
+
+@pytest.mark.parametrize("method", ["surrogate", "cma", "ng:CMA", "ng:PSO", "adam", "prompt-tuning", "fine-tuning"])
+def test_interrupted_runs(task, subspace, monkeypatch, method):
+    def run(out):
+        shared = dict(subspace=subspace, shots=4, out=out, resume=True)
+        if method.endswith("tuning"):
+            return bbt_ipt.baseline(task, method=method, steps=4, **shared).record
+        return bbt_ipt.tune(task, optimizer=method, budget=32, **shared).record
+
+    unbroken = run("unbroken")
+    assert essentials(finish_despite_interruptions(lambda: run("broken"), monkeypatch, every=8)) == essentials(unbroken)
+
+
+def test_interrupted_msf(suite, model, monkeypatch):
+    def run(out):
+        small = dict(dim=2, prompt_steps=4, steps=6, shots=2)
+        return load_subspace(
+            bbt_ipt.learn_subspace(suite, model=model, out=out, prompt_dir=f"{out}-prompts", resume=True, **small)
+        )
+
+    unbroken = run("unbroken")
+    assert (
+        finish_despite_interruptions(lambda: run("broken"), monkeypatch, every=13).record["tasks"]
+        == unbroken.record["tasks"]
+    )
+    assert load_subspace("broken").checksum == unbroken.checksum
+
+
+def test_kill_9(task, subspace, cli, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    command = [
+        "ist",
+        task,
+        "--subspace",
+        subspace,
+        "--optimizer",
+        "cma",
+        "--budget",
+        "400",
+        "--json",
+        "--resume",
+    ]
+    with subprocess.Popen([sys.executable, "-m", "bbt_ipt_cli", *command, "--out", "killed"]) as process:
+        while process.poll() is None and len(list(Path("killed").glob("work/*.safetensors"))) < 5:
+            time.sleep(0.005)
+        process.kill()
+    assert not Path("killed/run.json").exists()
+    cli("predict", "killed", task, fails="--resume")
+    resumed, unbroken = (json.loads(cli(*command, "--out", out).stdout) for out in ("killed", "unbroken"))
+    assert essentials(resumed) == essentials(unbroken)
+
+
+def test_nothing_is_overwritten(task, subspace, cli, monkeypatch):
+    command = ["ist", task, "--subspace", subspace, "--budget", 3, "--json"]
+    first = cli(*command).stdout
+    cli(*command, "--shots", 3)
+    folder = "runs/reviews-surrogate-seed0"
+    assert sorted(map(str, Path("runs").iterdir())) == [folder, f"{folder}-2"]
+    cli(*command, "--out", folder, fails="already holds a run")
+    cli(*command, "--out", folder, "--resume", "--seed", 1, fails="seed was 0, now 1")
+    cli(*command, "--out", "runs", "--resume", fails="holds other files")
+    cli(*command, "--out", task, fails="already exists")
+    Path("busy").mkdir()
+    with FileLock("busy/.lock"):
+        cli(*command, "--out", "busy", fails="Another process")
+    monkeypatch.setattr(PromptedModel, "score", None)
+    assert cli(*command, "--resume").stdout == first
+
+
+DAMAGE = {
+    "cut short": lambda data: data[: len(data) // 2],
+    "empty": lambda data: b"",
+    "changed": lambda data: data.replace(b'"model"', b'"other"') if data[:1] == b"{" else data[:-4] + b"\1\2\3\4",
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(
+    "name", ["space/subspace.json", "space/subspace.safetensors", "run/run.json", "run/prompt.safetensors"]
+)
+def test_damaged_files(task, subspace, cli, name, damage):
+    shutil.copytree(subspace, "space")
+    cli("ist", task, "--subspace", "space", "--budget", 1, "--out", "run")
+    Path(name).write_bytes(DAMAGE[damage](Path(name).read_bytes()))
+    cli(
+        *(["predict", "run", task] if name.startswith("run") else ["ist", task, "--subspace", "space"]),
+        fails="damaged",
+    )
+
+
+def test_a_newer_format_asks_for_an_upgrade(task, cli):
+    Path("run.json").write_text('{"format": 99}')
+    cli("predict", ".", task, fails="Upgrade bbt-ipt")

@@ -1,0 +1,140 @@
+"""Tiny random models and made-up tasks. Nothing is downloaded, and nothing depends on a library's seeding."""
+
+import csv
+import zlib
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+WORDS = [
+    "good",
+    "bad",
+    "fine",
+    "awful",
+    "great",
+    "poor",
+    "red",
+    "green",
+    "blue",
+    "film",
+    "meal",
+    "trip",
+    "was",
+    "very",
+    "the",
+    "yes",
+    "no",
+]
+SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+CHAT = "<s>system: be brief</s><s>user: {{ messages[0].content }}</s><s>assistant:"
+
+
+def tokenizer(frame, chat=False):
+    """Byte-level, with a few whole words."""
+    vocabulary = {token: n for n, token in enumerate(SPECIALS + sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    for word in [*WORDS, "Options", "OPTIONS", "Answer"]:
+        vocabulary |= {word: len(vocabulary), f"Ġ{word}": len(vocabulary) + 1}
+    core = Tokenizer(models.BPE(vocabulary, [], ignore_merges=True))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing(single=frame, special_tokens=[("<s>", 0), ("</s>", 2)])
+    names = dict(zip(("bos_token", "pad_token", "eos_token", "unk_token", "mask_token"), SPECIALS, strict=True))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT if chat else None, **names)
+
+
+BERT = dict(
+    hidden_size=16,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    intermediate_size=24,
+    max_position_embeddings=200,
+)
+LLAMA = BERT | dict(num_key_value_heads=1, head_dim=8)
+T5 = dict(d_model=16, d_kv=4, d_ff=24, num_layers=2, num_heads=3, decoder_start_token_id=1)
+BART = dict(d_model=16, max_position_embeddings=200, decoder_start_token_id=2, scale_embedding=True) | {
+    f"{side}_{key}": value
+    for side in ("encoder", "decoder")
+    for key, value in dict(layers=2, attention_heads=2, ffn_dim=24).items()
+}
+# name: (model type, family, config, whether a fast path knows it)
+ARCHITECTURES = {
+    "flan": ("t5", "seq2seq", T5 | dict(feed_forward_proj="gated-gelu", tie_word_embeddings=False), True),
+    "t5": ("t5", "seq2seq", T5, True),
+    "mt5": ("mt5", "seq2seq", T5, True),
+    "bart": ("bart", "seq2seq", BART, True),
+    "pegasus": ("pegasus", "seq2seq", BART, False),
+    "bert": ("bert", "masked", BERT, True),
+    "roberta": ("roberta", "masked", BERT, True),
+    "xlm-roberta": ("xlm-roberta", "masked", BERT, True),
+    "convbert": ("convbert", "masked", BERT | dict(embedding_size=16), False),
+    "gpt2": ("gpt2", "causal", dict(n_embd=16, n_layer=2, n_head=2, n_positions=200), True),
+    "llama-chat": ("llama", "causal", LLAMA, True),
+    "qwen2": ("qwen2", "causal", LLAMA, True),
+    "qwen3": ("qwen3", "causal", LLAMA, True),
+    "mistral": ("mistral", "causal", LLAMA | dict(sliding_window=None), True),
+    "mistral-window": ("mistral", "causal", LLAMA | dict(sliding_window=8), False),
+    "opt": ("opt", "causal", BERT | dict(ffn_dim=24, word_embed_proj_dim=16), False),
+}
+LOADERS = {
+    "seq2seq": "AutoModelForSeq2SeqLM",
+    "masked": "AutoModelForMaskedLM",
+    "causal": "AutoModelForCausalLM",
+}
+
+
+def build(name):
+    kind, family, settings, _ = ARCHITECTURES[name]
+    frame = "$A" if family == "causal" else "$A </s>" if "t5" in kind else "<s> $A </s>"
+    words = tokenizer(frame, chat=name.endswith("chat"))
+    ids = dict(vocab_size=len(words), bos_token_id=0, pad_token_id=1, eos_token_id=2)
+    model = getattr(transformers, LOADERS[family]).from_config(
+        transformers.AutoConfig.for_model(kind, **ids, **settings)
+    )
+    with torch.no_grad():
+        for key, weight in model.named_parameters():
+            if weight is model.get_input_embeddings().weight:
+                key = name
+            noise = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(weight.shape)
+            is_gain = weight.dim() == 1 and key.endswith("weight")
+            weight.copy_(torch.tensor(is_gain + noise * (0.3 if weight.dim() > 1 else 0.1)))
+    return model.eval(), words
+
+
+def save(name, folder):
+    for part in build(name):
+        part.save_pretrained(folder)
+    return str(folder)
+
+
+def reviews(count=60, labels=("good", "bad"), seed=0):
+    generator = np.random.RandomState(seed)
+    clues = (["great", "fine"], ["awful", "poor"], ["red", "blue"])
+    return [
+        {
+            "text": f"the {generator.choice(['film', 'meal', 'trip'])} {n} was{' very' * (n % 3)} "
+            + str(generator.choice(clues[n % len(labels)])),
+            "label": labels[n % len(labels)],
+        }
+        for n in range(count)
+    ]
+
+
+def questions(count=30):
+    colours = ["red", "green", "very blue", "very red"]
+    return [
+        {"input": f"the {colours[n % 2]} film {n}", "output": colours[n % 2], "options": colours[: 2 + n % 3]}
+        for n in range(count)
+    ]
+
+
+def rewrites(count=30):
+    return [{"input": f"the trip {n} was {WORDS[n % 6]}", "output": f"{WORDS[n % 6]} {n}"} for n in range(count)]
+
+
+def write_csv(path, rows, **dialect):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]), **dialect)
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
