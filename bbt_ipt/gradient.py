@@ -80,12 +80,13 @@ class Descent:
     checkpoint: Path | None = None
     rate_factors: Mapping[str, float] = field(default_factory=dict)
     history: list[Check] = field(default_factory=list)
+    start_competes: bool = True
 
     def run(self) -> list[Check]:
         start = self._snapshot()
         self._best, self._adam = start, self._new_adam()
         done = self._restore()
-        if not self.history:
+        if self.start_competes and not self.history:
             self.history.append(self.check())
         check_after = {math.ceil(self.steps * (n + 1) / self.checks) for n in range(self.checks)}
         next_save = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
@@ -140,7 +141,7 @@ class Descent:
             parameter.copy_(values[name])
 
     def _save(self, path: Path, done: int) -> None:
-        tensors = {}
+        tensors: files.Arrays = {}
         for name, parameter in self.parameters.items():
             own = {"value": parameter, "best": self._best[name], **self._adam.state[parameter]}
             tensors |= {f"{part}/{name}": tensor.detach().cpu().numpy() for part, tensor in own.items()}

@@ -51,7 +51,9 @@ class Job:
 
     @property
     def default_model(self) -> str | None:
-        return self.init.record["model"]["name"] if self.init else self.subspace and self.subspace.model.name
+        if self.init:
+            return self.init.record["model"]["name"]
+        return self.subspace.model.name if self.subspace else None
 
     def config(self, compute: Compute) -> dict[str, Any]:
         """All that decides the result. Where it runs does not, so a run may resume elsewhere."""

@@ -16,7 +16,7 @@ GRADIENT_BATCH_ROWS = 16
 GRADIENT_STEPS = 60
 MOST_LEARNED_DIM = 100
 
-NEVERGRAD = ("CMA", "DiagonalCMA", "TwoPointsDE", "OnePlusOne", "TBPSA", "RandomSearch", "PSO")
+NEVERGRAD = ("CMA", "DiagonalCMA", "TwoPointsDE", "OnePlusOne", "TBPSA", "RandomSearch")
 OPTIMIZERS = ("surrogate", "cma", "adam", *(f"ng:{name}" for name in NEVERGRAD))
 BASELINES = ("zero-shot", "calibrated", "embedding-probe", "prompt-tuning", "fine-tuning")
 GRADIENT_METHODS = ("adam", "prompt-tuning", "fine-tuning")

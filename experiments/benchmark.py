@@ -2,9 +2,11 @@
 
 import json
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import click
@@ -27,6 +29,7 @@ from experiments import workload
 from experiments.reference_loops import ReferenceLoops
 
 MODELS = ("google/flan-t5-small", "FacebookAI/roberta-base", "HuggingFaceTB/SmolLM2-135M-Instruct")
+_CANDIDATES_FOR_LOOPS = 4
 _FLOAT32_TOLERANCE = 1e-3  # the loops' own rounding, on padded batches, is about 1e-4
 
 
@@ -38,12 +41,12 @@ def matrix_product_rate(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * size**3 / min(workload.median_seconds(products, 1).values())
 
 
-def useful_flops(model: PromptedModel, prompts: torch.Tensor, inputs: Inputs) -> int:
+def useful_flops(model: PromptedModel, prompt: torch.Tensor, inputs: Inputs) -> int:
     """The engine's own matrix products. It multiplies no padding, so all are useful; attention is left out."""
     with FlopCounterMode(display=False) as counter, torch.no_grad():
-        model.score(prompts[:1], inputs)
+        model.score(prompt[None], inputs)
     counts = counter.get_flop_counts()["Global"]
-    return len(prompts) * sum(count for op, count in counts.items() if "attention" not in str(op))
+    return sum(count for op, count in counts.items() if "attention" not in str(op))
 
 
 def _load(name: str, device: str, dtype: str, random_weights: bool) -> PromptedModel:
@@ -55,39 +58,40 @@ def _load(name: str, device: str, dtype: str, random_weights: bool) -> PromptedM
     return wrap_model(model.to(target, pick_dtype(dtype, target)).eval(), encoder.tokenizer)
 
 
-def _with_peak(work: Callable[[], Any]) -> tuple[np.ndarray, float]:
-    with PeakMemory() as memory:
-        scores = np.asarray(work())
-    return scores, memory.megabytes()
-
-
 def against_loops(model: PromptedModel, prompts: torch.Tensor, inputs: Inputs, repeats: int) -> dict[str, Any]:
     backend, loops = LocalBackend(model), ReferenceLoops(model, inputs, prompts.shape[1])
-    runs = {"ours": partial(backend.score, inputs=inputs), "peft": loops.peft, "bbt": loops.bbt}
-    for run in runs.values():
-        run(prompts[:1])
+    # A loop's cost is the same for every candidate, so a few of them give its rate.
+    few = prompts[:_CANDIDATES_FOR_LOOPS]
+    runs: dict[str, Callable[[], Any]] = {
+        "ours": partial(backend.score, prompts, inputs),
+        "peft": partial(loops.peft, few),
+        "bbt": partial(loops.bbt, few),
+    }
+    backend.score(prompts[:1], inputs)
+    loops.peft(prompts[:1])
     scores: dict[str, np.ndarray] = {}
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
     peaks = {}
-
-    def timed(name: str) -> None:
-        scores[name] = np.asarray(runs[name](prompts))
-
-    for name, run in runs.items():
-        # A loop's memory does not depend on the population; ours is measured with all of it.
-        peaks[name] = _with_peak(partial(run, prompts if name == "ours" else prompts[:1]))[1]
-    seconds = workload.median_seconds({name: partial(timed, name) for name in runs}, repeats)
-    difference = max(float(np.abs(scores["ours"] - scores[name]).max()) for name in ("peft", "bbt"))
+    for _ in range(repeats):
+        for name, run in runs.items():
+            with PeakMemory() as memory:
+                began = time.perf_counter()
+                scores[name] = np.asarray(run())
+                seconds[name].append(time.perf_counter() - began)
+            peaks[name] = memory.megabytes()
+    per_second = {name: len(scores[name]) / median(own) for name, own in seconds.items()}
+    difference = max(float(np.abs(scores["ours"][: len(few)] - scores[name]).max()) for name in ("peft", "bbt"))
     if model.model.dtype == torch.float32 and difference > _FLOAT32_TOLERANCE:
         raise BbtIptError(f"The scores of {model.info.name} differ from PEFT's by {difference:.2g}.")
     rate, peak = (
-        useful_flops(model, prompts, inputs) / seconds["ours"],
+        useful_flops(model, prompts[0], inputs) * per_second["ours"],
         matrix_product_rate(model.device, model.model.dtype),
     )
     return {
-        "speedup_vs_peft": seconds["peft"] / seconds["ours"],
-        "speedup_vs_bbt": seconds["bbt"] / seconds["ours"],
+        "speedup_vs_peft": per_second["ours"] / per_second["peft"],
+        "speedup_vs_bbt": per_second["ours"] / per_second["bbt"],
         "share_of_peak": min(1.0, rate / peak),
-        "evaluations_per_second": {name: len(prompts) / own for name, own in seconds.items()},
+        "evaluations_per_second": per_second,
         "peak_memory_mb": peaks,
         "useful_gflops": rate / 1e9,
         "matrix_product_gflops": peak / 1e9,

@@ -41,7 +41,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 def validation_task(folder: Path, shots: int) -> Task:
     task = load_task(folder)
     train, dev = draw_shots(task, shots, seed=0)
-    rest = tuple(row for row in task.pool if row not in train + dev)
+    rest = tuple(sorted((row for row in task.pool if row not in train + dev), key=files.digest))
     return replace(task, pool=train, dev=dev, test=rest[:_VALIDATION_ROWS])
 
 

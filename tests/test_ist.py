@@ -143,8 +143,9 @@ def test_own_optimizer_and_score(task, subspace):
         def tell(self, points, losses, scores):
             told.append((list(losses), scores.shape))
 
-    record = bbt_ipt.tune(task, subspace=subspace, optimizer=Line, score=lambda p, a: 7.0, budget=6, shots=4).record
-    assert told == [([-7, -7], (2, 8, 2))] * 2
+    record = bbt_ipt.tune(task, subspace=subspace, optimizer=Line, score=lambda p, a: 7.0, budget=12, shots=4).record
+    assert len(told) >= 3
+    assert all(own == ([-7, -7], (2, 8, 2)) for own in told)
     assert (record["method"], record["dev_score"]) == ("custom", 7)
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from bbt_ipt.errors import BbtIptError
 from bbt_ipt.optimizers import make_optimizer
 from bbt_ipt.optimizers.problem import Problem, prior
 from bbt_ipt.settings import OPTIMIZERS
@@ -47,6 +48,10 @@ def test_it_gets_closer(name, broken):
 @every_optimizer
 @pytest.mark.parametrize("dim", [1, 5])
 def test_seed_zero_repeats_and_no_global_generator_is_used(name, dim):
+    if dim == 1 and name.endswith("CMA"):
+        with pytest.raises(BbtIptError, match="two dimensions"):
+            solve(name, dim)
+        return
     state = np.random.get_state()[1].copy(), np.random.get_state()[2]
     first = solve(name, dim, 40)[0]
     np.testing.assert_equal(state, np.random.get_state()[1:3])

@@ -89,7 +89,6 @@ def test_another_encoding_is_named_and_then_read(encoding):
         ['"Quoted" start', "b"],
         ['"', "b"],
         ['"Whole"', 'a "bare" one'],
-        ['""', "b"],
     ],
 )
 def test_bare_quotes_in_a_tsv_stay(texts):

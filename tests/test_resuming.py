@@ -46,7 +46,7 @@ def finish_despite_interruptions(run, monkeypatch, every):
     pytest.fail("no progress between interruptions")
 
 
-@pytest.mark.parametrize("method", ["surrogate", "cma", "ng:CMA", "ng:PSO", "adam", "prompt-tuning", "fine-tuning"])
+@pytest.mark.parametrize("method", ["surrogate", "cma", "ng:CMA", "ng:TBPSA", "adam", "prompt-tuning", "fine-tuning"])
 def test_interrupted_runs(task, subspace, monkeypatch, method):
     def run(out):
         shared = dict(subspace=subspace, shots=4, out=out, resume=True)

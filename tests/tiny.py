@@ -1,6 +1,7 @@
 """Tiny random models and made-up tasks. Nothing is downloaded, and nothing depends on a library's seeding."""
 
 import csv
+import re
 import zlib
 
 import numpy as np
@@ -8,25 +9,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-WORDS = [
-    "good",
-    "bad",
-    "fine",
-    "awful",
-    "great",
-    "poor",
-    "red",
-    "green",
-    "blue",
-    "film",
-    "meal",
-    "trip",
-    "was",
-    "very",
-    "the",
-    "yes",
-    "no",
-]
+WORDS = re.findall(r"\w+", "good bad fine awful great poor red green blue film meal trip was very the yes no")
 SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 CHAT = "<s>system: be brief</s><s>user: {{ messages[0].content }}</s><s>assistant:"
 

@@ -76,7 +76,7 @@ class Cluster:
                 self.client.wait_for_workers(workers or 1, timeout=patience())
             except (OSError, ValueError) as error:
                 raise BbtIptError(
-                    f"Found no Dask scheduler with a worker at {address or _LOOPBACK} ({first_line(error)}). Start both."
+                    f"No Dask scheduler with a worker at {address or _LOOPBACK} ({first_line(error)}). Start both."
                 ) from error
             self._stack = stack.pop_all()
 
@@ -127,7 +127,8 @@ class Cluster:
         last_seen = time.monotonic()
         while time.monotonic() < last_seen + patience() + 1:
             try:
-                return distributed.wait(futures, timeout=1, return_when="FIRST_COMPLETED").done
+                with self.client.as_current():
+                    return distributed.wait(futures, timeout=1, return_when="FIRST_COMPLETED").done
             except TimeoutError:
                 last_seen = time.monotonic() if self.workers() else last_seen
         raise BbtIptError("The cluster has no workers left. Start some and add --resume.")

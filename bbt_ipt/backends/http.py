@@ -115,9 +115,7 @@ class HttpBackend:
                 failing_since = time.monotonic()
                 log.info("Waiting for the server at %s (%s).", self._shown, cause)
             if time.monotonic() > failing_since + wait:
-                raise BbtIptError(
-                    f"The server at {self._shown} does not answer ({cause}). Start it; a run then goes on with --resume."
-                )
+                raise BbtIptError(f"The server at {self._shown} does not answer ({cause}). Start it, and add --resume.")
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
 

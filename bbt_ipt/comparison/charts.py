@@ -53,7 +53,7 @@ def progress(group: Group, task: str) -> str | None:
         for run in own:
             cost, *series = _curves(run)
             for axes, values in zip((left, right), series, strict=True):
-                style: dict[str, Any] = drawing.style(names.index(run.name))
+                style = drawing.style(names.index(run.name))
                 if run.method in ("zero-shot", "calibrated", "embedding-probe"):
                     axes.plot(cost[-1], values[-1], ms=6, alpha=0.85, **style)
                 else:
@@ -73,7 +73,7 @@ def score_against_cost(group: Group, figures: dict[str, Any]) -> str | None:
         axes = figure.subplots()
         for row in rows:
             cost = fmean(priced(run.method, run.cost) for run in group.results if run.name == row["method"])
-            style: dict[str, Any] = drawing.style(names.index(row["method"]))
+            style = drawing.style(names.index(row["method"]))
             axes.errorbar(cost, row["e_abs"], yerr=row["spread"], ms=8, capsize=3, **style)
         _label(axes, "", "mean test score")
         _legend(figure, names, {row["method"] for row in rows})
@@ -88,7 +88,7 @@ def differences(group: Group, figures: dict[str, Any], method: str) -> str:
         for number, pair in enumerate(pairs):
             shift = 0.6 * ((number + 0.5) / len(pairs) - 0.5)
             places = [tasks.index(task) + shift for task in pair["by_task"]]
-            style: dict[str, Any] = drawing.style(names.index(pair["against"]))
+            style = drawing.style(names.index(pair["against"]))
             axes.plot(list(pair["by_task"].values()), places, ls="", **style)
         axes.axvline(0, color="black", lw=0.8)
         axes.set_yticks(range(len(tasks)), [one_line(task) for task in tasks])

@@ -41,7 +41,7 @@ class Result:
 
     def settings(self) -> dict[str, Any]:
         """What would make two runs of this method different experiments."""
-        keys = _SEARCH_SETTINGS if self.method not in BASELINES else ()
+        keys: tuple[str, ...] = _SEARCH_SETTINGS if self.method not in BASELINES else ()
         keys += _GRADIENT_SETTINGS if self.method in GRADIENT_METHODS else ()
         subspace = self.get("subspace")
         own = {

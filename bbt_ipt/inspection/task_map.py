@@ -64,7 +64,7 @@ def draw(subspace: Subspace, placed: Sequence[dict[str, Any]], path: Path) -> No
         legend = {}
         for number, (category, _) in enumerate(Counter(categories).most_common()):
             own = points[: len(names)][[category == other for other in categories]]
-            style: dict[str, Any] = drawing.style(number)
+            style = drawing.style(number)
             (legend[one_line(category)],) = axes.plot(*own.T, ls="", ms=7, **style)
         for run, point in zip(placed, points[len(names) :], strict=True):
             nearest = points[names.index(run["nearest"][0]["task"])]

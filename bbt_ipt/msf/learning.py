@@ -83,7 +83,7 @@ def _learn(tasks: Sequence[Task], settings: MsfSettings, compute: Compute, work:
         "settings": asdict(settings),
         "versions": versions(),
         "peak_memory_mb": memory.megabytes(),
-        "history": [{"step": c.step or 0, "dev_loss": c.dev_loss, "dev_score": c.dev_score} for c in history],
+        "history": [{"step": c.step, "dev_loss": c.dev_loss, "dev_score": c.dev_score} for c in history],
         "skipped": skipped,
         "tasks": described,
     }

@@ -44,9 +44,11 @@ class Training:
         self.meter = Meter()
 
     def run(self, checkpoint: Path) -> list[Check]:
+        # The untrained auto-encoder copies prompts that these very dev rows chose, so it would win unfairly.
         return Descent(
             "Learning the subspace", self._coder.weights, self._backward, self._check,
             self._settings.steps or 1, [_RATE], _CHECKS, self.meter, checkpoint, self._coder.rate_factors,
+            start_competes=False,
         ).run()  # fmt: skip
 
     def _backward(self, step: int) -> float:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from bbt_ipt.errors import BbtIptError
 from bbt_ipt.optimizers.problem import Problem
 from bbt_ipt.quiet import quietly
 
@@ -9,18 +10,17 @@ with quietly():
     import nevergrad as ng
 
 STEP_SIZE = 0.5
-_PSO_REACH = 3
 
 
 class Nevergrad:
     def __init__(self, name: str, problem: Problem) -> None:
+        if problem.dim == 1 and name.endswith("CMA"):
+            raise BbtIptError(f"ng:{name} needs at least two dimensions. Use --optimizer cma.")
         step = problem.step_size or STEP_SIZE
         space = ng.p.Array(init=problem.start)
         # A (1+1) strategy learns only between generations, so it gets small ones.
         self._size = problem.population or (2 if name == "OnePlusOne" else problem.generation_size)
         with quietly():
-            if name == "PSO":  # unbounded, it proposes coordinates near 1e16
-                space.set_bounds(problem.start - _PSO_REACH * step, problem.start + _PSO_REACH * step)
             space.set_mutation(sigma=step)
             space.random_state = np.random.RandomState(problem.seed)
             self._optimizer = ng.optimizers.registry[name](space, budget=problem.budget, num_workers=self._size)

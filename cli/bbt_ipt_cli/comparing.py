@@ -12,7 +12,7 @@ from bbt_ipt_cli import options
 
 def _listed(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[Any, ...]:
     items = [item.strip() for value in values for item in value.split(",") if item.strip()]
-    return tuple(click.INT.convert(item, parameter, context) if parameter.name == "seeds" else item for item in items)
+    return tuple(click.INT(item, parameter, context) if parameter.name == "seeds" else item for item in items)
 
 
 @click.command()
