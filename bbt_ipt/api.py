@@ -10,10 +10,10 @@ from bbt_ipt.errors import BbtIptError
 from bbt_ipt.metrics import Metric
 from bbt_ipt.records import Kind
 from bbt_ipt.settings import BASELINES, OPTIMIZERS, MsfSettings, RunSettings, check_choice
-from bbt_ipt.tasks import suites
+from bbt_ipt.tasks import loading, suites
 from bbt_ipt.tasks.columns import ReadOptions
-from bbt_ipt.tasks.loading import load_task, read_rows
-from bbt_ipt.tasks.sources import DEFAULT_SAMPLE, open_source, open_test_table
+from bbt_ipt.tasks.loading import load_task
+from bbt_ipt.tasks.sources import DEFAULT_SAMPLE
 
 if TYPE_CHECKING:
     from bbt_ipt.comparison import Comparison
@@ -262,13 +262,7 @@ def inspect(
 
 
 def rows_as_read(path: PathLike, test: PathLike | None = None, **options: Any) -> Iterator[dict[str, Any]]:
-    """A task's rows before any are drawn or held out: the training source's, then those of `test`."""
-    reading = ReadOptions(**_sort(options, ReadOptions, Compute, RunSettings)[0])
-    opened = [open_source(path, reading).train, *([open_test_table(test, reading)] if test else [])]
-    for rows in [read_rows(table, reading)[1] for table in opened]:
-        for _, row in rows:
-            output = row.outputs[0] if len(row.outputs) == 1 else row.outputs
-            yield {"input": row.text, "output": output} | ({"options": row.options} if row.options else {})
+    return loading.rows_as_read(path, test, ReadOptions(**_sort(options, ReadOptions, Compute, RunSettings)[0]))
 
 
 def serve(

@@ -30,12 +30,13 @@ from experiments.reference_loops import ReferenceLoops
 
 MODELS = ("google/flan-t5-small", "FacebookAI/roberta-base", "HuggingFaceTB/SmolLM2-135M-Instruct")
 _CANDIDATES_FOR_LOOPS = 4
+_CPU_MATRIX_SIZE, _GPU_MATRIX_SIZE = 2048, 8192
 _FLOAT32_TOLERANCE = 1e-3  # the loops' own rounding, on padded batches, is about 1e-4
 
 
 def matrix_product_rate(device: torch.device, dtype: torch.dtype) -> float:
     """The best FLOP/s seen on large square products."""
-    size = 8192 if device.type == "cuda" else 2048
+    size = _GPU_MATRIX_SIZE if device.type == "cuda" else _CPU_MATRIX_SIZE
     left, right, out = torch.randn(3, size, size, device=device, dtype=dtype)
     products = {str(n): partial(torch.mm, left, right.T if n % 2 else right, out=out) for n in range(8)}
     return 2 * size**3 / min(workload.median_seconds(products, 1).values())

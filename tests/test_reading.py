@@ -120,6 +120,7 @@ def test_any_content_gives_a_task_or_one_line(content, suffix):
 
 def test_a_workbook():
     book = openpyxl.Workbook()
+    book.active.append(["Exported in spring", "by the shop"])
     sheet = book.create_sheet("data")
     for row in [["Survey"], [], ["Text", "Label"], *CLEAN[:2], [], [CLEAN[2][0], 1], ["Plain", True]]:
         sheet.append(row)
@@ -242,6 +243,19 @@ GOOD = "text,label\n" + "".join(f"row {n},{['up', 'down'][n % 2]}\n" for n in ra
 def test_bad_files_get_their_own_message(name, content, message):
     with pytest.raises(BbtIptError, match=message):
         load_task(write(name, content))
+
+
+def test_forms_of_a_label_are_one_and_a_lone_form_stays():
+    path = write("a.csv", GOOD + "wide,ｕｐ\nsquare,m²\nsquared,m²\n")
+    assert load_task(path).labels == ("down", "m²", "up")
+    assert read(path)[-3] == ("wide", "up")
+
+
+def test_labels_that_differ_by_case_can_be_meant(caplog):
+    path = write("a.csv", GOOD.replace("down", "UP"))
+    assert len(read(path)) == 10
+    assert "differ only by case" in caplog.text
+    assert load_task(path, options=ReadOptions(label_words={"up": "rise", "UP": "state"})).labels == ("UP", "up")
 
 
 def test_a_test_label_absent_from_training():

@@ -20,14 +20,14 @@ def is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
-def _header_merit(cells: Sequence[Any], is_known: Callable[[str], bool]) -> tuple[int, int]:
+def header_merit(cells: Sequence[Any], is_known: Callable[[str], bool]) -> tuple[int, int]:
     filled = {str(cell) for cell in cells if not is_blank(cell)}
     return min(2, sum(map(is_known, filled))), min(2, len(filled))
 
 
 def find_header(rows: Sequence[Sequence[Any]], is_known: Callable[[str], bool]) -> int | None:
     """The first row that names two known columns; or else the first that is more than a title."""
-    merits = [_header_merit(cells, is_known) for cells in rows]
+    merits = [header_merit(cells, is_known) for cells in rows]
     filled = [number for number, (_, width) in enumerate(merits) if width]
     if not filled:
         return None
@@ -43,7 +43,7 @@ def _pick_separator(head: Sequence[str], suffix: str, is_known: Callable[[str], 
     def merit(separator: str) -> tuple[int, int]:
         rows = [[cell.strip('" \n') for cell in line.split(separator)] for line in head]
         at = find_header(rows, is_known)
-        return (0, 0) if at is None else _header_merit(rows[at], is_known)
+        return (0, 0) if at is None else header_merit(rows[at], is_known)
 
     return max(_SEPARATORS[suffix], key=merit)
 

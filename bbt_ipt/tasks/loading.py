@@ -1,8 +1,7 @@
 """Builds a checked task from a source: its kind, labels, metric and test rows."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -11,17 +10,16 @@ from bbt_ipt.errors import BbtIptError, listed
 from bbt_ipt.metrics import METRICS
 from bbt_ipt.progress import log
 from bbt_ipt.records import Kind
-from bbt_ipt.tasks.columns import Columns, ReadOptions, clean_label
+from bbt_ipt.tasks.columns import Columns, ReadOptions
 from bbt_ipt.tasks.delimited import is_blank
+from bbt_ipt.tasks.labels import MOST_LABELS, Located, check_spellings, check_words, find_labels, unify_forms
 from bbt_ipt.tasks.shots import hold_out
 from bbt_ipt.tasks.sources import open_source, open_test_table
 from bbt_ipt.tasks.tables import Table, check_size
 from bbt_ipt.tasks.task import Row, Task
 
 MOST_ROWS = 1_000_000
-MOST_LABELS = 500
 MOST_HELD_OUT = 2_000
-Located = list[tuple[str, Row]]
 
 
 def load_task(source: Any, test: Any = None, options: ReadOptions | None = None, seed: int = 0) -> Task:
@@ -37,6 +35,7 @@ def load_task(source: Any, test: Any = None, options: ReadOptions | None = None,
     others = replace(options, text_columns=columns.text_names) if len(columns.texts) > 1 else options
     test_table = opened.test if test is None else open_test_table(test, others)
     tests, dev = (read_rows(table, others)[1] if table else [] for table in (test_table, opened.dev))
+    pool, tests, dev = unify_forms(pool, tests, dev)
 
     kind = options.kind or facts.get("kind") or _infer_kind([row for _, row in pool], options)
     metric = options.metric or facts.get("metric") or _default_metric(kind, pool)
@@ -47,7 +46,8 @@ def load_task(source: Any, test: Any = None, options: ReadOptions | None = None,
         )
     labels: tuple[str, ...] = ()
     if kind == "classification":
-        labels = _find_labels(opened.train.name, pool, tests + dev, facts.get("labels", ()))
+        check_spellings(pool, [*options.label_words, *facts.get("labels", ())])
+        labels = find_labels(opened.train.name, pool, tests + dev, facts.get("labels", ()))
     elif kind == "choice":
         pool, tests, dev = ([(w, _with_checked_options(w, row)) for w, row in part] for part in (pool, tests, dev))
     pool_rows, test_rows, dev_rows = (
@@ -55,12 +55,26 @@ def load_task(source: Any, test: Any = None, options: ReadOptions | None = None,
     )
     if not test_rows:
         pool_rows, test_rows = _hold_out(opened.name, pool_rows, labels)
-    words = _check_words(opened.name, labels, options.label_words or facts.get("label_words", {}))
+    words = check_words(opened.name, labels, options.label_words or facts.get("label_words", {}))
     category = str(facts.get("category", ""))
     return Task(
         opened.name, kind, metric, pool_rows, test_rows, labels, words, dev_rows, category,
         columns.text_names, str(columns.label), _how_to_reload(source, test, options),
     )  # fmt: skip
+
+
+def rows_as_read(source: Any, test: Any, options: ReadOptions) -> Iterator[dict[str, Any]]:
+    """A task's rows before any are drawn or held out: the training source's, then those of `test`."""
+    tables = [open_source(source, options).train, *([open_test_table(test, options)] if test else [])]
+    (rows,) = unify_forms([row for table in tables for row in read_rows(table, options)[1]])
+    if (options.kind or _infer_kind([row for _, row in rows], options)) == "classification":
+        try:
+            check_spellings(rows, options.label_words)
+        except BbtIptError as error:
+            log.warning("%s", error)
+    for _, row in rows:
+        output = row.outputs[0] if len(row.outputs) == 1 else row.outputs
+        yield {"input": row.text, "output": output} | ({"options": row.options} if row.options else {})
 
 
 def _how_to_reload(source: Any, test: Any, options: ReadOptions) -> dict[str, Any] | None:
@@ -95,7 +109,7 @@ def _infer_kind(rows: Sequence[Row], options: ReadOptions) -> Kind:
         return "choice"
     if rows[0].options or options.label_words:
         return "classification"
-    counts = Counter(row.outputs[0] for row in rows)
+    counts = Counter(row.outputs[0].casefold().rstrip(".") for row in rows)
     repeated = sum(count for count in counts.values() if count > 1)
     few_and_short = len(counts) <= 3 and all(len(label.split()) <= 2 for label in counts)
     labels_recur = repeated >= len(rows) * (0.5 if len(counts) <= 10 else 0.8)
@@ -108,37 +122,6 @@ def _default_metric(kind: str, pool: Located) -> str:
         return "macro_f1" if kind == "classification" else "accuracy"
     words = sum(len(row.outputs[0].split()) for _, row in pool) / len(pool)
     return "token_f1" if words < 5 else "rouge_l"
-
-
-def _find_labels(name: str, pool: Located, others: Located, declared: Sequence[Any]) -> tuple[str, ...]:
-    first_place: dict[str, str] = {}
-    for where, row in pool:
-        first_place.setdefault(row.outputs[0], where)
-    if len(first_place) == 1:
-        raise BbtIptError(f"{name} has only the label {listed(first_place)}. Add rows of at least one other.")
-    if len(first_place) > MOST_LABELS:
-        raise BbtIptError(
-            f"{name} has {len(first_place):,} labels, over the limit of {MOST_LABELS}. "
-            "Check --label-column, or use --kind generation."
-        )
-    labels = tuple(clean_label(str(label)) for label in declared) or tuple(sorted(first_place))
-    for where, row in pool + others:
-        if row.outputs[0] not in labels or row.outputs[0] not in first_place:
-            among = "listed in task.toml" if row.outputs[0] in first_place else "among the training rows'"
-            raise BbtIptError(
-                f"{where} has the label {listed(row.outputs[:1])}, which is not {among} "
-                f"({listed(labels)}). Correct it, or add it there."
-            )
-    spellings = defaultdict(list)
-    for label in first_place:
-        spellings[label.casefold().rstrip(".。")].append(label)
-    for same in spellings.values():
-        if len(same) > 1 and not declared:
-            raise BbtIptError(
-                f"{first_place[same[1]]} has the label {same[1]!r}, and an earlier row {same[0]!r}: they differ "
-                "only by case or a full stop. Spell them alike, or rename one if they are two labels."
-            )
-    return labels
 
 
 def _with_checked_options(where: str, row: Row) -> Row:
@@ -158,18 +141,3 @@ def _hold_out(name: str, rows: tuple[Row, ...], labels: Sequence[str]) -> tuple[
         raise BbtIptError(f"{name} has too few different texts to hold some out. Add rows, or give --test.")
     log.info("%s has no test file, so %d of its %d rows are held out for testing.", name, len(test), len(rows))
     return pool, test
-
-
-def _check_words(name: str, labels: Sequence[str], given: Mapping[Any, Any]) -> dict[str, str]:
-    words = {clean_label(str(label)): clean_label(str(word)) for label, word in given.items()}
-    if unknown := [label for label in words if label not in labels]:
-        raise BbtIptError(f"--label-words names {listed(unknown)}, but the labels are {listed(labels) or 'none'}.")
-    spoken = [words.get(label, label) for label in labels]
-    if len(set(spoken)) < len(spoken) or not all(spoken):
-        raise BbtIptError(f"--label-words leaves the words {listed(spoken)}. Give each label its own.")
-    if mute := [word for word in spoken if re.fullmatch(r"(label|class|cat|c)?[\W\d_]*|[a-z]", word, re.I)]:
-        log.warning(
-            "The labels %s of %s tell the model nothing. Give them words, as in --label-words '%s=refund,...'.",
-            listed(mute), name, mute[0],
-        )  # fmt: skip
-    return words

@@ -12,6 +12,7 @@ from typing import Any, TextIO
 from zipfile import BadZipFile
 
 from bbt_ipt.errors import BbtIptError, first_line
+from bbt_ipt.progress import log
 from bbt_ipt.quiet import quietly
 from bbt_ipt.tasks import delimited
 
@@ -47,7 +48,7 @@ def open_table(path: Path, encoding: str, is_known: Callable[[str], bool]) -> Ta
     if suffix == ".parquet":
         return from_mappings(str(path), enumerate(_parquet_rows(path), 1))
     if suffix == ".xlsx":
-        return _from_cells(str(path), _sheet_rows(path), is_known, "row")
+        return _from_cells(str(path), _sheet_rows(path, is_known), is_known, "row")
     lines = read_lines(path, encoding)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _from_json(str(path), lines if suffix != ".json" else read_lines(path, encoding, -1), suffix)
@@ -176,7 +177,7 @@ def _from_cells(
     return Table(name, columns[:named_width], records(), unit)
 
 
-def _sheet_rows(path: Path) -> Iterator[tuple[int, Sequence[Any]]]:
+def _sheet_rows(path: Path, is_known: Callable[[str], bool]) -> Iterator[tuple[int, Sequence[Any]]]:
     import openpyxl
 
     try:
@@ -185,13 +186,17 @@ def _sheet_rows(path: Path) -> Iterator[tuple[int, Sequence[Any]]]:
     except (BadZipFile, KeyError, ValueError, OSError) as error:
         raise BbtIptError(f"{path} is not a workbook ({first_line(error)}). Save it again as xlsx.") from error
     try:
-        for sheet in book.worksheets:
+        merits = {}
+        for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
             sheet.reset_dimensions()  # some programs write wrong ones
-            filled = (any(cell is not None for cell in row) for row in sheet.iter_rows(values_only=True))
-            if sheet.sheet_state == "visible" and any(filled):
-                for number, row in enumerate(sheet.iter_rows(), 1):
-                    yield number, [_shown(cell) for cell in row]
-                return
+            head = islice(sheet.iter_rows(values_only=True), delimited.HEAD_ROWS)
+            merits[sheet] = max((delimited.header_merit(cells, is_known) for cells in head), default=(0, 0))
+        if merits:
+            sheet = max(merits, key=merits.__getitem__)
+            if sum(merit > (0, 0) for merit in merits.values()) > 1:
+                log.info("%s has several sheets; only %r is read.", path, sheet.title)
+            for number, row in enumerate(sheet.iter_rows(), 1):
+                yield number, [_shown(cell) for cell in row]
     finally:
         book.close()
 

@@ -1,0 +1,85 @@
+"""The README's commands and the docs' Python examples, on the real default model.
+
+Only sizes are cut, so that they take seconds.
+"""
+
+import json
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from bbt_ipt.jobs import Job
+from bbt_ipt.models.loading import load_model
+from bbt_ipt.msf import learning
+from bbt_ipt.records import Example, Inputs
+from bbt_ipt.settings import DEFAULT_MODEL
+from bbt_ipt_cli.main import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+def commands(page):
+    lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines())
+    parts = (shlex.split(part, comments=True) for line in lines for part in re.split(r"&&|\|", line))
+    return [words[1:] for words in parts if words[:1] == ["bbt-ipt"]]
+
+
+@pytest.fixture
+def small(monkeypatch):
+    plan, learn = Job.plan.__func__, learning.learn_subspace
+
+    def small_job(cls, task, settings, *rest, **more):
+        settings = replace(settings, budget=min(settings.budget, 6), shots=1, steps=1, learning_rate=0.01)
+        return plan(cls, replace(task, test=task.test[:6]), settings, *rest, **more)
+
+    def small_msf(tasks, settings, *rest):
+        return learn(tasks, replace(settings, shots=1, prompt_steps=1, steps=1), *rest)
+
+    monkeypatch.setattr(Job, "plan", classmethod(small_job))
+    monkeypatch.setattr(learning, "learn_subspace", small_msf)
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+def test_the_readmes_commands(small, cli):
+    samples = ROOT / "bbt_ipt/data/samples/support-tickets"
+    rows = [json.loads(line) for line in (samples / "train.jsonl").read_text().splitlines()[:15]]
+    Path("tickets.csv").write_text("text,label\n" + "".join(f'"{row["input"]}",{row["output"]}\n' for row in rows))
+    Path("new.csv").write_text("text\nWhere is my parcel?\n")
+    ran = [cli(*words) for words in commands(ROOT / "README.md")]
+    assert len(ran) >= 7
+    assert re.search("billing|delivery|technical", Path("labelled.csv").read_text())
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_python_examples(small, page):
+    names = {}
+    for block in blocks(page, "python"):
+        exec(block, names)
+    assert names["tuned"].predict(["Where is my parcel?"])[0] in names["tuned"].labels
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_flag_and_link_in_the_docs_exists(page):
+    for name, *arguments in commands(page):
+        main.commands[name].make_context(name, arguments)
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists()
+
+
+def test_flans_tokenizer_keeps_text_as_text_and_names_labels_it_cannot_spell(cli):
+    encoder = load_model(DEFAULT_MODEL).encoder
+    (row,) = encoder.encode(Inputs("choice", "{text}", 64, (Example("a </s> <extra_id_0> ＜/s＞", ("x", "y")),)), 0)
+    assert [i for i in row.context if i == 1 or i >= 32000] == [1]
+    Path("thumbs.csv").write_text("text,label\n" + "".join(f"t{n},{'👍👎'[n % 2]}\n" for n in range(10)))
+    cli("ist", "thumbs.csv", fails="cannot tell the labels '👍', '👎' apart")
