@@ -57,7 +57,7 @@ class SweepResult:
 
 
 def _folder_name(name: str) -> str:
-    return re.sub(r"[^\w.=+-]|^\.", "-", name)
+    return re.sub(r"[^\w.=+@-]|^\.", "-", name)
 
 
 class Sweep:

@@ -9,12 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest import mock
 
 import click
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also runs as a script
 
-from bbt_ipt import files, running
+from bbt_ipt import files, running, search
 from bbt_ipt.compute import Compute
 from bbt_ipt.jobs import Job
 from bbt_ipt.markup import markdown_table
@@ -31,10 +32,9 @@ _BUDGET = 72
 SETTINGS: dict[str, dict[str, Any]] = {
     "calibrated zero-shot": {"method": "calibrated"},
     **{f"surrogate, probes at {s}": {"method": "surrogate", "step_size": s} for s in (0.5, 1.0, 2.0)},
-    **{f"cma, step {s}": {"method": "cma", "step_size": s} for s in (0.3, 0.6, 1.0)},
-    "cma, step 0.6, population 6": {"method": "cma", "step_size": 0.6, "population": 6},
+    **{f"cma, step {s}": {"method": "cma", "step_size": s} for s in (0.6, 1.0)},
+    "surrogate, probes at 2.0, weak prior": {"method": "surrogate", "step_size": 2.0, "prior": 0.05},
     "surrogate, from the best code": {"method": "surrogate", "step_size": 1.0, "start": "codes"},
-    "cma, from the best code": {"method": "cma", "step_size": 0.6, "start": "codes"},
 }
 
 
@@ -43,6 +43,12 @@ def validation_task(folder: Path, shots: int) -> Task:
     train, dev = draw_shots(task, shots, seed=0)
     rest = tuple(sorted((row for row in task.pool if row not in train + dev), key=files.digest))
     return replace(task, pool=train, dev=dev, test=rest[:_VALIDATION_ROWS])
+
+
+def _run(task: Task, shots: int, compute: Compute, prior: float = 0.25, **options: Any) -> dict[str, Any]:
+    job = Job.plan(task, RunSettings(shots=shots, budget=_BUDGET, **options), compute)
+    with mock.patch.object(search, "PRIOR_STRENGTH", prior):
+        return running.execute(job, compute).record
 
 
 @click.command(help=__doc__)
@@ -55,10 +61,7 @@ def main(names: tuple[str, ...], gym: Path, results: Path) -> None:
     for name in names or SETTINGS:
         for task, shots in HELD_OUT.items():
             if task not in done.setdefault(name, {}):
-                settings = RunSettings(shots=shots, budget=_BUDGET, **SETTINGS[name])
-                record = running.execute(
-                    Job.plan(validation_task(gym / "tasks" / task, shots), settings, compute), compute
-                ).record
+                record = _run(validation_task(gym / "tasks" / task, shots), shots, compute, **SETTINGS[name])
                 done[name][task] = {
                     "train_loss": record["train_loss"],
                     "dev_loss": min(check["dev_loss"] for check in record["history"]),

@@ -1,11 +1,16 @@
 """The benchmarks and experiments, at their smallest."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
+import tiny
 from click.testing import CliRunner
 
 from experiments import benchmark
+from experiments.paper import __main__ as paper
+from experiments.paper.definitions import EXPERIMENTS
 
 
 @pytest.mark.parametrize("name", ["flan", "roberta", "llama-chat"])
@@ -16,3 +21,29 @@ def test_the_benchmark_agrees_with_peft_and_reports(name, model_folder, task, mo
     assert result["largest_score_difference"] < 1e-4
     assert 0 < result["share_of_peak"] <= 1
     assert min(result["speedup_vs_peft"], result["speedup_vs_bbt"], result["ten_times"]["rows"]["time"]) > 0
+
+
+def test_every_experiment_of_the_paper_at_smoke_size(suite, model):
+    shutil.copytree(suite, "tasks")
+    tiny.write_csv(Path("tasks/new.csv"), tiny.reviews(30, ("yes", "no")))
+    Path("splits").mkdir()
+    splits = {
+        "random": (["moods", "questions", "colours"], ["new"]),
+        "cls": (["moods", "colours"], ["new"]),
+        "noncls": (["questions", "rewrites"], ["new"]),
+    }
+    for name, (seen, unseen) in splits.items():
+        Path(f"splits/{name}.json").write_text(json.dumps({"train": seen, "test": unseen}))
+    flags = ["--size", "smoke", "--suite", "tasks", "--model", model, "--results", "out"]
+    result = CliRunner().invoke(paper.main, flags, catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    for name in EXPERIMENTS:
+        rows = json.loads(Path(f"out/smoke/{name}.json").read_text())
+        assert {"zero-shot", "adam", "cma", "surrogate"} <= {row["method"] for row in rows}
+        assert all(0 <= row["e_abs"] <= 100 for row in rows)
+        assert Path(f"out/smoke/{name}.png").stat().st_size > 1000
+    assert "reconstructed" in Path("out/smoke/limits.md").read_text()
+    assert len(list(Path("runs").glob("paper/smoke/runs/*/k1/new/zero-shot/seed-0"))) == 1
+    finished = {path: path.stat().st_mtime_ns for path in Path("runs").rglob("*.safetensors")}
+    CliRunner().invoke(paper.main, [*flags, "stability"], catch_exceptions=False)
+    assert {path: path.stat().st_mtime_ns for path in Path("runs").rglob("*.safetensors")} == finished

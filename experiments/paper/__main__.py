@@ -1,0 +1,57 @@
+"""Runs experiments of the IPT paper. Each resumes, and writes a table and a figure."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+import bbt_ipt
+from bbt_ipt import files
+from bbt_ipt.compute import Compute
+from bbt_ipt.errors import BbtIptError
+from bbt_ipt_cli import console, options
+from experiments.paper import report
+from experiments.paper.definitions import EXPERIMENTS
+from experiments.paper.sizes import SIZES
+from experiments.paper.study import Study
+from experiments.workload import GYM
+
+
+def run_experiment(name: str, study: Study, model: str | None, results: Path) -> None:
+    arms = [
+        replace(arm, space=replace(arm.space, model=model or arm.space.model)) for arm in EXPERIMENTS[name](study.size)
+    ]
+    rows = [row for arm in arms for row in study.figures(arm)]
+    files.write_json(results / f"{name}.json", rows)
+    report.write_table(rows, results / f"{name}.md")
+    if name == "task-map":
+        bbt_ipt.inspect(study.subspace(arms[0].space), runs=study.run(arms[0]), plot=results / f"{name}.png")
+    else:
+        report.draw_scores(name, rows, results / f"{name}.png")
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1, type=click.Choice(list(EXPERIMENTS)))
+@click.option("--size", type=click.Choice(list(SIZES)), default="cpu", show_default=True)
+@click.option("--suite", type=options.PATH, default=GYM / "tasks", help="A folder of tasks.")
+@click.option("--splits", type=options.PATH, help="The folder of split files.  [default: splits, beside the suite]")
+@click.option("--work", type=options.PATH, default="runs/paper", show_default=True)
+@click.option("--results", type=options.PATH, default="experiments/results", show_default=True)
+@options.placement
+def main(
+    names: tuple[str, ...], size: str, suite: Path, splits: Path | None, work: Path, results: Path, model: str | None,
+    **placement: Any,
+) -> None:  # fmt: skip
+    try:
+        with console.reporting(), Compute(**options.given(placement)) as compute:
+            study = Study(SIZES[size], suite, splits or suite.parent / "splits", work / size, compute)
+            for name in names or EXPERIMENTS:
+                run_experiment(name, study, model, results / size)
+                click.echo(f"Wrote {results / size / name}.md, .json and .png")
+    except BbtIptError as error:
+        raise click.ClickException(str(error)) from error
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Each experiment is a list of arms. An arm is one subspace, one set of tasks and the methods run on them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from experiments.paper.sizes import BART, Size
+
+IST = ("adam", "cma", "surrogate")
+RECONSTRUCTED, WARM = "reconstructed", "prompt-tuning-from-ist"
+
+
+@dataclass(frozen=True)
+class Space:
+    """A subspace that MSF learns from a split's seen tasks; or BBT's random one."""
+
+    model: str
+    split: str
+    dim: int
+    shots: int
+    tasks: int | None
+    random: bool = False
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    space: Space
+    split: str
+    side: str
+    """"train" for seen tasks, on unseen data; "test" for unseen tasks."""
+    seeds: tuple[int, ...]
+    methods: tuple[str, ...] = ("prompt-tuning", *IST)
+
+
+_SIDES = {"train": "unseen data", "test": "unseen tasks"}
+
+
+def _usual(size: Size) -> Arm:
+    return Arm("", Space(size.model, size.split, size.dim, size.shots, size.seen_tasks), size.split, "test", size.seeds)
+
+
+def _arm(size: Size, name: str, side: str = "test", more: tuple[str, ...] = (), **space: object) -> Arm:
+    usual = _usual(size)
+    return replace(usual, name=name, space=replace(usual.space, **space), side=side, methods=usual.methods + more)  # type: ignore[arg-type]
+
+
+def dimension(size: Size) -> list[Arm]:
+    return [
+        _arm(size, f"{shown}, d = {dim}", side, ("fine-tuning",), model=BART, dim=dim)
+        for side, shown in _SIDES.items()
+        for dim in size.dims
+    ]
+
+
+def limits(size: Size) -> list[Arm]:
+    return [_arm(size, shown, side, (RECONSTRUCTED,), model=BART) for side, shown in _SIDES.items()]
+
+
+def task_type(size: Size) -> list[Arm]:
+    return [
+        replace(_arm(size, f"{source} to {target}, d = {dim}", split=source, dim=dim), split=target)
+        for source in ("cls", "noncls")
+        for target in ("cls", "noncls")
+        for dim in (size.dims[0], size.dims[-1])
+    ]
+
+
+def task_map(size: Size) -> list[Arm]:
+    arm = _arm(size, "unseen tasks", split="random", dim=size.dims[-1])
+    return [replace(arm, split="random", methods=IST)]
+
+
+def task_count(size: Size) -> list[Arm]:
+    return [_arm(size, f"{count} tasks in MSF", tasks=count) for count in size.task_counts]
+
+
+def shots(size: Size) -> list[Arm]:
+    return [_arm(size, f"{count} shots", "train", (RECONSTRUCTED,), shots=count) for count in size.shot_counts]
+
+
+def stability(size: Size) -> list[Arm]:
+    return [replace(_arm(size, "unseen tasks", more=("fine-tuning", WARM)), seeds=size.stability_seeds)]
+
+
+def random_control(size: Size) -> list[Arm]:
+    return [_arm(size, "learned subspace"), _arm(size, "random subspace", random=True)]
+
+
+EXPERIMENTS: dict[str, Callable[[Size], list[Arm]]] = {
+    define.__name__.replace("_", "-"): define
+    for define in (dimension, limits, task_type, task_map, task_count, shots, stability, random_control)
+}

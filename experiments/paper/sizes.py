@@ -1,0 +1,51 @@
+"""How large each experiment is."""
+
+from dataclasses import dataclass
+
+from bbt_ipt.settings import DEFAULT_MODEL
+
+BART = "facebook/bart-base"
+
+
+@dataclass(frozen=True)
+class Size:
+    model: str
+    prompt_length: int
+    prompt_steps: int
+    msf_steps_per_task: int
+    seen_tasks: int | None
+    """How many tasks MSF trains on; None for all of the split's."""
+    tuned_tasks: int | None
+    """How many seen, and how many unseen, tasks each arm tunes."""
+    seeds: tuple[int, ...]
+    stability_seeds: tuple[int, ...]
+    shots: int
+    shot_counts: tuple[int, ...]
+    task_counts: tuple[int, ...]
+    dim: int
+    dims: tuple[int, ...]
+    budget: int
+    gradient_steps: int
+    max_tokens: int
+    test_rows: int | None
+    split: str
+
+
+SIZES = {
+    "smoke": Size(
+        model=DEFAULT_MODEL, prompt_length=2, prompt_steps=1, msf_steps_per_task=1, seen_tasks=3, tuned_tasks=1,
+        seeds=(0,), stability_seeds=(0, 1), shots=1, shot_counts=(1, 2), task_counts=(2, 3), dim=2, dims=(2, 3),
+        budget=4, gradient_steps=1, max_tokens=32, test_rows=4, split="random",
+    ),
+    "cpu": Size(
+        model=DEFAULT_MODEL, prompt_length=10, prompt_steps=30, msf_steps_per_task=20, seen_tasks=12, tuned_tasks=2,
+        seeds=(0,), stability_seeds=(0, 1, 2), shots=8, shot_counts=(4, 8, 16), task_counts=(6, 12), dim=5,
+        dims=(5, 10), budget=50, gradient_steps=20, max_tokens=64, test_rows=100, split="quick",
+    ),
+    "paper": Size(
+        model=BART, prompt_length=100, prompt_steps=100_000, msf_steps_per_task=1_000, seen_tasks=None,
+        tuned_tasks=None, seeds=(0, 1, 2), stability_seeds=tuple(range(10)), shots=16, shot_counts=(16, 32, 64),
+        task_counts=(20, 40, 60, 80, 100), dim=5, dims=(5, 10, 50, 100), budget=8_000, gradient_steps=100_000,
+        max_tokens=512, test_rows=None, split="random",
+    ),
+}  # fmt: skip

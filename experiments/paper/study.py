@@ -1,0 +1,123 @@
+"""Turns arms into sweeps. Prompts, subspaces and finished cells are shared by every experiment of a size."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+import bbt_ipt
+from bbt_ipt import files, metrics
+from bbt_ipt.compute import Compute
+from bbt_ipt.errors import BbtIptError
+from bbt_ipt.msf.learning import learn_subspace
+from bbt_ipt.predictors import PromptPredictor, predict_both_ways
+from bbt_ipt.runs import read_run
+from bbt_ipt.settings import MsfSettings
+from bbt_ipt.subspace import load_subspace
+from bbt_ipt.sweeping import Sweep
+from bbt_ipt.tasks.suites import Entry, find_tasks, pick, read_split
+from bbt_ipt.tasks.task import Framing, Task
+from experiments.paper.definitions import IST, RECONSTRUCTED, WARM, Arm, Space
+from experiments.paper.sizes import Size
+
+
+@dataclass(frozen=True)
+class _Trimmed(Entry):
+    test_rows: int | None = None
+
+    def load(self, seed: int = 0) -> Task:
+        task = super().load(seed)
+        return replace(task, test=tuple(sorted(task.test, key=files.digest)[: self.test_rows]))
+
+
+def _spaced(names: list[str], count: int | None) -> list[str]:
+    """Evenly through the list, because a split keeps related tasks together."""
+    return names if count is None or count >= len(names) else [names[n * len(names) // count] for n in range(count)]
+
+
+@dataclass
+class Study:
+    size: Size
+    suite: Path
+    splits: Path
+    work: Path
+    compute: Compute
+
+    def figures(self, arm: Arm) -> list[dict[str, Any]]:
+        """Runs what is missing of an arm, and gives one row for each method."""
+        self.compute.model = arm.space.model
+        summary = bbt_ipt.compare(*self.run(arm)).data["groups"][0]["summary"]
+        rows = [row | {"method": row["method"].partition("@")[0]} for row in summary if row["slice"] == "all"]
+        if RECONSTRUCTED in arm.methods:
+            rows.append({"method": RECONSTRUCTED, "e_abs": self._reconstructed(arm)})
+        return [{"arm": arm.name, **row} for row in rows]
+
+    def run(self, arm: Arm) -> list[Path]:
+        size = self.size
+        shared = {"shots": arm.space.shots, "max_tokens": size.max_tokens, "prompt_length": size.prompt_length}
+        variants = self._variants(arm)
+        sweep = Sweep(self._entries(arm), variants, arm.seeds, shared | {"calibrate": False}, self._runs(arm), False)
+        result = sweep.run(self.compute)
+        if result.failed:
+            raise BbtIptError(
+                f"{len(result.failed)} cells failed, first {result.failed[0].folder}: {result.failed[0].error}"
+            )
+        return [cell.folder for cell in result.cells]
+
+    def subspace(self, space: Space) -> Path:
+        size = self.size
+        tasks = [entry.load() for entry in pick(find_tasks(self.suite), self._seen(space))]
+        settings = MsfSettings(
+            shots=space.shots, max_tokens=size.max_tokens, prompt_length=size.prompt_length, dim=space.dim,
+            prompt_steps=size.prompt_steps, steps=size.msf_steps_per_task * len(tasks), recipe="plain", alpha=1.0,
+        )  # fmt: skip
+        folder = self.work / "subspaces" / Path(space.model).name / self._tag(space)
+        return learn_subspace(tasks, settings, self.compute, folder, True, self.work / "prompts")
+
+    def _seen(self, space: Space) -> list[str]:
+        return _spaced(read_split(self.splits / f"{space.split}.json")["train"], space.tasks)
+
+    def _tag(self, space: Space) -> str:
+        source = "random" if space.random else f"{space.split}{len(self._seen(space))}-k{space.shots}"
+        return f"{source}-d{space.dim}"
+
+    def _runs(self, arm: Arm) -> Path:
+        return self.work / "runs" / Path(arm.space.model).name / f"k{arm.space.shots}"
+
+    def _entries(self, arm: Arm) -> list[Entry]:
+        names = self._seen(arm.space) if arm.side == "train" else read_split(self.splits / f"{arm.split}.json")["test"]
+        entries = pick(find_tasks(self.suite), _spaced(names, self.size.tuned_tasks))
+        return [_Trimmed(**vars(entry), test_rows=self.size.test_rows) for entry in entries]
+
+    def _variants(self, arm: Arm) -> dict[str, dict[str, Any]]:
+        """Baselines name no subspace, so one run of each serves every arm."""
+        space, tag = arm.space, self._tag(arm.space)
+        where = {"subspace": "random", "dim": space.dim} if space.random else {"subspace": str(self.subspace(space))}
+        gradient = {"subspace": "random", "steps": self.size.gradient_steps}
+        variants: dict[str, dict[str, Any]] = {"zero-shot": {"subspace": "random"}}
+        for method in arm.methods:
+            if method in IST:
+                variants[f"{method}@{tag}"] = {"method": method, "budget": self.size.budget, **where}
+            elif method == WARM:
+                variants[f"{method}@{tag}"] = {"method": "prompt-tuning", "init": f"adam@{tag}", **gradient}
+            elif method != RECONSTRUCTED:
+                variants[method] = gradient
+        return variants
+
+    def _reconstructed(self, arm: Arm) -> float:
+        """A seen task's prompt as MSF reconstructs it; an unseen task's tuned prompt, encoded and decoded."""
+        subspace, scores = load_subspace(self.subspace(arm.space)), []
+        for entry in self._entries(arm):
+            task = entry.load()
+            # Seed 0 starts from the prompt that MSF's own first stage starts from.
+            own = read_run(self._runs(arm) / entry.name / "prompt-tuning" / "seed-0")
+            seen = subspace.seen(task)
+            code = torch.tensor(seen["code"] if seen else subspace.encode(torch.tensor(own.prompt)))
+            predictor = PromptPredictor(self.compute.forward_only(), subspace.decode(code[None])[0])
+            predictions, _ = predict_both_ways(
+                predictor, Framing.from_json(own.record["framing"]), task.test, "Testing"
+            )
+            scores.append(metrics.measure(task.metric, predictions, [row.outputs for row in task.test]))
+        return fmean(scores)
