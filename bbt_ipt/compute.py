@@ -95,7 +95,10 @@ class Compute:
     def spread(self, job: Callable[..., Any], arguments: Sequence[tuple]) -> Iterator[tuple[int, Any]]:
         """Runs job(compute, *a) for each a, on the cluster if there is one. Yields (number, result)."""
         if self.on_cluster:
-            yield from self.cluster().spread(_on_worker, [(self.requested_model, job, own) for own in arguments])
+            from bbt_ipt.models.loading import model_name
+
+            model = self.requested_model and model_name(self.requested_model)
+            yield from self.cluster().spread(_on_worker, [(model, job, own) for own in arguments])
         else:
             yield from ((number, job(self, *own)) for number, own in enumerate(arguments))
 

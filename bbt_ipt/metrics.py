@@ -93,5 +93,6 @@ def resampled(metric: str, predictions: Sequence[str], accepted: Sequence[Sequen
     """The metric on bootstrap samples of the rows. Every run draws the same ones, so they pair up."""
     on_rows = METRICS[metric](predictions, accepted)
     # RandomState's stream is frozen across numpy releases, which Generator's is not.
-    samples = np.random.RandomState(0).randint(len(predictions), size=(_RESAMPLES, len(predictions)))
+    generator = np.random.RandomState(0)
+    samples = (generator.randint(len(predictions), size=len(predictions)) for _ in range(_RESAMPLES))
     return [round(100 * float(on_rows(rows)), 2) for rows in samples]

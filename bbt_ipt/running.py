@@ -159,8 +159,6 @@ class _Execution:
                 notes.append("Tuning did not help on the test rows, though it did on dev.")
         if len(set(predictions)) == 1 and len({row.outputs[0] for row in self._task.test}) > 1:
             notes.append(f"Every test prediction is the same label, {predictions[0]!r}.")
-        for note in notes:
-            log.warning("%s (%s, %s)", note, self._task.name, self._settings.method)
         return notes
 
     def _against_msf(self) -> dict[str, Any]:
@@ -204,6 +202,7 @@ class _Execution:
             "cost": asdict(self._meter.cost),
             "category": task.category,
             "rows": {
+                "pool": len(task.pool) + len(task.dev),
                 "train": len(self._train),
                 "dev": len(self._dev) * self._has_dev,
                 "test": len(task.test),

@@ -157,7 +157,8 @@ class Sweep:
         name = f"{cell.task}, {cell.method}, seed {cell.seed}"
         if isinstance(result, Run):
             cell.status = "done"
-            log.info("%s: %s %.1f", name, result.record["metric"], result.record["test_score"])
+            record = result.record
+            log.info("%s: %s %.1f. %s", name, record["metric"], record["test_score"], " ".join(record["notes"]))
         else:
             cell.status, cell.error = "failed", result
             log.warning("%s failed. %s", name, result)
@@ -165,7 +166,7 @@ class Sweep:
 
 
 def _settings(name: str, own: Mapping[str, Any], shared: Mapping[str, Any]) -> RunSettings:
-    options = {**shared, "method": name, **{key.replace("-", "_"): value for key, value in own.items()}}
+    options = {**shared, "method": name, **own}
     if unknown := set(options) - ({f.name for f in fields(RunSettings)} - {"seed"}):
         raise BbtIptError(f"The method {name} has {listed(sorted(unknown))}, which a sweep's methods do not take.")
     check_choice("methods", options["method"], (*OPTIMIZERS, *BASELINES))

@@ -198,6 +198,15 @@ def test_auto_prefers_cuda_then_mps(monkeypatch, cuda, mps, expected):
     assert pick_device("auto").type == expected
 
 
+@each_family
+def test_fast_paths_keep_to_their_device_and_never_read_from_it(name):
+    """The meta device holds no data, so it fails wherever a GPU would have to wait or a graph capture would."""
+    model = wrap_model(*tiny.build(name))
+    model.device = model.path.device = model.model.to("meta").device
+    scores = model.score(random_prompts(model), inputs_for(model, "ragged"))
+    assert (scores.device.type, scores.shape) == ("meta", (3, 5, 3))
+
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 

@@ -325,5 +325,9 @@ def test_manifests_and_splits():
     assert len(find_tasks("hub")) == 25
     with pytest.raises(BbtIptError, match="needs a source"):
         find_tasks(write("bad.toml", '[tasks.x]\npath = "a.csv"\n'))
+    write("mistyped/train.csv", GOOD)
+    write("mistyped/task.toml", "labels = 3")
+    with pytest.raises(BbtIptError, match="labels must be a list"):
+        load_task("mistyped")
     with pytest.raises(BbtIptError, match="both sides"):
         read_split(write("split.json", '{"train": ["a"], "test": ["a"]}'))

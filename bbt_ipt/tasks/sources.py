@@ -1,7 +1,6 @@
 """Opens whatever a user names as a task: a file, a folder, a hub data set or objects in memory."""
 
 import re
-import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from bbt_ipt.quiet import quietly
 from bbt_ipt.tasks import tables
 from bbt_ipt.tasks.columns import ReadOptions
 from bbt_ipt.tasks.tables import Table
+from bbt_ipt.tasks.toml import read_toml
 
 SAMPLES = DATA / "samples"
 DEFAULT_SAMPLE = "support-tickets"
@@ -32,13 +32,6 @@ class Source:
     dev: Table | None = None
     facts: Mapping[str, Any] = field(default_factory=dict)
     """What a task.toml says."""
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise BbtIptError(f"Cannot read {path} as TOML ({first_line(error)}).") from error
 
 
 def is_saved_dataset(path: Path) -> bool:

@@ -17,11 +17,11 @@ from bbt_ipt.tasks.sources import (
     few_shot_files,
     is_saved_dataset,
     part_file,
-    read_toml,
     task_name,
 )
 from bbt_ipt.tasks.tables import SUFFIXES
 from bbt_ipt.tasks.task import Task
+from bbt_ipt.tasks.toml import checked, read_toml
 
 _NAMED_SUITES = {"samples": SAMPLES, "hub": DATA / "hub-suite.toml"}
 _OPTION_KEYS = {"text_columns", "label_column", "label_words", "kind", "metric", "encoding"}
@@ -89,8 +89,9 @@ def _from_manifest(path: Path, options: ReadOptions) -> list[Entry]:
     if not isinstance(tables, dict):
         raise BbtIptError(f"{path} lists no tasks. Give each a [tasks.NAME] table with a source.")
     entries = []
-    for name, table in tables.items():
-        if not isinstance(table, dict) or not isinstance(table.get("source"), str) or set(table) - _ENTRY_KEYS:
+    for name, written in tables.items():
+        table = checked(written, f"{path}, [tasks.{name}]")
+        if not isinstance(table.get("source"), str) or set(table) - _ENTRY_KEYS:
             raise BbtIptError(f"{path}: [tasks.{name}] needs a source, and takes {', '.join(sorted(_ENTRY_KEYS))}.")
         own: dict[str, Any] = {key: table[key] for key in _OPTION_KEYS & set(table)}
         test = located(table["test"]) if "test" in table else None

@@ -3,8 +3,9 @@
 import io
 import json
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -183,22 +184,24 @@ def _sheet_rows(path: Path, is_known: Callable[[str], bool]) -> Iterator[tuple[i
     try:
         with quietly():
             book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    except (BadZipFile, KeyError, ValueError, OSError) as error:
-        raise BbtIptError(f"{path} is not a workbook ({first_line(error)}). Save it again as xlsx.") from error
-    try:
-        merits = {}
-        for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
-            sheet.reset_dimensions()  # some programs write wrong ones
-            head = islice(sheet.iter_rows(values_only=True), delimited.HEAD_ROWS)
-            merits[sheet] = max((delimited.header_merit(cells, is_known) for cells in head), default=(0, 0))
-        if merits:
-            sheet = max(merits, key=merits.__getitem__)
-            if sum(merit > (0, 0) for merit in merits.values()) > 1:
-                log.info("%s has several sheets; only %r is read.", path, sheet.title)
-            for number, row in enumerate(sheet.iter_rows(), 1):
+        with closing(book):
+            for number, row in enumerate(_data_sheet(path, book, is_known).iter_rows(), 1):
                 yield number, [_shown(cell) for cell in row]
-    finally:
-        book.close()
+    except (BadZipFile, KeyError, ValueError, OSError, SyntaxError, zlib.error) as error:
+        raise BbtIptError(f"{path} is not a workbook ({first_line(error)}). Save it again as xlsx.") from error
+
+
+def _data_sheet(path: Path, book: Any, is_known: Callable[[str], bool]) -> Any:
+    """The first visible sheet with the best header."""
+    merits = {}
+    for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
+        sheet.reset_dimensions()  # some programs write wrong ones
+        head = islice(sheet.iter_rows(values_only=True), delimited.HEAD_ROWS)
+        merits[sheet] = max((delimited.header_merit(cells, is_known) for cells in head), default=(0, 0))
+    best = max(merits, key=merits.__getitem__)
+    if sum(merit > (0, 0) for merit in merits.values()) > 1:
+        log.info("%s has several sheets; only %r is read.", path, best.title)
+    return best
 
 
 def _shown(cell: Any) -> Any:

@@ -50,7 +50,7 @@ def _run(function: Any, out: Path | None, as_json: bool, **flags: Any) -> None:
     tuned = function(out=out or api.NEW_FOLDER, **options.given(flags))
     if as_json:
         console.print_json(tuned.record)
-        click.echo(f"Saved in {tuned.folder}", err=True)
+        console.say(" ".join([*tuned.record["notes"], f"Saved in {tuned.folder}"]), err=True)
         return
     show_run(tuned.record)
     if flags["data"] is None:
@@ -81,5 +81,7 @@ def show_run(record: dict[str, Any]) -> None:
         f"{cost['evaluations']} evaluations on {rows['train']} rows; {cost['forward_examples']:,} forward and "
         f"{cost['backward_examples']:,} backward examples; {cost['seconds']:.0f} s, {cost['peak_memory_mb']:,.0f} MB."
     )
+    if (unused := rows["pool"] - rows["train"] - rows["dev"]) > 0:
+        console.say(f"{unused:,} labelled rows were not used; a higher --shots uses more.")
     for note in record["notes"]:
         console.say(note)
