@@ -92,6 +92,11 @@ class Job:
             return replace(self, subspace=None)
         if self.subspace:
             self.subspace.check_model(info)
+            if self.searches and all(seen["kind"] != self.task.kind for seen in self.subspace.tasks):
+                log.warning(
+                    "The subspace %s has seen no %s task, so the result may be worse than no prompt at all. "
+                    "Compare it with `bbt-ipt baseline --method zero-shot`.", self.subspace.name, self.task.kind,
+                )  # fmt: skip
         self.check_shape()
         return self
 

@@ -34,7 +34,6 @@ SETTINGS: dict[str, dict[str, Any]] = {
     **{f"surrogate, probes at {s}": {"method": "surrogate", "step_size": s} for s in (0.5, 1.0, 2.0)},
     **{f"cma, step {s}": {"method": "cma", "step_size": s} for s in (0.6, 1.0)},
     "surrogate, probes at 2.0, weak prior": {"method": "surrogate", "step_size": 2.0, "prior": 0.05},
-    "surrogate, from the best code": {"method": "surrogate", "step_size": 1.0, "start": "codes"},
 }
 
 

@@ -10,7 +10,7 @@ from bbt_ipt.quiet import quietly
 with quietly():
     import cma
 
-STEP_SIZE = 0.5
+STEP_SIZE = 1.0
 _CONVERGED = 1e-5
 
 

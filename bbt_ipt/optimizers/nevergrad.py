@@ -9,7 +9,7 @@ from bbt_ipt.quiet import quietly
 with quietly():
     import nevergrad as ng
 
-STEP_SIZE = 0.5
+STEP_SIZE = 1.0
 
 
 class Nevergrad:
