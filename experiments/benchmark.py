@@ -35,12 +35,12 @@ _FLOAT32_TOLERANCE = 1e-3  # the loops' own rounding, on padded batches, is abou
 
 
 def matrix_product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The best FLOP/s seen in many products of a few sizes."""
+    """The FLOP/s that products sustain (their median), at the best of a few sizes."""
     largest, rates = _GPU_MATRIX_SIZE if device.type == "cuda" else _CPU_MATRIX_SIZE, []
     for size in (largest // 2, largest * 3 // 4, largest):
         left, right, out = torch.randn(3, size, size, device=device, dtype=dtype)
         products = {str(n): partial(torch.mm, left, right.T if n % 2 else right, out=out) for n in range(12)}
-        rates.append(2 * size**3 / min(workload.median_seconds(products, 1).values()))
+        rates.append(2 * size**3 / median(workload.median_seconds(products, 1).values()))
     return max(rates)
 
 

@@ -114,22 +114,22 @@ def _size(device: str, dtype: str, prompts: np.ndarray, inputs: Inputs) -> int:
 @click.command(help=__doc__)
 @click.option("--model", default=DEFAULT_MODEL, show_default=True)
 @click.option("--task", default=str(workload.DEFAULT_TASK), help="By default the gym's rotten_tomatoes.")
-@click.option("--budget", default=60, show_default=True)
-@click.option("--repeats", default=2, show_default=True)
-def main(model: str, task: str, budget: int, repeats: int) -> None:
+@click.option("--budget", default=50, show_default=True)
+@click.option("--repeats", default=3, show_default=True, help="For the cluster; the median is reported.")
+@click.option("--only", type=click.Choice(["searches", "cluster"]))
+def main(model: str, task: str, budget: int, repeats: int, only: str | None) -> None:
     loaded = load_model(model, "cpu")
-    prompts, inputs = (
-        workload.benchmark_prompts(loaded, 20, 20),
-        workload.benchmark_inputs(task, loaded.info, 32),
-    )
-    for optimizer in ("surrogate", "cma"):  # so that no import is timed
-        bbt_ipt.tune(model=loaded.model, optimizer=optimizer, budget=2, shots=1)
+    prompts, inputs = workload.benchmark_prompts(loaded, 20, 20), workload.benchmark_inputs(task, loaded.info, 32)
     results: dict[str, Any] = {"model": model, "hardware": workload.hardware(loaded.device)}
-    results["local"] = {name: outside_model(task, model, name, budget, None) for name in ("surrogate", "cma")}
-    with running_server(model) as (url, _):
-        results["http"] = outside_model(task, model, "cma", budget, url)
-        results["concurrent"] = many_clients(url, LocalBackend(loaded), prompts, inputs, clients=8)
-    results["cluster"] = cluster_scaling(model, prompts, inputs, repeats)
+    if only != "cluster":
+        for optimizer in ("surrogate", "cma"):  # so that no import is timed
+            bbt_ipt.tune(model=loaded.model, optimizer=optimizer, budget=2, shots=1)
+        results["local"] = {name: outside_model(task, model, name, budget, None) for name in ("surrogate", "cma")}
+        with running_server(model) as (url, _):
+            results["http"] = outside_model(task, model, "cma", budget, url)
+            results["concurrent"] = many_clients(url, LocalBackend(loaded), prompts, inputs, clients=8)
+    if only != "searches":
+        results["cluster"] = cluster_scaling(model, prompts, inputs, repeats)
     click.echo(json.dumps(results, indent=1))
 
 

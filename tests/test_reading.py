@@ -263,6 +263,11 @@ def test_a_test_label_absent_from_training():
         load_task(write("a.csv", GOOD), write("test.csv", "text,label\nx,sideways\n"))
 
 
+def test_test_rows_that_were_trained_on_are_reported(caplog):
+    load_task(write("a.csv", GOOD), write("test.csv", "text,label\nrow 0,up\nnew,up\n"))
+    assert "1 test texts" in caplog.text
+
+
 def test_limits_on_size_and_rows(monkeypatch):
     with Path("huge.csv").open("wb") as file:
         file.truncate(tables.MOST_BYTES + 1)

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import psutil
@@ -65,6 +64,12 @@ def _call_backend(device: str, dtype: str, name: str, method: str, prompts: np.n
     return backend.info if prompts is None else getattr(backend, method)(torch.tensor(prompts), *rest)
 
 
+def _set_variable(name: str, value: str | None) -> None:
+    os.environ.pop(name, None)
+    if value is not None:
+        os.environ[name] = value
+
+
 class Cluster:
     def __init__(self, address: str | None, workers: int | None, device: str, dtype: str) -> None:
         self._device, self._dtype = device, dtype
@@ -85,9 +90,10 @@ class Cluster:
         cores = min(psutil.cpu_count(logical=False) or 1, dask.system.CPU_COUNT)
         threads = str(max(1, cores // workers))
         # Dask's own values would leave each worker one thread, and make malloc hand back every tensor.
-        environment = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "MALLOC_TRIM_THRESHOLD_": None}
-        stack.enter_context(mock.patch.dict(os.environ))  # Dask writes those into this process's too
-        with dask.config.set({"distributed.nanny.pre-spawn-environ": {k: v for k, v in environment.items() if v}}):
+        environment = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+        for name in (*environment, "PYTHONHASHSEED"):  # Dask writes these into this process's environment too
+            stack.callback(_set_variable, name, os.environ.get(name))
+        with dask.config.set({"distributed.nanny.pre-spawn-environ": environment}):
             # Left to itself, Dask puts its HTTP ports on every interface.
             cluster = distributed.LocalCluster(
                 n_workers=workers,

@@ -111,7 +111,7 @@ class LlamaPath(_CausalPath):
     def _finish(self, x: Tensor, mixed: Tensor, layer: Any) -> Tensor:
         x = layer.self_attn.o_proj(mixed).add_(x)
         mlp, normed = layer.mlp, rms_norm(x, layer.post_attention_layernorm)
-        return mlp.down_proj(mlp.up_proj(normed).mul_(mlp.act_fn(mlp.gate_proj(normed)))).add_(x)
+        return mlp.down_proj(mlp.up_proj(normed).mul_(activate(mlp.gate_proj(normed), mlp.act_fn))).add_(x)
 
     def _leave(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.model.model.norm)

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from bbt_ipt.models.encoding import Encoded
 from bbt_ipt.models.packing import Answers, Contexts, Step, id_tensor
-from bbt_ipt.models.paths import ScoringPath
+from bbt_ipt.models.paths import ScoringPath, activate
 from bbt_ipt.models.readout import Readout
 
 
@@ -39,19 +39,24 @@ class BertPath(ScoringPath):
 
     def score(self, prompts: Tensor, batch: _Batch) -> Tensor:
         embeddings, layers = self.model.base_model.embeddings, self.model.base_model.encoder.layer
-        layout = batch.contexts.layout
+        contexts, layout = batch.contexts, batch.contexts.layout
         first_position = getattr(embeddings, "padding_idx", -1) + 1  # RoBERTa counts from after its padding id
-        offsets = embeddings.position_embeddings(layout.positions + first_position)
+        offsets = embeddings.position_embeddings.weight[first_position : first_position + layout.width]
         offsets = offsets + embeddings.token_type_embeddings.weight[0]
-        x = embeddings.LayerNorm(batch.contexts.embed(prompts, embeddings.word_embeddings) + offsets)
-        mask = layout.key_mask(len(prompts), prompts.dtype)
-        for layer in layers:
+        apart = (
+            embeddings.LayerNorm(prompts + offsets[: prompts.shape[1]]),
+            embeddings.LayerNorm(embeddings.word_embeddings(contexts.ids) + offsets[contexts.token_positions]),
+        )
+        x, mask = contexts.join(*apart), layout.key_mask(len(prompts), prompts.dtype)
+        for number, layer in enumerate(layers):
             own, out = layer.attention.self, layer.attention.output
-            mixed = layout.attend((own.query(x), own.key(x), own.value(x)), own.attention_head_size, mask)
+            qkv = [part(x) if number else contexts.join(*map(part, apart)) for part in (own.query, own.key, own.value)]
+            mixed = layout.attend(qkv, own.attention_head_size, mask)
             if layer is layers[-1]:
                 x, mixed = x.index_select(1, batch.readers), mixed.index_select(1, batch.readers)
             x = out.LayerNorm(out.dense(mixed).add_(x))
-            x = layer.output.LayerNorm(layer.output.dense(layer.intermediate(x)).add_(x))
+            wide = activate(layer.intermediate.dense(x), layer.intermediate.intermediate_act_fn)
+            x = layer.output.LayerNorm(layer.output.dense(wide).add_(x))
         if hasattr(self.model, "cls"):
             head = self.model.cls.predictions
             x = head.transform(x)

@@ -81,13 +81,14 @@ class Contexts:
 
     def __init__(self, rows: Sequence[Encoded], prompt_length: int, device: torch.device) -> None:
         self.layout = Ragged([prompt_length + len(row.context) for row in rows], device)
-        self._ids = id_tensor([i for row in rows for i in row.context], device)
+        self.ids = id_tensor([i for row in rows for i in row.context], device)
+        self.token_positions = id_tensor([prompt_length + n for row in rows for n in range(len(row.context))], device)
         is_token = self.layout.positions >= prompt_length
         self._order = torch.where(is_token, prompt_length + is_token.cumsum(0) - 1, self.layout.positions)
 
-    def embed(self, prompts: Tensor, embedding: torch.nn.Module) -> Tensor:
-        tokens = embedding(self._ids).expand(len(prompts), -1, -1)
-        return torch.cat([prompts, tokens], 1).index_select(1, self._order)
+    def join(self, of_prompts: Tensor, of_tokens: Tensor) -> Tensor:
+        """[K, L, ...] and [tokens, ...] -> packed rows. Until the first attention, the two can be computed apart."""
+        return torch.cat([of_prompts, of_tokens.expand(len(of_prompts), -1, -1)], 1).index_select(1, self._order)
 
 
 class Step(NamedTuple):

@@ -10,6 +10,8 @@ from torch.nn import functional as F
 from bbt_ipt.models.encoding import Encoded, Ids
 from bbt_ipt.models.packing import prefixes
 
+_IN_PLACE = {"GELUActivation": torch.ops.aten.gelu_, "SiLUActivation": torch.ops.aten.silu_}
+
 
 class ScoringPath:
     """Scores batches of rows under batches of prompts. Differentiable, and it owns no weights."""
@@ -46,8 +48,11 @@ def rms_norm(x: Tensor, norm: Any) -> Tensor:
 
 
 def activate(x: Tensor, activation: Any) -> Tensor:
-    """`activation(x)`, with a quicker form of the tanh GELU that T5 and GPT-2 use."""
-    if type(activation).__name__ != "NewGELUActivation":
+    """`activation(x)`, in a quicker form where there is one. It may overwrite `x`."""
+    name = type(activation).__name__
+    if name in _IN_PLACE and not x.requires_grad:
+        return _IN_PLACE[name](x)
+    if name != "NewGELUActivation":
         return activation(x)
     if x.device.type != "cpu":
         return F.gelu(x, approximate="tanh")

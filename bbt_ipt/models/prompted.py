@@ -53,6 +53,7 @@ class PromptedModel:
         self.info = describe(model, name, family, self.encoder.chat)
         self.token_budget = _token_budget(self.device, self.info.hidden_size)
         self.cuda_graphs = False
+        _keep_activations_mapped()
         self._plan = lru_cache(maxsize=4)(self._make_plan)
 
     def embed(self, ids: Sequence[int]) -> Tensor:
@@ -161,6 +162,14 @@ class PromptedModel:
         finally:
             for module in training:
                 module.training = True
+
+
+def _keep_activations_mapped() -> None:
+    """glibc hands freed activations back to the system, and then faults them in again in the next layer.
+
+    It keeps twice the largest block that it has seen freed, up to 32 MB; so it is shown one, never touched.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8)
 
 
 def _token_budget(device: torch.device, hidden_size: int) -> int:

@@ -62,7 +62,7 @@ class T5Path(_Seq2SeqPath):
         x = decoder.embed_tokens(trees.ids).expand(len(prompts), -1, -1)
         for block in decoder.block:
             own, cross, feed_forward = block.layer
-            x = x + self._self_attention(x, own, trees.layout, mask)
+            x = x + self._self_attention(self._project(x, own), own, trees.layout, mask)
             attention = cross.EncDecAttention
             queries = attention.q(rms_norm(x, cross.layer_norm))
             x = x + attention.o(memory.attend(queries, attention.k, attention.v, attention.n_heads))
@@ -76,10 +76,11 @@ class T5Path(_Seq2SeqPath):
         encoder, layout = self.model.encoder, contexts.layout
         mask, padding = self._bias(encoder, layout.width), layout.key_mask(len(prompts), prompts.dtype)
         mask = mask if padding is None else mask + padding
-        x = contexts.embed(prompts, encoder.embed_tokens)
-        for block in encoder.block:
-            own, feed_forward = block.layer
-            x = self._self_attention(x, own, layout, mask).add_(x)
+        apart = prompts, encoder.embed_tokens(contexts.ids)
+        x = contexts.join(*apart)
+        for number, (own, feed_forward) in enumerate(block.layer for block in encoder.block):
+            qkv = self._project(x, own) if number else [*map(contexts.join, *(self._project(y, own) for y in apart))]
+            x = self._self_attention(qkv, own, layout, mask).add_(x)
             x = self._feed_forward(x, feed_forward).add_(x)
         return rms_norm(x, encoder.final_layer_norm)
 
@@ -87,10 +88,13 @@ class T5Path(_Seq2SeqPath):
     def _bias(stack: Any, length: int) -> Tensor:
         return stack.block[0].layer[0].SelfAttention.compute_bias(length, length).contiguous()
 
-    def _self_attention(self, x: Tensor, layer: Any, layout: Ragged, mask: Tensor) -> Tensor:
+    @staticmethod
+    def _project(x: Tensor, layer: Any) -> list[Tensor]:
         attention, x = layer.SelfAttention, rms_norm(x, layer.layer_norm)
-        qkv = (attention.q(x), attention.k(x), attention.v(x))
-        return attention.o(layout.attend(qkv, self.model.config.d_kv, mask, scale=1.0))
+        return [attention.q(x), attention.k(x), attention.v(x)]
+
+    def _self_attention(self, qkv: Sequence[Tensor], layer: Any, layout: Ragged, mask: Tensor) -> Tensor:
+        return layer.SelfAttention.o(layout.attend(qkv, self.model.config.d_kv, mask, scale=1.0))
 
     @staticmethod
     def _feed_forward(x: Tensor, layer: Any) -> Tensor:
@@ -117,7 +121,7 @@ class BartPath(_Seq2SeqPath):
     def _encode(self, prompts: Tensor, contexts: Contexts) -> Tensor:
         encoder, layout = self.model.model.encoder, contexts.layout
         mask = layout.key_mask(len(prompts), prompts.dtype)
-        x = self._position(encoder, contexts.embed(prompts, encoder.embed_tokens), layout.positions)
+        x = self._position(encoder, contexts.join(prompts, encoder.embed_tokens(contexts.ids)), layout.positions)
         for layer in encoder.layers:
             x = self._feed_forward(self._self_attention(x, layer, layout, mask), layer)
         return x
@@ -135,4 +139,4 @@ class BartPath(_Seq2SeqPath):
 
     @staticmethod
     def _feed_forward(x: Tensor, layer: Any) -> Tensor:
-        return layer.final_layer_norm(layer.fc2(layer.activation_fn(layer.fc1(x))).add_(x))
+        return layer.final_layer_norm(layer.fc2(activate(layer.fc1(x), layer.activation_fn)).add_(x))

@@ -44,6 +44,10 @@ def load_task(source: Any, test: Any = None, options: ReadOptions | None = None,
             f"{opened.name} has the kind {kind!r} and the metric {metric!r}. "
             f"Kinds are {listed(get_args(Kind))}; metrics are {listed(METRICS)}."
         )
+    if not (options.kind or facts.get("kind")):
+        log.info("%s is taken for a %s task; --kind overrides that.", opened.name, kind)
+    if leaked := len({row.text for _, row in tests} & {row.text for _, row in pool + dev}):
+        log.warning("%d test texts of %s are among its training rows, which flatters the score.", leaked, opened.name)
     labels: tuple[str, ...] = ()
     if kind == "classification":
         check_spellings(pool, [*options.label_words, *facts.get("labels", ())])

@@ -20,7 +20,7 @@ from bbt_ipt.tasks.toml import read_toml
 
 SAMPLES = DATA / "samples"
 DEFAULT_SAMPLE = "support-tickets"
-MOST_HUB_ROWS = 20_000
+_MOST_HUB_ROWS, _MOST_HUB_TEST_ROWS = 20_000, 2_000
 FEW_SHOT_FILE = re.compile(r"(?P<name>.+)_(?P<shots>\d+)_(?P<seed>\d+)_(?P<part>train|dev|test)\.(tsv|jsonl)")
 
 
@@ -146,9 +146,10 @@ def _from_hub(address: str, whole: bool) -> Source:
                 raise
             loaded = datasets.load_dataset(*parts)  # an old name without an owner, as in glue/sst2
     for split, rows in loaded.items():
-        if len(rows) > MOST_HUB_ROWS and not whole:
-            log.info("%s: using %s of the %s rows of %s.", address, f"{MOST_HUB_ROWS:,}", f"{len(rows):,}", split)
-            loaded[split] = rows.select(np.sort(np.random.RandomState(0).permutation(len(rows))[:MOST_HUB_ROWS]))
+        most = _MOST_HUB_ROWS if split == "train" or len(loaded) == 1 else _MOST_HUB_TEST_ROWS
+        if len(rows) > most and not whole:
+            log.info("%s: using %d of the %d rows of %s.", address, most, len(rows), split)
+            loaded[split] = rows.select(np.sort(np.random.RandomState(0).permutation(len(rows))[:most]))
     return _from_objects(task_name(address), loaded)
 
 
