@@ -107,6 +107,12 @@ def test_runs_that_differ_are_named_and_never_averaged(odd, named):
     assert find(comparison.data["groups"][0]["cells"], method="cma")["mean"] == 15
 
 
+def test_uneven_calibration_is_named():
+    fake_run("a", "cma", 0, 10, config={"calibrate": True})
+    fake_run("a", "adam", 0, 10, config={"calibrate": False})
+    assert "are calibrated: not adam" in bbt_ipt.compare("runs").notes[0]
+
+
 def test_missing_cells_and_damaged_runs_show(cli):
     for task, method, seed in [
         ("a", "cma", 0),

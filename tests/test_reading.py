@@ -193,6 +193,11 @@ def test_metaicl_files(options, kind):
     assert (task.name, task.kind, len(task.pool), len(task.test)) == ("t", kind, 6, 6)
 
 
+def test_options_survive_a_data_frame():
+    frame = datasets.Dataset.from_list(tiny.questions()).to_pandas()
+    assert load_task(frame).pool == load_task(tiny.questions()).pool
+
+
 def test_pairs_and_named_columns():
     path = write("pairs.csv", "A,B,Verdict\none,two,x\n")
     assert read(path, text_columns=["a", "b"], label_column="verdict") == [("a: one [SEP] b: two", "x")]

@@ -106,6 +106,11 @@ def _name_methods(group: Group, notes: list[str]) -> None:
             result.name = f"{base} ({', '.join(marks)})" if marks else base
         if varying:
             notes.append(f"runs of {base} differ in {', '.join(varying)}; each setting has its own row.")
+    tuned = split_by((r for r in group.results if r.method not in _FIRST), lambda r: r.get("config", "calibrate"))
+    if True in tuned and False in tuned:
+        notes.append(
+            f"only some tuned methods are calibrated: not {', '.join(sorted({r.name for r in tuned[False]}))}."
+        )
     searches = split_by((r for r in group.results if r.get("subspace")), lambda r: r.settings()["subspace"])
     if len(searches) > 1:
         uses = (

@@ -45,7 +45,8 @@ def load_task(source: Any, test: Any = None, options: ReadOptions | None = None,
             f"Kinds are {listed(get_args(Kind))}; metrics are {listed(METRICS)}."
         )
     if not (options.kind or facts.get("kind")):
-        log.info("%s is taken for a %s task; --kind overrides that.", opened.name, kind)
+        read = f"text from {listed(columns.texts)} and labels from {columns.label!r}"
+        log.info("%s is taken for a %s task, with %s; --kind overrides that.", opened.name, kind, read)
     if leaked := len({row.text for _, row in tests} & {row.text for _, row in pool + dev}):
         log.warning("%d test texts of %s are among its training rows, which flatters the score.", leaked, opened.name)
     labels: tuple[str, ...] = ()

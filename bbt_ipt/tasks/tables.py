@@ -96,7 +96,8 @@ def from_mappings(name: str, rows: Iterable[tuple[int, Any]], unit: str = "row")
         for number, row in rows:
             if not isinstance(row, Mapping):
                 raise BbtIptError(f'{name}, {unit} {number} is not an object such as {{"text": "..."}}.')
-            yield number, dict(row)
+            # Data frames hold lists as numpy arrays.
+            yield number, {key: cell.tolist() if hasattr(cell, "tolist") else cell for key, cell in row.items()}
 
     rest = records()
     first = list(islice(rest, delimited.HEAD_ROWS))

@@ -30,7 +30,8 @@ class _Commands(click.Group):
                 one_line(f"{error.strerror or error}{where}. Check the path and disk.")
             ) from error
         except KeyboardInterrupt:
-            click.echo("Stopped. A run goes on from here if you repeat its command with --resume.", err=True)
+            resumable = context.invoked_subcommand in ("ist", "baseline", "msf", "sweep")
+            click.echo("Stopped." + " Repeat the command with --resume to go on." * resumable, err=True)
             sys.exit(130)
 
 
