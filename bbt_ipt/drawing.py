@@ -25,7 +25,7 @@ COLOURS = (
     "#8c6d31",
     "#b5b500",
 )
-MARKERS = "osD^vP*X<"
+MARKERS = "osD^vPhX<"
 _STYLE = {
     "text.parse_math": False,  # a $ in a task's name is a $
     "svg.fonttype": "none",

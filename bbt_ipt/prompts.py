@@ -23,6 +23,7 @@ class Schedule:
     batch_size: int
     checks: int
     seed: int
+    start_competes: bool = True
 
 
 def initial_prompt(model: PromptedModel, length: int, seed: int) -> Tensor:
@@ -59,5 +60,6 @@ def tune_prompt(
     history = Descent(
         description, {"change": change}, backward, check,
         schedule.steps, schedule.rates, schedule.checks, evaluator.meter, checkpoint,
+        start_competes=schedule.start_competes,
     ).run()  # fmt: skip
     return start + scale * change.detach(), history

@@ -43,6 +43,12 @@ def test_prompts_are_reused_when_only_the_dimension_changes(suite, model, cli, m
     assert "at most 100 dimensions" in result.stderr
 
 
+def test_no_task_is_left_with_the_random_start(suite, model, cli, monkeypatch):
+    monkeypatch.setattr(stage_one, "_RATE", -1.0)  # so that tuning only does harm
+    cli("msf", suite, "--model", model, "--dim", 3, "--out", "space", *SMALL)
+    assert len(np.unique(load_subspace("space").codes.round(2), axis=0)) == 4
+
+
 def test_an_unusable_task_is_a_named_skip(suite, model_folder, cli):
     result = cli("msf", suite, "--model", model_folder("roberta"), "--dim", 2, "--json", *SMALL)
     record = json.loads(result.stdout)

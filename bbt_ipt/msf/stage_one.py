@@ -35,7 +35,8 @@ def default_prompt_folder() -> Path:
 
 
 def _schedule(settings: MsfSettings) -> Schedule:
-    return Schedule(settings.prompt_steps, (_RATE,), settings.batch_size, _CHECKS, settings.seed)
+    # The start is random tokens. It says nothing of a task, however well it does on dev.
+    return Schedule(settings.prompt_steps, (_RATE,), settings.batch_size, _CHECKS, settings.seed, start_competes=False)
 
 
 def prompt_file(folder: Path, info: ModelInfo, task: SeenTask, settings: MsfSettings) -> Path:
@@ -52,5 +53,5 @@ def tune_task(
     # One start for all tasks, so that prompts differ by what the tasks taught them.
     start = initial_prompt(model, settings.prompt_length, settings.seed)
     prompt, history = tune_prompt(model, evaluator, start, _schedule(settings), checkpoint, task.name, False)
-    scores = {"start_score": history[0].dev_score, "own_score": history[chosen(history)].dev_score}
+    scores = {"start_score": evaluator.check(start).dev_score, "own_score": history[chosen(history)].dev_score}
     return prompt.cpu().numpy(), scores
