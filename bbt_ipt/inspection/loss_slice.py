@@ -87,7 +87,7 @@ def draw(record: dict[str, Any], task: Any, compute: Compute, path: Path) -> Non
         axes.plot(*flat.T, "o-", color="white", mec="black", ms=5, label="checked points, projected")
         axes.plot(*flat[0], "s", color="white", mec="black", ms=9, label="start")
         axes.plot(*(plane @ result), "*", color=drawing.COLOURS[1], mec="black", ms=16, label="chosen")
-        axes.set(xlabel="towards the chosen point", ylabel="across")
+        axes.set(xlabel="along the path", ylabel="across")
         axes.set_title(one_line(f"{record['task']}, {record['method']}, seed {record['seed']}"), loc="left")
         axes.legend(frameon=True, facecolor="lightgrey")
         drawing.save(figure, path)
