@@ -19,6 +19,9 @@ class CmaEs:
         self._problem = problem
         self._generator = np.random.default_rng(problem.seed)
         self._strategy = self._begin(problem.start)
+        self._latest_loss = np.inf
+        # What a run converged to stays the answer until a restart does better.
+        self._converged, self._converged_loss = problem.start, np.inf
 
     def _begin(self, start: np.ndarray) -> Any:
         options = {
@@ -33,13 +36,15 @@ class CmaEs:
 
     def ask(self) -> np.ndarray:
         if self._strategy.stds.max() < _CONVERGED:
-            self._strategy = self._begin(self.recommend())
+            self._converged, self._converged_loss = self.recommend(), min(self._converged_loss, self._latest_loss)
+            self._strategy = self._begin(self._converged)
         self._asked = self._strategy.ask()
         return np.array(self._asked)
 
     def tell(self, points: np.ndarray, losses: np.ndarray, scores: np.ndarray) -> None:
+        self._latest_loss = losses.min()
         with quietly():
             self._strategy.tell(self._asked, losses.tolist())
 
     def recommend(self) -> np.ndarray:
-        return np.array(self._strategy.mean)
+        return self._converged if self._converged_loss < self._latest_loss else np.array(self._strategy.mean)
