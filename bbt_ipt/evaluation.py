@@ -11,10 +11,10 @@ from torch import Tensor
 from bbt_ipt import metrics
 from bbt_ipt.calibration import Calibration
 from bbt_ipt.errors import BbtIptError
-from bbt_ipt.losses import LOSSES, Loss
+from bbt_ipt.losses import LOSSES, Loss, centred, without_bias
 from bbt_ipt.protocols import Backend
 from bbt_ipt.records import Cost, Example, Inputs
-from bbt_ipt.selection import Check
+from bbt_ipt.selection import Check, dev_loss
 from bbt_ipt.tasks.task import Part
 
 NOT_FINITE = "The loss is not finite. Check the model's weights, or try --dtype float32."
@@ -61,10 +61,16 @@ class Evaluator:
     meter: Meter = field(default_factory=Meter)
     score_function: metrics.Metric | None = None
     """The user's own measure. It stands in for the metric on train and dev rows."""
+    centring: float = 0.0
+    """The share of each label's bias that the training loss overlooks."""
     lowest_train_loss: float = math.inf
 
     @property
     def smooth_loss(self) -> Loss:
+        return centred(self._plain_loss, self.centring)
+
+    @property
+    def _plain_loss(self) -> Loss:
         return LOSSES.get(self.loss_name, LOSSES["cross-entropy"])
 
     def evaluate(self, prompts: Tensor, rows: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -94,8 +100,9 @@ class Evaluator:
             calibration = asdict(Calibration.fit(train_scores, self.train.targets))
         self.meter.cost.dev_evaluations += 1
         self.meter.cost.forward_examples += len(self.dev)
-        scores = calibrated(self.backend.score(prompt[None], self.dev.inputs)[0].astype(float), calibration)
-        loss = float(self.smooth_loss(scores, self.dev.targets)[0])
+        scores = self.backend.score(prompt[None], self.dev.inputs)[0].astype(float)
+        scores = without_bias(scores) if self.centring and not calibration else calibrated(scores, calibration)
+        loss = dev_loss(self._plain_loss, scores, self.dev.targets)
         if not math.isfinite(loss):
             raise BbtIptError(NOT_FINITE)
         if self.dev.framing.kind == "generation":
@@ -116,7 +123,8 @@ class Evaluator:
         smooth = self.smooth_loss(scores, part.targets)[0]
         if self.loss_name != "metric":
             return smooth
-        losses = [self._metric_loss(part.framing.choose(part.rows, own), part) for own in scores]
+        centred_scores = without_bias(scores, self.centring)
+        losses = [self._metric_loss(part.framing.choose(part.rows, own), part) for own in centred_scores]
         return np.where(np.isfinite(smooth), losses, np.inf)
 
     def _measure(self, predictions: list[str], part: Part) -> float:

@@ -39,4 +39,20 @@ def hinge(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return shortfall.sum(-1).mean(-1), gradient
 
 
+def without_bias(scores: np.ndarray, share: float = 1.0) -> np.ndarray:
+    """Takes that share of each label's mean over the rows out of its scores."""
+    return scores - share * scores.mean(-2, keepdims=True) if share and scores.shape[-2] > 1 else scores
+
+
+def centred(loss: Loss, share: float = 1.0) -> Loss:
+    """The loss on scores without their bias. Calibration will supply that, so tuning needn't spend on it."""
+
+    def centred_loss(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        with np.errstate(invalid="ignore"):
+            value, slope = loss(without_bias(scores, share), targets)
+        return value, without_bias(slope, share)
+
+    return centred_loss
+
+
 LOSSES: dict[str, Loss] = {"cross-entropy": cross_entropy, "hinge": hinge}

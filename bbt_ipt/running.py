@@ -72,9 +72,8 @@ class _Execution:
     def __init__(self, job: Job, compute: Compute, work: Path | None) -> None:
         self._job, self._compute, self._work = job, compute, work
         self._settings, self._task = job.settings, job.task
-        self._train, dev = draw_shots(job.task, job.settings.shots, job.settings.seed)
-        self._has_dev, self._dev = bool(dev), dev or self._train
-        if not dev and job.settings.method not in ("zero-shot", "calibrated"):
+        self._train, self._dev = self._shots = draw_shots(job.task, job.settings.shots, job.settings.seed)
+        if not self._dev and job.settings.method not in ("zero-shot", "calibrated"):
             log.info(
                 "%s has too few rows for a dev set, so the result is chosen on its training rows.",
                 job.task.name,
@@ -98,7 +97,7 @@ class _Execution:
 
     def _frame(self, info: ModelInfo, framing: Framing) -> tuple[Part, Part]:
         self._info, self._framing = info, framing
-        return Part(framing, self._train), Part(framing, self._dev)
+        return Part(framing, self._train), Part(framing, self._shots.to_choose_on(framing.kind == "classification"))
 
     def _probe(self) -> Outcome:
         encoder = SentenceEncoder(self._settings.probe_model, self._compute.device)
@@ -117,8 +116,9 @@ class _Execution:
         train, dev = self._frame(backend.info, job.framing(backend.info))
         calibrate = bool(settings.calibrate) and self._task.kind == "classification"
         self._evaluator = Evaluator(
-            backend, train, dev, self._task.metric, settings.loss, calibrate, self._meter, job.score_function
-        )
+            backend, train, dev, self._task.metric, settings.loss, calibrate, self._meter, job.score_function,
+            centring=float(calibrate),
+        )  # fmt: skip
         setup = Setup(settings, self._evaluator, compute, name, self._work)
         length = settings.prompt_length or (job.subspace.prompt_length if job.subspace else DEFAULT_PROMPT_LENGTH)
         if job.searches:
@@ -204,9 +204,9 @@ class _Execution:
             "rows": {
                 "pool": len(task.pool) + len(task.dev),
                 "train": len(self._train),
-                "dev": len(self._dev) * self._has_dev,
+                "dev": len(self._dev),
                 "test": len(task.test),
-                "shots_digest": files.digest([self._train, self._dev]),
+                "shots_digest": files.digest([self._train, self._dev or self._train]),
                 "test_digest": files.digest(task.test),
                 "source": task.source,
             },

@@ -4,6 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from bbt_ipt.losses import Loss
+
+_COOLINGS = 2.0 ** -np.arange(0, 4.5, 0.5)
+
 
 @dataclass
 class Check:
@@ -17,6 +23,16 @@ class Check:
     z: list[float] | None = None
     rate: float | None = None
     step: int | None = None
+
+
+def dev_loss(loss: Loss, scores: np.ndarray, targets: np.ndarray) -> float:
+    """The loss at the best of a few temperatures from 1 to 16.
+
+    Fitting a few rows makes a prompt too sure of itself. At face value it would lose to a start that
+    knows nothing, though it ranks the answers better.
+    """
+    coolings = _COOLINGS if scores.shape[-1] > 1 else _COOLINGS[:1]
+    return float(loss(coolings[:, None, None] * scores, targets)[0].min())
 
 
 def chosen(history: Sequence[Check]) -> int:

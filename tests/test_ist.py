@@ -11,6 +11,7 @@ import torch
 import bbt_ipt
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.errors import BbtIptError
+from bbt_ipt.evaluation import Evaluator
 from bbt_ipt.models.prompted import PromptedModel
 
 METHODS = ["surrogate", "cma", "ng:TwoPointsDE", "adam"]
@@ -216,3 +217,12 @@ def test_bad_input_gets_one_line_and_leaves_nothing(task, suite, subspace, model
         cli("ist", task, *flags, "--out", "run", fails=message)
         assert not Path("run").exists()
     cli("ist", suite / "rewrites.jsonl", "--model", model_folder("bert"), fails="cannot generate")
+
+
+def test_a_label_too_rare_for_dev_still_counts_in_the_choice(subspace, monkeypatch):
+    rows = [{"text": f"the film {n}", "label": "bad" if n < 3 else "good"} for n in range(30)]
+    checked, check = [], Evaluator.check
+    monkeypatch.setattr(Evaluator, "check", lambda self, *rest: checked.append(self.dev) or check(self, *rest))
+    record = bbt_ipt.tune(rows, test=rows[:4], subspace=subspace, budget=2, shots=8).record
+    assert record["rows"]["dev"] == 8
+    assert checked[0].targets.tolist() == [1] * 8 + [0] * (record["rows"]["train"] - 8)

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from bbt_ipt import markup, metrics
 from bbt_ipt.calibration import Calibration
-from bbt_ipt.losses import LOSSES, cross_entropy, hinge
-from bbt_ipt.selection import Check, chosen
+from bbt_ipt.losses import LOSSES, centred, cross_entropy, hinge
+from bbt_ipt.selection import Check, chosen, dev_loss
 
 
 @pytest.mark.parametrize(
@@ -34,13 +34,27 @@ def test_loss_values():
     assert cross_entropy(np.array([[-1.0], [-3.0]]), targets)[0] == 2
 
 
-@given(name=st.sampled_from(list(LOSSES)), seed=st.integers(0, 999), width=st.integers(1, 4))
-def test_loss_gradients_match_finite_differences(name, seed, width):
+@given(name=st.sampled_from(list(LOSSES)), seed=st.integers(0, 999), width=st.integers(1, 4), share=st.floats(0, 1))
+def test_loss_gradients_match_finite_differences(name, seed, width, share):
+    loss = centred(LOSSES[name], share)
     generator = np.random.default_rng(seed)
     scores, direction = generator.standard_normal((2, 5, width)) * 2
     targets = generator.integers(width, size=5)
-    ahead, behind = LOSSES[name](np.array([scores + 1e-6 * direction, scores - 1e-6 * direction]), targets)[0]
-    assert (ahead - behind) / 2e-6 == pytest.approx((LOSSES[name](scores, targets)[1] * direction).sum(), abs=1e-5)
+    ahead, behind = loss(np.array([scores + 1e-6 * direction, scores - 1e-6 * direction]), targets)[0]
+    assert (ahead - behind) / 2e-6 == pytest.approx((loss(scores, targets)[1] * direction).sum(), abs=1e-5)
+
+
+def test_a_centred_loss_overlooks_bias_but_not_a_lone_row():
+    scores, targets = np.array([[1.0, 0], [0, 1.0]]), np.array([0, 1])
+    assert centred(cross_entropy)(scores + np.array([9, -4]), targets)[0] == pytest.approx(np.log1p(np.exp(-1)))
+    assert centred(cross_entropy)(scores[:1], targets[:1])[0] == pytest.approx(np.log1p(np.exp(-1)))
+
+
+def test_on_dev_a_point_that_is_mostly_right_but_too_sure_beats_one_that_knows_nothing():
+    targets = np.zeros(10, dtype=int)
+    too_sure = np.array([[12.0, 0]] * 8 + [[0, 12.0]] * 2)
+    assert dev_loss(cross_entropy, too_sure, targets) < np.log(2) < cross_entropy(too_sure, targets)[0]
+    assert dev_loss(cross_entropy, np.full((10, 1), -3.0), targets) == 3
 
 
 def test_calibration_recovers_a_known_bias_and_temperature():

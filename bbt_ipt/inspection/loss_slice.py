@@ -69,7 +69,8 @@ def draw(record: dict[str, Any], task: Any, compute: Compute, path: Path) -> Non
     shots, subspace = _shots(record, task), _subspace(record)
     backend = compute.forward_only(record["model"]["name"])
     subspace.check_model(backend.info)
-    evaluator = Evaluator(backend, shots, shots, record["metric"], record["config"]["loss"])
+    centring = float(record["calibration"] is not None)
+    evaluator = Evaluator(backend, shots, shots, record["metric"], record["config"]["loss"], centring=centring)
     visited, result = np.array([check["z"] for check in record["history"]]), np.array(record["z"])
     plane = plane_through(visited, result)
     flat = visited @ plane.T

@@ -10,12 +10,21 @@ from bbt_ipt.progress import log
 from bbt_ipt.tasks.task import Row, Task
 
 _LEAST_DEV_ROWS = 8
+_MSF_DEV_SHOTS = 16
+_MSF_ROWS_PER_DEV_ROW = 5
 _HELD_OUT_SHARE = 0.2
 
 
 class Shots(NamedTuple):
     train: tuple[Row, ...]
     dev: tuple[Row, ...]
+
+    def to_choose_on(self, by_label: bool) -> tuple[Row, ...]:
+        """Dev, and the training rows of any label that it lacks. Else never naming that label would win."""
+        if not by_label:
+            return self.dev or self.train
+        in_dev = {row.outputs[0] for row in self.dev}
+        return self.dev + tuple(row for row in self.train if row.outputs[0] not in in_dev)
 
 
 def row_id(row: Row) -> str:
@@ -40,10 +49,12 @@ def draw_shots(task: Task, shots: int, seed: int, for_msf: bool = False) -> Shot
 
     Each label's rows fall into two fixed halves. MSF empties one before it touches the other and
     everything else does the reverse, so a seen task is tuned on unseen data wherever its pool
-    allows, whatever the subspace and the seed.
+    allows, whatever the subspace and the seed. For MSF, `shots` is only an upper limit, and dev is
+    small but comes first.
     """
     by_label = task.kind == "classification"
     wanted = shots if by_label else 2 * shots
+    for_dev = 0 if task.dev else min(wanted, _MSF_DEV_SHOTS * wanted // shots) if for_msf else wanted
     train: list[Row] = []
     dev: list[Row] = []
     short = []
@@ -51,10 +62,11 @@ def draw_shots(task: Task, shots: int, seed: int, for_msf: bool = False) -> Shot
         rows = _shuffled(list(dict.fromkeys(group)), "halves")
         halves = [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
         ranked = [row for half in (halves if for_msf else halves[::-1]) for row in _shuffled(half, seed)]
-        drawn = _shuffled(ranked[: wanted if task.dev else 2 * wanted], "split", seed)
-        train += drawn[:wanted]
-        dev += drawn[wanted:]
-        if len(drawn) < wanted:
+        drawn = _shuffled(ranked[: wanted + for_dev], "split", seed)
+        cut = min(wanted, len(drawn) - min(for_dev, len(drawn) // _MSF_ROWS_PER_DEV_ROW)) if for_msf else wanted
+        train += drawn[:cut]
+        dev += drawn[cut:]
+        if len(drawn) < wanted and not for_msf:
             short.append(f"{label} ({len(drawn)})" if by_label else str(len(drawn)))
     if short:
         what = f"rows for {listed(short)}" if by_label else f"rows ({short[0]})"
