@@ -73,6 +73,7 @@ class Learning(_Sampling, total=False):
     batch_size: int
     alpha: float
     recipe: str
+    sentence_model: str
 
 
 def _sort(options: Mapping[str, Any], *classes: type) -> list[dict[str, Any]]:

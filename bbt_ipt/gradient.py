@@ -81,6 +81,8 @@ class Descent:
     rate_factors: Mapping[str, float] = field(default_factory=dict)
     history: list[Check] = field(default_factory=list)
     start_competes: bool = True
+    state: Mapping[str, Tensor] = field(default_factory=dict)
+    """What else `backward` carries from step to step. It is saved with each checkpoint."""
 
     def run(self) -> list[Check]:
         start = self._snapshot()
@@ -145,6 +147,7 @@ class Descent:
         for name, parameter in self.parameters.items():
             own = {"value": parameter, "best": self._best[name], **self._adam.state[parameter]}
             tensors |= {f"{part}/{name}": tensor.detach().cpu().numpy() for part, tensor in own.items()}
+        tensors |= {f"state/{name}": tensor.cpu().numpy() for name, tensor in self.state.items()}
         history = [asdict(check) for check in self.history]
         notes = {
             "done": done,
@@ -164,6 +167,8 @@ class Descent:
         for name, parameter in self.parameters.items():
             moments = {part: saved[f"{part}/{name}"].to(parameter.device) for part in _MOMENTS}
             self._adam.state[parameter] = {"step": saved[f"step/{name}"], **moments}
+        for name, tensor in self.state.items():
+            tensor.copy_(saved[f"state/{name}"])
         self.history = [Check(**check) for check in notes["history"]]
         self.meter.cost = Cost(**notes["cost"])
         self.meter.credit(notes["seconds"] - self.meter.seconds)

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from bbt_ipt.evaluation import Evaluator
 from bbt_ipt.gradient import Descent, backpropagate, batch_rows
 from bbt_ipt.models.prompted import PromptedModel
 from bbt_ipt.selection import Check
-
-_COMMON_TOKENS = 5000
 
 
 @dataclass(frozen=True)
@@ -27,13 +26,9 @@ class Schedule:
 
 
 def initial_prompt(model: PromptedModel, length: int, seed: int) -> Tensor:
-    """Embeddings of ordinary tokens (Lester et al., 2021)."""
-    tokenizer = model.encoder.tokenizer
-    first = range(min(_COMMON_TOKENS, len(tokenizer)))
-    special = set(tokenizer.all_special_ids)
-    names = tokenizer.convert_ids_to_tokens(list(first))
-    ordinary = [i for i, name in zip(first, names, strict=True) if i not in special and "unused" not in str(name)]
-    return model.embed(np.random.default_rng(seed).choice(ordinary, length).tolist())
+    """Gaussian, at the embeddings' scale. Real tokens would be copied into generated text."""
+    drawn = np.random.default_rng(seed).standard_normal((length, model.info.hidden_size), dtype=np.float32)
+    return torch.from_numpy(drawn * model.info.embedding_scale).to(model.device)
 
 
 def tune_prompt(

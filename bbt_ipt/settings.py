@@ -26,15 +26,26 @@ STARTS = ("centre", "codes")
 
 
 class Recipe(NamedTuple):
-    """What MSF's second stage adds to the paper's."""
+    """What MSF adds to the paper's method."""
 
+    rate: float = 0.05
     noise: float = 0.0
     centre_share: float = 0.0
     """How often a task is trained at a random point between the centre and its code."""
-    varies_order: bool = False
+    varies_labels: bool = False
+    centring: float = 0.0
+    """The share of each label's bias that the loss overlooks."""
+    whitens: bool = False
+    tokens_per_row: int | None = None
+    """A batch of longer rows is cut to this many tokens times the batch size."""
+    splits: bool = False
+    """Whether half of the batches are tasks derived from sentence embeddings."""
 
 
-RECIPES = {"smooth": Recipe(noise=0.4, centre_share=0.3, varies_order=True), "plain": Recipe()}
+_SMOOTH = Recipe(
+    rate=0.25, noise=0.3, centre_share=0.3, varies_labels=True, centring=0.7, whitens=True, tokens_per_row=40
+)
+RECIPES = {"smooth": _SMOOTH, "derived": _SMOOTH._replace(splits=True), "plain": Recipe()}
 
 
 def _flag(name: str) -> str:
@@ -75,17 +86,19 @@ class _Common:
 
 @dataclass(frozen=True, kw_only=True)
 class MsfSettings(_Common):
-    shots: int = 32
+    shots: int = 64
     max_tokens: int = 128
     prompt_length: int = DEFAULT_PROMPT_LENGTH
-    dim: int = 20
-    hidden: int = 64
+    dim: int = 32
+    hidden: int | None = None
+    """By default twice `dim`, and at least 64."""
     prompt_steps: int = 30
     steps: int | None = None
     """Of the second stage. By default it grows with the number of tasks."""
     batch_size: int = 8
     alpha: float = 0.1
     recipe: str = "smooth"
+    sentence_model: str = PROBE_MODEL
 
     def __post_init__(self) -> None:
         super().__post_init__()

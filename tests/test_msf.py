@@ -19,7 +19,7 @@ def test_a_subspace_knows_its_model_and_tasks(subspace, model):
     assert {task["kind"] for task in loaded.tasks} == {"classification", "choice", "generation"}
     np.testing.assert_allclose(loaded.codes.mean(0), 0, atol=1e-3)
     np.testing.assert_allclose(loaded.codes.std(0), 1, atol=1e-3)
-    assert [check["step"] for check in loaded.record["history"]] == [6, 11, 16]
+    assert loaded.record["history"][-1]["step"] == 16
     assert "questions" in (Path(subspace) / "README.md").read_text()
 
 
@@ -38,7 +38,7 @@ def test_prompts_are_reused_when_only_the_dimension_changes(suite, model, cli, m
     assert "own prompt" in printed
     assert "reconstructed" in printed
     monkeypatch.setattr(stage_one, "tune_task", None)
-    result = cli("msf", suite, "--model", model, "--dim", 101, "--recipe", "plain", *SMALL)
+    result = cli("msf", suite, "--model", model, "--dim", 101, *SMALL)
     assert "Reusing 4 of 4" in result.stderr
     assert "at most 100 dimensions" in result.stderr
 

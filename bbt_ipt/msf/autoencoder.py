@@ -8,6 +8,7 @@ from bbt_ipt.subspace import decode
 
 _HIDDEN_GAIN = 0.5  # keeps tanh nearly linear at the start
 _RIDGE = 1e-2
+_RIDGE_FOR_NOISE = 4.0
 _SPARE_DIRECTIONS = 0.1
 
 
@@ -25,10 +26,14 @@ class AutoEncoder:
         rotation = np.linalg.qr(generator.standard_normal((dim, dim)))[0][:kept]
         encoder = (right[:kept].T / (singular[:kept] + 1e-8)) @ rotation * len(flat) ** 0.5
         codes = left[:, :kept] @ rotation
-        hidden_weight = generator.standard_normal((dim, hidden)) * _HIDDEN_GAIN / dim**0.5
+        # Orthogonal, so that every coordinate learns at the same pace.
+        square = np.linalg.qr(generator.standard_normal((max(dim, hidden),) * 2))[0]
+        hidden_weight = square[:dim, :hidden] * _HIDDEN_GAIN * (len(square) / dim) ** 0.5
         features = np.tanh(codes / (codes.std(0) + 1e-8) @ hidden_weight)
         output = generator.standard_normal((hidden, size)) * _SPARE_DIRECTIONS / hidden**0.5
-        gram = features @ features.T + _RIDGE * np.eye(len(flat))
+        # What the codes leave out is noise to the decoder, and fitting it would make the space rough.
+        left_out = np.square(singular[kept:]).sum() / (np.square(singular).sum() + 1e-12)
+        gram = features @ features.T + (_RIDGE + _RIDGE_FOR_NOISE * left_out) * np.eye(len(flat))
         output += features.T @ np.linalg.solve(gram, flat - mean - features @ output)
         initial = {
             "encoder_weight": encoder,

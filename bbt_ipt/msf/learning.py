@@ -13,14 +13,16 @@ from bbt_ipt.compute import Compute
 from bbt_ipt.errors import BbtIptError, UnusableTask
 from bbt_ipt.memory import PeakMemory
 from bbt_ipt.models.prompted import PromptedModel
+from bbt_ipt.models.sentences import SentenceEncoder
 from bbt_ipt.msf import stage_one
 from bbt_ipt.msf.autoencoder import AutoEncoder
 from bbt_ipt.msf.card import write_card
+from bbt_ipt.msf.derived import Splits
 from bbt_ipt.msf.stage_one import SeenTask
 from bbt_ipt.msf.training import Training
 from bbt_ipt.progress import log, track
 from bbt_ipt.records import Kind
-from bbt_ipt.settings import MOST_LEARNED_DIM, MsfSettings
+from bbt_ipt.settings import MOST_LEARNED_DIM, RECIPES, MsfSettings
 from bbt_ipt.subspace import RECORD, load_subspace, save_subspace
 from bbt_ipt.tasks.shots import draw_shots, row_id
 from bbt_ipt.tasks.task import Framing, Part, Task
@@ -29,6 +31,7 @@ from bbt_ipt.versions import versions
 
 _STEPS_PER_TASK = 36
 _MOST_DEV_ROWS = 32
+_LEAST_HIDDEN = 64
 
 
 def learn_subspace(
@@ -46,7 +49,8 @@ def learn_subspace(
             "A learned subspace is meant to have at most %d dimensions; searching %d will be slow.",
             MOST_LEARNED_DIM, settings.dim,
         )  # fmt: skip
-    settings = replace(settings, steps=settings.steps or _STEPS_PER_TASK * len(tasks))
+    steps, hidden = _STEPS_PER_TASK * len(tasks), max(_LEAST_HIDDEN, 2 * settings.dim)
+    settings = replace(settings, steps=settings.steps or steps, hidden=settings.hidden or hidden)
     contents = files.digest([[t.name, t.kind, t.metric, t.labels, t.label_words, t.pool, t.dev] for t in tasks])
     config = {"model": compute.name(), "tasks": contents, **asdict(settings)}
     base = Path("subspaces") / f"{Path(compute.name()).name}-d{settings.dim}"
@@ -68,10 +72,15 @@ def _learn(tasks: Sequence[Task], settings: MsfSettings, compute: Compute, work:
     with PeakMemory() as memory:
         model = compute.local()
         seen, skipped = _frame_tasks(tasks, model, settings)
+        templates = {kind: settings.template or default_template(model.info, kind) for kind in get_args(Kind)}
+        splits = None
+        if RECIPES[settings.recipe].splits:
+            encoder = SentenceEncoder(settings.sentence_model, compute.device)
+            splits = Splits([task.train for task in seen], encoder, templates["classification"], settings.dim)
         prompts, scores = _tune_prompts(seen, model, settings, compute, work, kept)
         scale = model.info.embedding_scale
-        coder = AutoEncoder(prompts.to(model.device) / scale, settings.dim, settings.hidden, settings.seed)
-        training = Training(model, seen, coder, settings)
+        coder = AutoEncoder(prompts.to(model.device) / scale, settings.dim, settings.hidden or 1, settings.seed)
+        training = Training(model, seen, coder, settings, splits)
         history = training.run(work / "autoencoder.safetensors")
         reconstructed = training.check_each()
     described = [
@@ -79,7 +88,7 @@ def _learn(tasks: Sequence[Task], settings: MsfSettings, compute: Compute, work:
         for task, own, check, code in zip(seen, scores, reconstructed, coder.codes().tolist(), strict=True)
     ]
     record = {
-        "templates": {kind: settings.template or default_template(model.info, kind) for kind in get_args(Kind)},
+        "templates": templates,
         "settings": asdict(settings),
         "versions": versions(),
         "peak_memory_mb": memory.megabytes(),

@@ -1,54 +1,58 @@
 """MSF's second stage: trains the auto-encoder through the frozen model."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.functional import normalize
 
-from bbt_ipt.backends.local import LocalBackend
-from bbt_ipt.evaluation import Evaluator, Meter
-from bbt_ipt.gradient import Descent, backpropagate, batch_rows
-from bbt_ipt.losses import cross_entropy
+from bbt_ipt.evaluation import Meter
+from bbt_ipt.gradient import Descent, batch_rows, loss_gradients
+from bbt_ipt.losses import centred, cross_entropy
 from bbt_ipt.models.prompted import PromptedModel
 from bbt_ipt.msf.autoencoder import AutoEncoder
+from bbt_ipt.msf.derived import Splits, varied_batch
 from bbt_ipt.msf.stage_one import SeenTask
+from bbt_ipt.msf.whitening import Whitener
 from bbt_ipt.selection import Check
 from bbt_ipt.settings import RECIPES, MsfSettings
 from bbt_ipt.tasks.task import Part
 
-_RATE = 0.05
 _TASKS_PER_STEP = 2
-_CHECKS = 3
-
-
-def vary_answers(batch: Part, generator: np.random.Generator) -> Part:
-    """The same rows with their candidates listed in another order."""
-    framing = batch.framing
-    if framing.kind == "choice":
-        rows = (row._replace(options=tuple(map(str, generator.permutation(row.options)))) for row in batch.rows)
-        return Part(framing, tuple(rows))
-    order = generator.permutation(len(framing.labels))
-    labels, words = (tuple(names[n] for n in order) for names in (framing.labels, framing.words))
-    return Part(replace(framing, labels=labels, words=words), batch.rows)
+_LEAST_ROWS = 4  # to take a label's mean over
+_MOST_CHECKS = 3
+_TRAINED_ROWS_PER_CHECKED_ROW = 8
+_BATCH_NORM = 0.25  # about a raw gradient's, so that --alpha weighs the same in every recipe
+_SOLVED_LOSS = 0.3
 
 
 class Training:
     def __init__(
-        self, model: PromptedModel, tasks: Sequence[SeenTask], coder: AutoEncoder, settings: MsfSettings
+        self,
+        model: PromptedModel,
+        tasks: Sequence[SeenTask],
+        coder: AutoEncoder,
+        settings: MsfSettings,
+        splits: Splits | None = None,
     ) -> None:
-        self._model, self._tasks, self._coder, self._settings = model, tasks, coder, settings
-        self._recipe = RECIPES[settings.recipe]
+        self._model, self._tasks, self._coder, self._settings, self._splits = model, tasks, coder, settings, splits
+        self._recipe, self._steps = RECIPES[settings.recipe], settings.steps or 1
+        self._whitener = Whitener(model.info.hidden_size, model.device) if self._recipe.whitens else None
+        self._judged: tuple[Tensor, list[Check]] | None = None
         self.meter = Meter()
 
     def run(self, checkpoint: Path) -> list[Check]:
+        steps = self._steps
+        trained, checked = steps * _TASKS_PER_STEP * self._settings.batch_size, sum(len(t.dev) for t in self._tasks)
+        checks = min(_MOST_CHECKS, max(1, trained // (_TRAINED_ROWS_PER_CHECKED_ROW * checked)))
         # The untrained auto-encoder copies prompts that these very dev rows chose, so it would win unfairly.
         return Descent(
             "Learning the subspace", self._coder.weights, self._backward, self._check,
-            self._settings.steps or 1, [_RATE], _CHECKS, self.meter, checkpoint, self._coder.rate_factors,
-            start_competes=False,
+            steps, [self._recipe.rate], checks, self.meter, checkpoint, self._coder.rate_factors,
+            start_competes=False, state=self._whitener.state if self._whitener else {},
         ).run()  # fmt: skip
 
     def _backward(self, step: int) -> float:
@@ -57,34 +61,78 @@ class Training:
         for turn in range(step * _TASKS_PER_STEP, (step + 1) * _TASKS_PER_STEP):
             (number,) = batch_rows(len(self._tasks), 1, turn, self._settings.seed)
             losses.append(self._backward_task(int(number), visit=turn // len(self._tasks)))
+            if self._splits:
+                losses.append(self._backward_split(self._splits, turn))
+        if self._whitener:
+            self._whiten(self._whitener, step)
         return fmean(losses)
 
     def _backward_task(self, number: int, visit: int) -> float:
-        coder, recipe, seed = self._coder, self._recipe, self._settings.seed
+        coder, recipe, settings = self._coder, self._recipe, self._settings
         train = self._tasks[number].train
-        batch = train.take(batch_rows(len(train), self._settings.batch_size, visit, seed, number))
-        generator = np.random.default_rng([seed, number, visit, 1])
-        if recipe.varies_order:
-            batch = vary_answers(batch, generator)
+        generator = np.random.default_rng([settings.seed, number, visit, 1])
+        if recipe.varies_labels:
+            batch = varied_batch(train, settings.batch_size, generator)
+        else:
+            batch = train.take(batch_rows(len(train), settings.batch_size, visit, settings.seed, number))
+        if recipe.tokens_per_row:
+            batch = self._within(batch, recipe.tokens_per_row * settings.batch_size)
         error = (coder.decode(coder.codes()[[number]]) - coder.prompts[number]).square().mean()
-        (self._settings.alpha * error).backward()
-        z = coder.codes()[[number]]
+        (settings.alpha * error).backward()
+        z = coder.codes()[number]
         if generator.random() < recipe.centre_share:
             z = z * generator.random()
         z = z + recipe.noise * torch.as_tensor(generator.standard_normal(z.shape)).to(z)
-        prompt = coder.decode(z)[0] * self._model.info.embedding_scale
-        loss = backpropagate(self._model, prompt, batch, cross_entropy, self.meter)
-        return loss + self._settings.alpha * error.item()
+        centring = recipe.centring if batch.framing.kind == "classification" else 0
+        return self._backward_batch(z, batch, centring) + settings.alpha * error.item()
+
+    def _within(self, batch: Part, tokens: int) -> Part:
+        """The first rows, so that tasks with long rows don't take most of the time."""
+        rows = self._model.encoder.encode(batch.inputs, self._settings.prompt_length)
+        costs = np.cumsum([len(row.context) + sum(map(len, row.answers)) for row in rows])
+        least = min(len(batch), _LEAST_ROWS if batch.framing.kind == "classification" else 2)
+        return batch.take(range(max(least, int((costs <= tokens).sum()))))
+
+    def _backward_split(self, splits: Splits, turn: int) -> float:
+        generator = np.random.default_rng([self._settings.seed, turn, 2])
+        direction, batch = splits.draw(self._settings.batch_size, turn / (_TASKS_PER_STEP * self._steps), generator)
+        # As far out as a seen task's code, or up to half as far.
+        z = direction * len(direction) ** 0.5 * generator.uniform(0.5, 1)
+        return self._backward_batch(torch.as_tensor(z).to(self._coder.prompts), batch, centring=1)
+
+    def _backward_batch(self, z: Tensor, batch: Part, centring: float) -> float:
+        scale = self._model.info.embedding_scale
+        prompt = self._coder.decode(z[None])[0] * scale
+        leaf = prompt.detach().requires_grad_()
+        objective = centred(cross_entropy, centring)
+        loss, (gradient,) = loss_gradients(self._model, leaf, batch, objective, self.meter, [leaf])
+        if self._whitener:
+            # Every batch gets an equal say, unless it is all but solved.
+            size = _BATCH_NORM / scale * min(1, abs(loss) / _SOLVED_LOSS) ** 0.5
+            gradient = size * normalize(gradient.flatten(), dim=0).view_as(gradient)
+        prompt.backward(gradient)
+        return loss
+
+    def _whiten(self, whitener: Whitener, step: int) -> None:
+        weights = self._coder.weights
+        gradients = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+        whitener.observe(gradients["output_weight"], step)
+        for name, gradient in gradients.items():
+            even = whitener(gradient) if name in ("output_weight", "origin") else gradient
+            # At equal lengths, no layer's gradient decides how far the others are clipped.
+            gradient.copy_(normalize(even.flatten(), dim=0).view_as(gradient))
 
     @torch.no_grad()
     def check_each(self) -> list[Check]:
         """Every task on its dev rows, under its reconstructed prompt."""
         prompts = self._coder.decode(self._coder.codes()) * self._model.info.embedding_scale
-        backend = LocalBackend(self._model)
-        return [
-            Evaluator(backend, task.train, task.dev, task.metric, meter=self.meter).check(prompt)
-            for task, prompt in zip(self._tasks, prompts, strict=True)
-        ]
+        if self._judged is None or not torch.equal(self._judged[0], prompts):
+            checks = [
+                task.evaluator(self._model, self._recipe, self.meter).check(prompt)
+                for task, prompt in zip(self._tasks, prompts, strict=True)
+            ]
+            self._judged = prompts, checks
+        return self._judged[1]
 
     def _check(self) -> Check:
         checks = self.check_each()
