@@ -17,6 +17,7 @@ from bbt_ipt.subspace import Subspace
 PRIOR_STRENGTH = 0.25
 """1 would be the training tasks' own spread, taken as a Gaussian prior."""
 _DEV_CHECKS = 5
+_BUDGET_PER_CODE = 6
 
 
 class Search:
@@ -39,10 +40,10 @@ class Search:
         return self._settings.budget - self._evaluator.meter.cost.evaluations
 
     def begin(self) -> None:
-        """Judges the centre, which is every method's start, and tries the training tasks' codes if asked."""
+        """Judges the centre, which is every method's start, and tries the likeliest training tasks' codes if asked."""
         self._evaluate(self.best[None])
         self._check_best()
-        codes = self._subspace.codes[: self.left // 2]
+        codes = self._subspace.codes_like(self._evaluator.train.framing)[: self.left // _BUDGET_PER_CODE]
         if self._settings.start == "codes" and len(codes):
             self._evaluate(codes)
             self._check_best()

@@ -12,7 +12,7 @@ from bbt_ipt import files
 from bbt_ipt.errors import BbtIptError
 from bbt_ipt.hub import locate
 from bbt_ipt.records import ModelInfo
-from bbt_ipt.tasks.task import Task
+from bbt_ipt.tasks.task import Framing, Task
 
 FORMAT = 1
 RECORD, WEIGHTS = "subspace.json", "subspace.safetensors"
@@ -55,6 +55,17 @@ class Subspace:
     @property
     def codes(self) -> np.ndarray:
         return np.array([task["code"] for task in self.tasks]).reshape(-1, self.dim)
+
+    def codes_like(self, framing: Framing) -> np.ndarray:
+        """All codes: first those of tasks with labels in common, then of the same kind, best learned first."""
+        words = {word.lower() for word in framing.words}
+
+        def likeness(task: dict[str, Any]) -> tuple[float, bool, float]:
+            own = {label.lower() for label in task["labels"]}
+            gain = task["reconstructed_score"] - task["start_score"]
+            return len(own & words) / max(1, len(own | words)), task["kind"] == framing.kind, gain
+
+        return np.array([task["code"] for task in sorted(self.tasks, key=likeness, reverse=True)]).reshape(-1, self.dim)
 
     def decode(self, z: Tensor | np.ndarray) -> Tensor:
         return decode(self.weights, torch.as_tensor(z, dtype=torch.float32, device=self.weights["origin"].device))
