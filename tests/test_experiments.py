@@ -43,7 +43,13 @@ def test_every_experiment_of_the_paper_at_smoke_size(suite, model):
         assert all(0 <= row["e_abs"] <= 100 for row in rows)
         assert Path(f"out/smoke/{name}.png").stat().st_size > 1000
     assert "reconstructed" in Path("out/smoke/limits.md").read_text()
-    assert len(list(Path("runs").glob("paper/smoke/runs/*/k1/new/zero-shot/seed-0"))) == 1
+    assert len(list(Path("runs").glob("paper/smoke/runs/*/k1-drawn/new/zero-shot/seed-0"))) == 1
+    for rows, shared in (("msf", 2), ("drawn", 0)):
+        (run,) = Path("runs").glob(f"paper/smoke/runs/*/k1-{rows}/moods/cma@random3-k1-d2/seed-0/run.json")
+        assert json.loads(run.read_text())["shots_seen_by_msf"] == shared
+    fixed = Path("runs").glob("paper/smoke/runs/*/k1-fixed/new/prompt-tuning/*/run.json")
+    first, second = (json.loads(run.read_text())["rows"]["shots_digest"] for run in fixed)
+    assert first == second
     finished = {path: path.stat().st_mtime_ns for path in Path("runs").rglob("*.safetensors")}
     CliRunner().invoke(paper.main, [*flags, "stability"], catch_exceptions=False)
     assert {path: path.stat().st_mtime_ns for path in Path("runs").rglob("*.safetensors")} == finished

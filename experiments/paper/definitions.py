@@ -30,6 +30,8 @@ class Arm:
     """"train" for seen tasks, on unseen data; "test" for unseen tasks."""
     seeds: tuple[int, ...]
     methods: tuple[str, ...] = ("prompt-tuning", *IST)
+    rows: str = "drawn"
+    """"drawn" by each seed; "fixed" for all seeds; or "msf", the very rows that MSF trained on."""
 
 
 _SIDES = {"train": "unseen data", "test": "unseen tasks"}
@@ -53,7 +55,8 @@ def dimension(size: Size) -> list[Arm]:
 
 
 def limits(size: Size) -> list[Arm]:
-    return [_arm(size, shown, side, (RECONSTRUCTED,), model=BART) for side, shown in _SIDES.items()]
+    arms = [_arm(size, shown, side, (RECONSTRUCTED,), model=BART) for side, shown in _SIDES.items()]
+    return [replace(arms[0], name="MSF's own rows", rows="msf"), *arms]
 
 
 def task_type(size: Size) -> list[Arm]:
@@ -75,11 +78,12 @@ def task_count(size: Size) -> list[Arm]:
 
 
 def shots(size: Size) -> list[Arm]:
-    return [_arm(size, f"{count} shots", "train", (RECONSTRUCTED,), shots=count) for count in size.shot_counts]
+    arms = [_arm(size, f"{count} shots", "train", (RECONSTRUCTED,), shots=count) for count in size.shot_counts]
+    return [replace(arm, rows="msf") for arm in arms]
 
 
 def stability(size: Size) -> list[Arm]:
-    return [replace(_arm(size, "unseen tasks", more=("fine-tuning", WARM)), seeds=size.stability_seeds)]
+    return [replace(_arm(size, "unseen tasks", more=("fine-tuning", WARM)), seeds=size.stability_seeds, rows="fixed")]
 
 
 def random_control(size: Size) -> list[Arm]:

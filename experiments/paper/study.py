@@ -17,6 +17,7 @@ from bbt_ipt.runs import read_run
 from bbt_ipt.settings import MsfSettings
 from bbt_ipt.subspace import load_subspace
 from bbt_ipt.sweeping import Sweep
+from bbt_ipt.tasks.shots import draw_shots
 from bbt_ipt.tasks.suites import Entry, find_tasks, pick, read_split
 from bbt_ipt.tasks.task import Framing, Task
 from experiments.paper.definitions import IST, RECONSTRUCTED, WARM, Arm, Space
@@ -26,9 +27,14 @@ from experiments.paper.sizes import Size
 @dataclass(frozen=True)
 class _Trimmed(Entry):
     test_rows: int | None = None
+    rows: str = "drawn"
+    shots: int = 1
 
     def load(self, seed: int = 0) -> Task:
         task = super().load(seed)
+        if self.rows != "drawn":
+            train, dev = draw_shots(task, self.shots, seed=0, for_msf=self.rows == "msf")
+            task = replace(task, pool=train, dev=dev)
         return replace(task, test=tuple(sorted(task.test, key=files.digest)[: self.test_rows]))
 
 
@@ -84,12 +90,13 @@ class Study:
         return f"{source}-d{space.dim}"
 
     def _runs(self, arm: Arm) -> Path:
-        return self.work / "runs" / Path(arm.space.model).name / f"k{arm.space.shots}"
+        return self.work / "runs" / Path(arm.space.model).name / f"k{arm.space.shots}-{arm.rows}"
 
     def _entries(self, arm: Arm) -> list[Entry]:
         names = self._seen(arm.space) if arm.side == "train" else read_split(self.splits / f"{arm.split}.json")["test"]
         entries = pick(find_tasks(self.suite), _spaced(names, self.size.tuned_tasks))
-        return [_Trimmed(**vars(entry), test_rows=self.size.test_rows) for entry in entries]
+        cuts = {"test_rows": self.size.test_rows, "rows": arm.rows, "shots": arm.space.shots}
+        return [_Trimmed(**vars(entry), **cuts) for entry in entries]
 
     def _variants(self, arm: Arm) -> dict[str, dict[str, Any]]:
         """Baselines name no subspace, so one run of each serves every arm."""
