@@ -70,6 +70,7 @@ class Learning(_Sampling, total=False):
     hidden: int
     prompt_steps: int
     steps: int
+    centre_steps: int
     batch_size: int
     alpha: float
     recipe: str

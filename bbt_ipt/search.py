@@ -18,6 +18,7 @@ PRIOR_STRENGTH = 0.25
 """1 would be the training tasks' own spread, taken as a Gaussian prior."""
 _DEV_CHECKS = 5
 _BUDGET_PER_CODE = 6
+_RANDOM_SUBSPACE_STEP = 1.0
 
 
 class Search:
@@ -50,10 +51,11 @@ class Search:
 
     def run(self, make_optimizer: Callable[[Problem], Optimizer]) -> None:
         settings = self._settings
+        step_size = settings.step_size or (None if self._subspace.tasks else _RANDOM_SUBSPACE_STEP)
         optimizer = make_optimizer(
             Problem(
                 self.best, self.left - 1, settings.seed, self._loss_of_scores, self.prior_weight,
-                settings.step_size, settings.population, rows_rotate=self._batch is not None,
+                step_size, settings.population, rows_rotate=self._batch is not None,
             )
         )  # fmt: skip
         generation, checks_done = 0, 0

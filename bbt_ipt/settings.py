@@ -95,6 +95,8 @@ class MsfSettings(_Common):
     prompt_steps: int = 30
     steps: int | None = None
     """Of the second stage. By default it grows with the number of tasks."""
+    centre_steps: int | None = None
+    """After those. By default a sixth as many, and none in the plain recipe."""
     batch_size: int = 8
     alpha: float = 0.1
     recipe: str = "smooth"
@@ -104,7 +106,7 @@ class MsfSettings(_Common):
         super().__post_init__()
         _check_ranges(
             self, hidden=(1, 4_096), prompt_steps=(1, 10**7), steps=(1, 10**7), batch_size=(1, 4_096),
-            alpha=(0.0, 1e6),
+            alpha=(0.0, 1e6), centre_steps=(0, 10**7),
         )  # fmt: skip
         check_choice("recipe", self.recipe, RECIPES)
 

@@ -9,6 +9,7 @@ import bbt_ipt
 from bbt_ipt.msf import stage_one
 from bbt_ipt.msf.autoencoder import AutoEncoder
 from bbt_ipt.subspace import decode, load_subspace
+from bbt_ipt.tasks.task import Framing
 
 SMALL = ["--prompt-length", 3, "--prompt-steps", 2, "--steps", 3, "--shots", 2]
 
@@ -19,7 +20,7 @@ def test_a_subspace_knows_its_model_and_tasks(subspace, model):
     assert {task["kind"] for task in loaded.tasks} == {"classification", "choice", "generation"}
     np.testing.assert_allclose(loaded.codes.mean(0), 0, atol=1e-3)
     np.testing.assert_allclose(loaded.codes.std(0), 1, atol=1e-3)
-    assert loaded.record["history"][-1]["step"] == 16
+    assert [check["step"] for check in loaded.record["history"]][-2:] == [16, 18]
     assert "questions" in (Path(subspace) / "README.md").read_text()
 
 
@@ -41,6 +42,32 @@ def test_prompts_are_reused_when_only_the_dimension_changes(suite, model, cli, m
     result = cli("msf", suite, "--model", model, "--dim", 101, *SMALL)
     assert "Reusing 4 of 4" in result.stderr
     assert "at most 100 dimensions" in result.stderr
+
+
+def test_settling_improves_the_centre_and_moves_no_code(suite, model):
+    def learned(centre_steps):
+        small = dict(dim=3, prompt_length=3, prompt_steps=4, steps=2, shots=8, centre_steps=centre_steps)
+        return bbt_ipt.learn_subspace(suite, model=model, **small)
+
+    def loss_at_centre(folder):
+        runs = (bbt_ipt.tune(task, subspace=folder, budget=1) for task in suite.iterdir())
+        return sum(run.record["train_loss"] for run in runs)
+
+    before, after = learned(0), learned(40)
+    np.testing.assert_array_equal(load_subspace(before).codes, load_subspace(after).codes)
+    assert loss_at_centre(after) < loss_at_centre(before)
+
+
+def test_codes_with_the_tasks_labels_come_first_and_then_those_of_its_kind(subspace):
+    loaded = load_subspace(subspace)
+    names = {tuple(task["code"]): task["name"] for task in loaded.tasks}
+
+    def order(kind, *words):
+        return [names[tuple(code)] for code in loaded.codes_like(Framing(kind, "{text}", 8, words, words))]
+
+    assert order("classification", "Good", "so-so")[:2] == ["moods", "colours"]
+    assert order("classification", "green", "red")[:2] == ["colours", "moods"]
+    assert order("generation")[0] == "rewrites"
 
 
 def test_no_task_is_left_with_the_random_start(suite, model, cli, monkeypatch):

@@ -29,7 +29,8 @@ from bbt_ipt.tasks.task import Framing, Part, Task
 from bbt_ipt.templates import default_template
 from bbt_ipt.versions import versions
 
-_STEPS_PER_TASK = 36
+_STEPS_PER_TASK = 30
+_STEPS_PER_CENTRE_STEP = 6
 _MOST_DEV_ROWS = 32
 _LEAST_HIDDEN = 64
 
@@ -49,8 +50,7 @@ def learn_subspace(
             "A learned subspace is meant to have at most %d dimensions; searching %d will be slow.",
             MOST_LEARNED_DIM, settings.dim,
         )  # fmt: skip
-    steps, hidden = _STEPS_PER_TASK * len(tasks), max(_LEAST_HIDDEN, 2 * settings.dim)
-    settings = replace(settings, steps=settings.steps or steps, hidden=settings.hidden or hidden)
+    settings = _with_defaults(settings, len(tasks))
     contents = files.digest([[t.name, t.kind, t.metric, t.labels, t.label_words, t.pool, t.dev] for t in tasks])
     config = {"model": compute.name(), "tasks": contents, **asdict(settings)}
     base = Path("subspaces") / f"{Path(compute.name()).name}-d{settings.dim}"
@@ -60,6 +60,14 @@ def learn_subspace(
             _learn(tasks, settings, compute, work, prompt_folder or stage_one.default_prompt_folder())
         files.write_text(folder / "README.md", write_card(load_subspace(folder).record))
     return folder
+
+
+def _with_defaults(settings: MsfSettings, tasks: int) -> MsfSettings:
+    steps, centre_steps = settings.steps or _STEPS_PER_TASK * tasks, settings.centre_steps
+    if centre_steps is None:
+        centre_steps = steps // _STEPS_PER_CENTRE_STEP if RECIPES[settings.recipe].centre_share else 0
+    hidden = settings.hidden or max(_LEAST_HIDDEN, 2 * settings.dim)
+    return replace(settings, steps=steps, centre_steps=centre_steps, hidden=hidden)
 
 
 def _check_enough(count: int, skipped: dict[str, str]) -> None:
@@ -81,7 +89,7 @@ def _learn(tasks: Sequence[Task], settings: MsfSettings, compute: Compute, work:
         scale = model.info.embedding_scale
         coder = AutoEncoder(prompts.to(model.device) / scale, settings.dim, settings.hidden or 1, settings.seed)
         training = Training(model, seen, coder, settings, splits)
-        history = training.run(work / "autoencoder.safetensors")
+        history = training.run(work)
         reconstructed = training.check_each()
     described = [
         _describe(task) | own | {"reconstructed_score": check.dev_score, "code": code}

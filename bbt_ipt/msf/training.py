@@ -1,6 +1,7 @@
 """MSF's second stage: trains the auto-encoder through the frozen model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -27,6 +28,8 @@ _MOST_CHECKS = 3
 _TRAINED_ROWS_PER_CHECKED_ROW = 8
 _BATCH_NORM = 0.25  # about a raw gradient's, so that --alpha weighs the same in every recipe
 _SOLVED_LOSS = 0.3
+_WRITING_WEIGHTS = ("output_weight", "origin")
+_SETTLING_RATE, _SETTLING_SHARE = 0.5, 0.7
 
 
 class Training:
@@ -40,25 +43,45 @@ class Training:
     ) -> None:
         self._model, self._tasks, self._coder, self._settings, self._splits = model, tasks, coder, settings, splits
         self._recipe, self._steps = RECIPES[settings.recipe], settings.steps or 1
-        self._whitener = Whitener(model.info.hidden_size, model.device) if self._recipe.whitens else None
+        self._steps_done = 0
+        self._whitener: Whitener | None = None
         self._judged: tuple[Tensor, list[Check]] | None = None
         self.meter = Meter()
 
-    def run(self, checkpoint: Path) -> list[Check]:
-        steps = self._steps
-        trained, checked = steps * _TASKS_PER_STEP * self._settings.batch_size, sum(len(t.dev) for t in self._tasks)
+    def run(self, work: Path) -> list[Check]:
+        history = self._learn_all(work / "autoencoder.safetensors")
+        return history + (self._settle_centre(work / "centre.safetensors") if self._settings.centre_steps else [])
+
+    def _learn_all(self, checkpoint: Path) -> list[Check]:
+        trained = self._steps * _TASKS_PER_STEP * self._settings.batch_size
+        checked = sum(len(task.dev) for task in self._tasks)
         checks = min(_MOST_CHECKS, max(1, trained // (_TRAINED_ROWS_PER_CHECKED_ROW * checked)))
+        return self._descend("Learning the subspace", self._coder.weights, self._steps, checks, checkpoint)
+
+    def _settle_centre(self, checkpoint: Path) -> list[Check]:
+        """Every search starts at the centre, where no task's code lies. So the last steps train mostly there."""
+        self._recipe = self._recipe._replace(rate=self._recipe.rate * _SETTLING_RATE)
+        self._steps_done = self._steps
+        weights = {name: self._coder.weights[name] for name in _WRITING_WEIGHTS}
+        history = self._descend("Settling the centre", weights, self._settings.centre_steps or 1, 1, checkpoint)
+        return [replace(check, step=self._steps + (check.step or 0)) for check in history]
+
+    def _descend(
+        self, description: str, weights: dict[str, Tensor], steps: int, checks: int, checkpoint: Path
+    ) -> list[Check]:
+        self._whitener = Whitener(self._model.info.hidden_size, self._model.device) if self._recipe.whitens else None
         # The untrained auto-encoder copies prompts that these very dev rows chose, so it would win unfairly.
         return Descent(
-            "Learning the subspace", self._coder.weights, self._backward, self._check,
-            steps, [self._recipe.rate], checks, self.meter, checkpoint, self._coder.rate_factors,
-            start_competes=False, state=self._whitener.state if self._whitener else {},
+            description, weights, self._backward, self._check, steps, [self._recipe.rate], checks, self.meter,
+            checkpoint, self._coder.rate_factors, start_competes=False,
+            state=self._whitener.state if self._whitener else {},
         ).run()  # fmt: skip
 
     def _backward(self, step: int) -> float:
         """Each step takes the next tasks of a shuffled round through all of them."""
         losses = []
-        for turn in range(step * _TASKS_PER_STEP, (step + 1) * _TASKS_PER_STEP):
+        first = (self._steps_done + step) * _TASKS_PER_STEP
+        for turn in range(first, first + _TASKS_PER_STEP):
             (number,) = batch_rows(len(self._tasks), 1, turn, self._settings.seed)
             losses.append(self._backward_task(int(number), visit=turn // len(self._tasks)))
             if self._splits:
@@ -82,6 +105,8 @@ class Training:
         z = coder.codes()[number]
         if generator.random() < recipe.centre_share:
             z = z * generator.random()
+        if self._steps_done and generator.random() < _SETTLING_SHARE:
+            z = z * 0
         z = z + recipe.noise * torch.as_tensor(generator.standard_normal(z.shape)).to(z)
         centring = recipe.centring if batch.framing.kind == "classification" else 0
         return self._backward_batch(z, batch, centring) + settings.alpha * error.item()
@@ -118,7 +143,7 @@ class Training:
         gradients = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
         whitener.observe(gradients["output_weight"], step)
         for name, gradient in gradients.items():
-            even = whitener(gradient) if name in ("output_weight", "origin") else gradient
+            even = whitener(gradient) if name in _WRITING_WEIGHTS else gradient
             # At equal lengths, no layer's gradient decides how far the others are clipped.
             gradient.copy_(normalize(even.flatten(), dim=0).view_as(gradient))
 

@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from bbt_ipt.optimizers.problem import Problem
+from bbt_ipt.optimizers.problem import SAMPLING_STEP, Problem
 from bbt_ipt.quiet import quietly
 
 with quietly():
     import cma
 
-STEP_SIZE = 1.0
 _CONVERGED = 1e-5
 
 
@@ -32,7 +31,7 @@ class CmaEs:
             "signals_filename": "",
         }
         with quietly():
-            return cma.CMAEvolutionStrategy(start, self._problem.step_size or STEP_SIZE, options)
+            return cma.CMAEvolutionStrategy(start, self._problem.step_size or SAMPLING_STEP, options)
 
     def ask(self) -> np.ndarray:
         if self._strategy.stds.max() < _CONVERGED:

@@ -3,20 +3,18 @@
 import numpy as np
 
 from bbt_ipt.errors import BbtIptError
-from bbt_ipt.optimizers.problem import Problem
+from bbt_ipt.optimizers.problem import SAMPLING_STEP, Problem
 from bbt_ipt.quiet import quietly
 
 with quietly():
     import nevergrad as ng
-
-STEP_SIZE = 1.0
 
 
 class Nevergrad:
     def __init__(self, name: str, problem: Problem) -> None:
         if problem.dim == 1 and name.endswith("CMA"):
             raise BbtIptError(f"ng:{name} needs at least two dimensions. Use --optimizer cma.")
-        step = problem.step_size or STEP_SIZE
+        step = problem.step_size or SAMPLING_STEP
         space = ng.p.Array(init=problem.start)
         # A (1+1) strategy learns only between generations, so it gets small ones.
         self._size = problem.population or (2 if name == "OnePlusOne" else problem.generation_size)

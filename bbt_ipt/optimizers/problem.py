@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+SAMPLING_STEP = 0.4
+"""The first spread of each coordinate, for optimizers that sample. A point is then 0.4 sqrt(d) from the start."""
+
 
 @dataclass(frozen=True)
 class Problem:
