@@ -1,77 +1,81 @@
-"""Compares settings on seen tasks that the shipped subspace never trained on. Defaults are chosen here.
+"""Compares the settings of a search on tasks that the subspace never trained on. Defaults are chosen here."""
 
-No test row is read: each task's pool is split, and the part set aside stands in for the test rows.
-"""
-
-import json
-import sys
-from dataclasses import replace
+from contextlib import ExitStack
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 from unittest import mock
 
 import click
+from threadpoolctl import threadpool_limits
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also runs as a script
-
-from bbt_ipt import files, running, search
+from bbt_ipt import search
 from bbt_ipt.compute import Compute
-from bbt_ipt.jobs import Job
-from bbt_ipt.markup import markdown_table
-from bbt_ipt.settings import RunSettings
-from bbt_ipt.tasks.loading import load_task
-from bbt_ipt.tasks.shots import draw_shots
-from bbt_ipt.tasks.task import Task
+from bbt_ipt.optimizers import surrogate
+from bbt_ipt.settings import DEFAULT_SUBSPACE, RunSettings
+from bbt_ipt.subspace import Subspace, load_subspace
+from experiments import search_variants, validation
 from experiments.workload import GYM
 
-# Task and shots: about 30 training rows each, which is what two cores can afford.
-HELD_OUT = {"clinc-meta": 6, "hate_speech_offensive": 10, "ethos-national_origin": 16}
-_VALIDATION_ROWS = 120
-_BUDGET = 72
+BUDGET = 72
+_PATCHED = {
+    "prior": (search, "PRIOR_STRENGTH"),
+    "later_probes": (surrogate, "LATER_PROBE_SHARE"),
+    "variant": (surrogate, "Surrogate"),
+}
+_SURROGATE = {"method": "surrogate", "prior": 1.0, "step_size": 1.0, "later_probes": 0.5, "start": "centre"}
+_CMA = {"method": "cma", "prior": 1.0, "step_size": 1.0, "start": "centre"}
 SETTINGS: dict[str, dict[str, Any]] = {
-    "calibrated zero-shot": {"method": "calibrated"},
-    **{f"surrogate, probes at {s}": {"method": "surrogate", "step_size": s} for s in (0.5, 1.0, 2.0)},
-    **{f"cma, step {s}": {"method": "cma", "step_size": s} for s in (0.6, 1.0)},
-    "surrogate, probes at 2.0, weak prior": {"method": "surrogate", "step_size": 2.0, "prior": 0.05},
+    "zero-shot": {"method": "zero-shot", "calibrate": False},
+    "calibrated zero-shot": {"method": "zero-shot"},
+    "defaults": {},
+    "surrogate": _SURROGATE,
+    "surrogate, prior 0.25": _SURROGATE | {"prior": 0.25},
+    "surrogate, prior 4": _SURROGATE | {"prior": 4.0},
+    "surrogate, probes at 2": _SURROGATE | {"step_size": 2.0},
+    "surrogate, d/8 later probes": _SURROGATE | {"later_probes": 0.125},
+    "surrogate, no reuse": _SURROGATE | {"variant": search_variants.Forgetful},
+    "surrogate, ensemble probes": _SURROGATE | {"variant": search_variants.Ensemble},
+    "surrogate, from codes": _SURROGATE | {"start": "codes"},
+    "surrogate, bias in the loss": _SURROGATE | {"centring": 0},
+    "surrogate, no calibration": _SURROGATE | {"calibrate": False},
+    "cma, step 1": _CMA,
+    "cma, step 0.4": _CMA | {"step_size": 0.4},
+    "cma, step 0.4, population 6": _CMA | {"step_size": 0.4, "population": 6},
+    "cma, step 0.4, from codes": _CMA | {"step_size": 0.4, "start": "codes"},
 }
 
 
-def validation_task(folder: Path, shots: int) -> Task:
-    task = load_task(folder)
-    train, dev = draw_shots(task, shots, seed=0)
-    rest = tuple(sorted((row for row in task.pool if row not in train + dev), key=files.digest))
-    return replace(task, pool=train, dev=dev, test=rest[:_VALIDATION_ROWS])
-
-
-def _run(task: Task, shots: int, compute: Compute, prior: float = 0.25, **options: Any) -> dict[str, Any]:
-    job = Job.plan(task, RunSettings(shots=shots, budget=_BUDGET, **options), compute)
-    with mock.patch.object(search, "PRIOR_STRENGTH", prior):
-        return running.execute(job, compute).record
+def _judge(
+    case: str, gym: Path, backend: validation.Remembering, subspace: Subspace, compute: Compute, options: dict[str, Any]
+) -> dict[str, float]:
+    evaluator = validation.evaluator_for(case, gym, backend, options.pop("calibrate", True), options.pop("centring", 1))
+    if options.get("method") == "zero-shot":
+        return validation.without_search(evaluator)
+    with ExitStack() as patches:
+        for name in _PATCHED.keys() & options.keys():
+            patches.enter_context(mock.patch.object(*_PATCHED[name], options.pop(name)))
+        return validation.after_search(evaluator, subspace, RunSettings(budget=BUDGET, **options), compute)
 
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(SETTINGS)))
+@click.option(
+    "--case", "cases", multiple=True, default=validation.USUAL_CASES, type=click.Choice(list(validation.CASES))
+)
+@click.option("--subspace", default=DEFAULT_SUBSPACE)
 @click.option("--gym", type=click.Path(path_type=Path), default=GYM)
-@click.option("--results", type=click.Path(path_type=Path), default=Path(__file__).parent / "results" / "defaults.json")
-def main(names: tuple[str, ...], gym: Path, results: Path) -> None:
-    done = json.loads(results.read_text()) if results.is_file() else {}
-    compute = Compute()
+@click.option("--results", type=click.Path(path_type=Path), default=validation.RESULTS / "defaults.json")
+def main(names: tuple[str, ...], cases: tuple[str, ...], subspace: str, gym: Path, results: Path) -> None:
+    space = load_subspace(subspace)
+    compute = Compute(space.model.name)
+    backend = validation.Remembering(compute)
     for name in names or SETTINGS:
-        for task, shots in HELD_OUT.items():
-            if task not in done.setdefault(name, {}):
-                record = _run(validation_task(gym / "tasks" / task, shots), shots, compute, **SETTINGS[name])
-                done[name][task] = {
-                    "train_loss": record["train_loss"],
-                    "dev_loss": min(check["dev_loss"] for check in record["history"]),
-                    "start": record["start_score"],
-                    "calibrated": record["test_score"],
-                    "uncalibrated": record["uncalibrated"]["test_score"],
-                }
-                files.write_json(results, done)
-    keys = ("train_loss", "dev_loss", "start", "calibrated", "uncalibrated")
-    rows = [[name, *(f"{fmean(r[key] for r in own.values()):.3g}" for key in keys)] for name, own in done.items()]
-    click.echo(markdown_table(["setting", *keys], rows))
+        for case in cases:
+            if case not in validation.read_results(results).get(name, {}):
+                with threadpool_limits({"libscipy_openblas": 1}):
+                    figures = _judge(case, gym, backend, space, compute, dict(SETTINGS[name]))
+                validation.save_result(results, name, case, figures)
+    click.echo(validation.table(validation.read_results(results), cases))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def varied_batch(train: Part, size: int, generator: np.random.Generator) -> Part
     if framing.kind != "classification":
         rows = train.take(generator.permutation(len(train))[:size]).rows
         return Part(framing, tuple(r._replace(options=tuple(map(str, generator.permutation(r.options)))) for r in rows))
-    kept = generator.permutation(len(framing.labels))
+    kept = generator.permutation(len(framing.labels)).tolist()
     present = [label for label in kept if label in train.targets]
     if len(present) > 2 and generator.random() < _SUBSET_SHARE:
         kept = present = present[: generator.integers(2, len(present))]

@@ -95,7 +95,7 @@ class Study:
     def _entries(self, arm: Arm) -> list[Entry]:
         names = self._seen(arm.space) if arm.side == "train" else read_split(self.splits / f"{arm.split}.json")["test"]
         entries = pick(find_tasks(self.suite), _spaced(names, self.size.tuned_tasks))
-        cuts = {"test_rows": self.size.test_rows, "rows": arm.rows, "shots": arm.space.shots}
+        cuts: dict[str, Any] = {"test_rows": self.size.test_rows, "rows": arm.rows, "shots": arm.space.shots}
         return [_Trimmed(**vars(entry), **cuts) for entry in entries]
 
     def _variants(self, arm: Arm) -> dict[str, dict[str, Any]]:

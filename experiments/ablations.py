@@ -1,0 +1,78 @@
+"""Learns small subspaces that differ in one part of the recipe, and searches each on held-out tasks."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import click
+from threadpoolctl import threadpool_limits
+
+from bbt_ipt.compute import Compute
+from bbt_ipt.msf import learning
+from bbt_ipt.msf.training import Training
+from bbt_ipt.settings import RECIPES, MsfSettings, Recipe, RunSettings
+from bbt_ipt.subspace import load_subspace
+from bbt_ipt.tasks.loading import load_task
+from bbt_ipt.tasks.suites import read_split
+from experiments import training_variants, validation
+from experiments.workload import GYM
+
+# The first stage is the shipped subspace's, so its prompts are reused.
+SMALL = MsfSettings(dim=16, prompt_steps=12, steps=180, max_tokens=64)
+BUDGET = 30
+ARMS: dict[str, dict[str, Any]] = {
+    "smooth": {},
+    "plain": {"recipe": "plain"},
+    "derived": {"recipe": "derived"},
+    "no whitening": {"whitens": False},
+    "no centring": {"centring": 0.0},
+    "no noise": {"noise": 0.0},
+    "no training near the centre": {"centre_share": 0.0},
+    "no varied labels": {"varies_labels": False},
+    "all tasks": {"all_tasks": True},
+    "d = 32": {"dim": 32},
+    "d = 100": {"dim": 100},
+    "20 tokens": {"prompt_length": 20},
+    "letters for labels": {"training": training_variants.Renamed},
+    "roughness penalty": {"training": training_variants.Straightened},
+    "loss after a search step": {"training": training_variants.AfterSearch},
+}
+
+
+def _learn(arm: dict[str, Any], gym: Path, compute: Compute, folder: Path) -> Path:
+    names = read_split(validation.SPLIT)["train"]
+    if not arm.pop("all_tasks", False):
+        names = [name for name in read_split(gym / "splits" / "quick.json")["train"] if name in names]
+    training = arm.pop("training", Training)
+    changes = {name: arm.pop(name) for name in Recipe._fields if name in arm}
+    settings = replace(SMALL, **arm)
+    recipe = {settings.recipe: RECIPES[settings.recipe]._replace(**changes)}
+    with mock.patch.dict(RECIPES, recipe), mock.patch.object(learning, "Training", training):
+        return learning.learn_subspace(
+            [load_task(gym / "tasks" / name) for name in names], settings, compute, folder, True
+        )
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1, type=click.Choice(list(ARMS)))
+@click.option("--gym", type=click.Path(path_type=Path), default=GYM)
+@click.option("--model")
+@click.option("--work", type=click.Path(path_type=Path), default="runs/ablations", show_default=True)
+@click.option("--results", type=click.Path(path_type=Path), default=validation.RESULTS / "ablations.json")
+def main(names: tuple[str, ...], gym: Path, model: str | None, work: Path, results: Path) -> None:
+    compute = Compute(model)
+    backend = validation.Remembering(compute)
+    for name in names or ARMS:
+        for case in validation.USUAL_CASES:
+            if case not in validation.read_results(results).get(name, {}):
+                subspace = load_subspace(_learn(dict(ARMS[name]), gym, compute, work / name.replace(" ", "-")))
+                with threadpool_limits({"libscipy_openblas": 1}):
+                    evaluator = validation.evaluator_for(case, gym, backend)
+                    figures = validation.after_search(evaluator, subspace, RunSettings(budget=BUDGET), compute)
+                validation.save_result(results, name, case, figures)
+    click.echo(validation.table(validation.read_results(results), validation.USUAL_CASES))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+"""Judges a subspace and a search on seen tasks that MSF never trained on. Every choice is made here.
+
+No test row is read: rows of the pool that the search did not get stand in for them.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+
+from bbt_ipt import files, search
+from bbt_ipt.backends.local import LocalBackend
+from bbt_ipt.compute import Compute
+from bbt_ipt.evaluation import Evaluator
+from bbt_ipt.ist import tune_in_subspace
+from bbt_ipt.markup import markdown_table
+from bbt_ipt.outcome import Setup
+from bbt_ipt.records import Inputs
+from bbt_ipt.settings import RunSettings
+from bbt_ipt.subspace import Subspace
+from bbt_ipt.tasks.loading import load_task
+from bbt_ipt.tasks.shots import draw_shots
+from bbt_ipt.tasks.task import Framing, Part, Task
+from bbt_ipt.templates import default_template
+
+SPLIT = Path(__file__).parent / "held_out.json"
+RESULTS = Path(__file__).parent / "results"
+_VALIDATION_ROWS = 96
+_MOST_TOKENS = 48
+
+
+class Case(NamedTuple):
+    task: str
+    shots: int
+    true_for: tuple[str, ...] = ()
+    """If given, these labels become "true" and the rest "false", so that the names say nothing."""
+
+
+# About 30 training rows each, which is what two cores can afford.
+CASES = {
+    "clinc-meta": Case("clinc-meta", 6),
+    "sms_spam": Case("sms_spam", 16),
+    "tweet_eval-sentiment": Case("tweet_eval-sentiment", 10),
+    "ag_news as true or false": Case("ag_news", 16, ("Business",)),
+    "hate_speech_offensive as true or false": Case("hate_speech_offensive", 16, ("neither",)),
+    "tweet_eval-stance_feminist": Case("tweet_eval-stance_feminist", 10),
+    "ethos-national_origin": Case("ethos-national_origin", 10),
+    "scitail": Case("scitail", 16),
+    "commonsense_qa": Case("commonsense_qa", 16),
+    "negation": Case("negation", 16),
+}
+USUAL_CASES = tuple(CASES)[:5]
+
+
+class Remembering(LocalBackend):
+    """Settings that begin alike share their first evaluations."""
+
+    def __init__(self, compute: Compute) -> None:
+        super().__init__(compute.local())
+        self._known: dict[tuple[bytes, Inputs], np.ndarray] = {}
+
+    def score(self, prompts: torch.Tensor, inputs: Inputs) -> np.ndarray:
+        key = prompts.cpu().numpy().tobytes(), inputs
+        if key not in self._known:
+            self._known[key] = super().score(prompts, inputs)
+        return self._known[key]
+
+
+def _load(case: Case, gym: Path) -> Task:
+    task = load_task(gym / "tasks" / case.task)
+    if not case.true_for:
+        return task
+    pool = tuple(row._replace(outputs=(str(row.outputs[0] in case.true_for).lower(),)) for row in task.pool)
+    return replace(task, pool=pool, labels=("false", "true"))
+
+
+def evaluator_for(
+    name: str, gym: Path, backend: LocalBackend, calibrate: bool = True, centring: float = 1
+) -> Evaluator:
+    """Its dev rows are the validation rows, as evenly spread over the labels as the pool allows."""
+    case = CASES[name]
+    task = _load(case, gym)
+    train = draw_shots(task, case.shots, seed=0).train
+    rest = replace(task, pool=tuple(row for row in task.pool if row not in train))
+    validation = draw_shots(rest, _VALIDATION_ROWS // (len(task.labels) or 2), seed=0).train
+    framing = Framing.of(task, default_template(backend.info, task.kind, len(task.labels)), _MOST_TOKENS)
+    calibrate = calibrate and task.kind == "classification"
+    parts = Part(framing, train), Part(framing, validation)
+    return Evaluator(backend, *parts, task.metric, calibrate=calibrate, centring=centring * calibrate)
+
+
+def without_search(evaluator: Evaluator) -> dict[str, float]:
+    check = evaluator.evaluate_and_check(torch.zeros(0, evaluator.backend.info.hidden_size))
+    return {"train_loss": evaluator.lowest_train_loss, "loss": check.dev_loss, "score": check.dev_score}
+
+
+def after_search(evaluator: Evaluator, subspace: Subspace, settings: RunSettings, compute: Compute) -> dict[str, float]:
+    """The search's last point, not one chosen on the validation rows."""
+    with mock.patch.object(search, "_DEV_CHECKS", 1):
+        history = tune_in_subspace(Setup(settings, evaluator, compute, compute.name(), None), subspace).history
+    start, end = history[0], history[-1]
+    figures = {"train_loss": evaluator.lowest_train_loss, "loss": end.dev_loss, "score": end.dev_score}
+    return figures | {"start_score": start.dev_score}
+
+
+def read_results(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_text()) if path.is_file() else {}
+
+
+def save_result(path: Path, setting: str, case: str, figures: Mapping[str, float]) -> None:
+    done = read_results(path)
+    done.setdefault(setting, {})[case] = {name: round(value, 4) for name, value in figures.items()}
+    files.write_json(path, done)
+
+
+def table(done: Mapping[str, Any], cases: Iterable[str]) -> str:
+    cases = list(cases)
+    rows = [
+        [
+            name,
+            *(f"{own[case]['score']:.1f}" for case in cases),
+            *(f"{fmean(own[case][key] for case in cases):.3g}" for key in ("score", "loss", "train_loss")),
+        ]
+        for name, own in done.items()
+        if all(case in own for case in cases)
+    ]
+    return markdown_table(["Setting", *cases, "Mean score", "Validation loss", "Training loss"], rows)
