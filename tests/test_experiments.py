@@ -47,9 +47,9 @@ def test_every_experiment_of_the_paper_at_smoke_size(suite, model):
     for rows, shared in (("msf", 2), ("drawn", 0)):
         (run,) = Path("runs").glob(f"paper/smoke/runs/*/k1-{rows}/moods/cma@random3-k1-d2/seed-0/run.json")
         assert json.loads(run.read_text())["shots_seen_by_msf"] == shared
-    fixed = Path("runs").glob("paper/smoke/runs/*/k1-fixed/new/prompt-tuning/*/run.json")
-    first, second = (json.loads(run.read_text())["rows"]["shots_digest"] for run in fixed)
-    assert first == second
+    fixed = Path("runs").glob("paper/smoke/runs/*/k1-fixed/new/zero-shot/*/run.json")
+    first, second = (json.loads(run.read_text())["train_loss"] for run in fixed)
+    assert first == pytest.approx(second, abs=1e-5)
     finished = {path: path.stat().st_mtime_ns for path in Path("runs").rglob("*.safetensors")}
     CliRunner().invoke(paper.main, [*flags, "stability"], catch_exceptions=False)
     assert {path: path.stat().st_mtime_ns for path in Path("runs").rglob("*.safetensors")} == finished

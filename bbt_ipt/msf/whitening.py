@@ -1,7 +1,7 @@
 """Evens out the gradients of weights that write to the embedding space.
 
 A few directions of that space take nearly all of a prompt's gradient, whatever the task. Dividing by
-the root of the gradients' covariance, as Shampoo does (arXiv 1802.09568), lets the rest learn too.
+the root of the gradients' covariance, as Shampoo does, lets the rest learn too.
 """
 
 import torch

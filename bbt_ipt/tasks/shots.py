@@ -54,7 +54,8 @@ def draw_shots(task: Task, shots: int, seed: int, for_msf: bool = False) -> Shot
     """
     by_label = task.kind == "classification"
     wanted = shots if by_label else 2 * shots
-    for_dev = 0 if task.dev else min(wanted, _MSF_DEV_SHOTS * wanted // shots) if for_msf else wanted
+    most_dev = _MSF_DEV_SHOTS * wanted // shots if for_msf else wanted
+    for_dev = 0 if task.dev else min(wanted, most_dev)
     train: list[Row] = []
     dev: list[Row] = []
     short = []
