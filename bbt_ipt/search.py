@@ -44,8 +44,10 @@ class Search:
         """Judges the centre, which is every method's start, and tries the likeliest training tasks' codes if asked."""
         self._evaluate(self.best[None])
         self._check_best()
+        if self._settings.start != "codes":
+            return
         codes = self._subspace.codes_like(self._evaluator.train.framing)[: self.left // _BUDGET_PER_CODE]
-        if self._settings.start == "codes" and len(codes):
+        if len(codes):
             self._evaluate(codes)
             self._check_best()
 
