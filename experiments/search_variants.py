@@ -1,4 +1,4 @@
-"""Surrogates that were tried against the shipped one."""
+"""Surrogates to compare with the shipped one."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Ways of training the decoder that were tried against the shipped one."""
+"""Ways of training the decoder to compare with the shipped one."""
 
 from dataclasses import replace
 
