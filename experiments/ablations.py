@@ -1,12 +1,12 @@
 """Learns small subspaces that differ in one part of the recipe, and searches each on held-out tasks."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import click
-from threadpoolctl import threadpool_limits
 
 from bbt_ipt.compute import Compute
 from bbt_ipt.msf import learning
@@ -19,10 +19,11 @@ from experiments import training_variants, validation
 from experiments.workload import GYM
 
 # The first stage is the shipped subspace's, so its prompts are reused.
-SMALL = MsfSettings(dim=16, prompt_steps=12, steps=180, max_tokens=64)
+SMALL = MsfSettings(dim=16, prompt_steps=12, steps=120, centre_steps=20, max_tokens=64)
 BUDGET = 30
 ARMS: dict[str, dict[str, Any]] = {
     "smooth": {},
+    "smooth, another seed": {"seed": 1},
     "plain": {"recipe": "plain"},
     "derived": {"recipe": "derived"},
     "no whitening": {"whitens": False},
@@ -31,7 +32,6 @@ ARMS: dict[str, dict[str, Any]] = {
     "no training near the centre": {"centre_share": 0.0},
     "no varied labels": {"varies_labels": False},
     "all tasks": {"all_tasks": True},
-    "d = 32": {"dim": 32},
     "d = 100": {"dim": 100},
     "20 tokens": {"prompt_length": 20},
     "letters for labels": {"training": training_variants.Renamed},
@@ -47,11 +47,19 @@ def _learn(arm: dict[str, Any], gym: Path, compute: Compute, folder: Path) -> Pa
     training = arm.pop("training", Training)
     changes = {name: arm.pop(name) for name in Recipe._fields if name in arm}
     settings = replace(SMALL, **arm)
-    recipe = {settings.recipe: RECIPES[settings.recipe]._replace(**changes)}
-    with mock.patch.dict(RECIPES, recipe), mock.patch.object(learning, "Training", training):
+    recipe = RECIPES[settings.recipe]._replace(**changes)
+    if not recipe.centre_share:  # it has no centre to settle, and trains as long as the others
+        settings = replace(settings, steps=(settings.steps or 0) + (settings.centre_steps or 0), centre_steps=0)
+    with mock.patch.dict(RECIPES, {settings.recipe: recipe}), mock.patch.object(learning, "Training", training):
         return learning.learn_subspace(
             [load_task(gym / "tasks" / name) for name in names], settings, compute, folder, True
         )
+
+
+def _judge(gym: Path, work: Path, compute: Compute, name: str, case: str) -> dict[str, float]:
+    subspace = load_subspace(_learn(dict(ARMS[name]), gym, compute, work / name.replace(" ", "-")))
+    evaluator = validation.evaluator_for(case, gym, compute)
+    return validation.after_search(evaluator, subspace, RunSettings(budget=BUDGET), compute)
 
 
 @click.command(help=__doc__)
@@ -60,18 +68,11 @@ def _learn(arm: dict[str, Any], gym: Path, compute: Compute, folder: Path) -> Pa
 @click.option("--model")
 @click.option("--work", type=click.Path(path_type=Path), default="runs/ablations", show_default=True)
 @click.option("--results", type=click.Path(path_type=Path), default=validation.RESULTS / "ablations.json")
-def main(names: tuple[str, ...], gym: Path, model: str | None, work: Path, results: Path) -> None:
-    compute = Compute(model)
-    backend = validation.Remembering(compute)
-    for name in names or ARMS:
-        for case in validation.USUAL_CASES:
-            if case not in validation.read_results(results).get(name, {}):
-                subspace = load_subspace(_learn(dict(ARMS[name]), gym, compute, work / name.replace(" ", "-")))
-                with threadpool_limits({"libscipy_openblas": 1}):
-                    evaluator = validation.evaluator_for(case, gym, backend)
-                    figures = validation.after_search(evaluator, subspace, RunSettings(budget=BUDGET), compute)
-                validation.save_result(results, name, case, figures)
-    click.echo(validation.table(validation.read_results(results), validation.USUAL_CASES))
+@click.option("--workers", type=int)
+def main(names: tuple[str, ...], gym: Path, model: str | None, work: Path, results: Path, workers: int | None) -> None:
+    judge = partial(_judge, gym, work)
+    with Compute(model, workers=workers) as compute:
+        click.echo(validation.judge_all(judge, names or ARMS, validation.USUAL_CASES, compute, results))
 
 
 if __name__ == "__main__":

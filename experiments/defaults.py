@@ -1,18 +1,18 @@
 """Compares the settings of a search on tasks that the subspace never trained on. Defaults are chosen here."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import click
-from threadpoolctl import threadpool_limits
 
 from bbt_ipt import search
 from bbt_ipt.compute import Compute
 from bbt_ipt.optimizers import surrogate
 from bbt_ipt.settings import DEFAULT_SUBSPACE, RunSettings
-from bbt_ipt.subspace import Subspace, load_subspace
+from bbt_ipt.subspace import load_subspace
 from experiments import search_variants, validation
 from experiments.workload import GYM
 
@@ -30,8 +30,6 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "defaults": {},
     "surrogate": _SURROGATE,
     "surrogate, prior 0.25": _SURROGATE | {"prior": 0.25},
-    "surrogate, prior 4": _SURROGATE | {"prior": 4.0},
-    "surrogate, probes at 2": _SURROGATE | {"step_size": 2.0},
     "surrogate, d/8 later probes": _SURROGATE | {"later_probes": 0.125},
     "surrogate, no reuse": _SURROGATE | {"variant": search_variants.Forgetful},
     "surrogate, ensemble probes": _SURROGATE | {"variant": search_variants.Ensemble},
@@ -45,16 +43,16 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def _judge(
-    case: str, gym: Path, backend: validation.Remembering, subspace: Subspace, compute: Compute, options: dict[str, Any]
-) -> dict[str, float]:
-    evaluator = validation.evaluator_for(case, gym, backend, options.pop("calibrate", True), options.pop("centring", 1))
+def _judge(gym: Path, subspace: str, compute: Compute, name: str, case: str) -> dict[str, float]:
+    options = dict(SETTINGS[name])
+    evaluator = validation.evaluator_for(case, gym, compute, options.pop("calibrate", True), options.pop("centring", 1))
     if options.get("method") == "zero-shot":
         return validation.without_search(evaluator)
     with ExitStack() as patches:
-        for name in _PATCHED.keys() & options.keys():
-            patches.enter_context(mock.patch.object(*_PATCHED[name], options.pop(name)))
-        return validation.after_search(evaluator, subspace, RunSettings(budget=BUDGET, **options), compute)
+        for key in _PATCHED.keys() & options.keys():
+            patches.enter_context(mock.patch.object(*_PATCHED[key], options.pop(key)))
+        settings = RunSettings(budget=BUDGET, **options)
+        return validation.after_search(evaluator, load_subspace(subspace), settings, compute)
 
 
 @click.command(help=__doc__)
@@ -65,17 +63,12 @@ def _judge(
 @click.option("--subspace", default=DEFAULT_SUBSPACE)
 @click.option("--gym", type=click.Path(path_type=Path), default=GYM)
 @click.option("--results", type=click.Path(path_type=Path), default=validation.RESULTS / "defaults.json")
-def main(names: tuple[str, ...], cases: tuple[str, ...], subspace: str, gym: Path, results: Path) -> None:
-    space = load_subspace(subspace)
-    compute = Compute(space.model.name)
-    backend = validation.Remembering(compute)
-    for name in names or SETTINGS:
-        for case in cases:
-            if case not in validation.read_results(results).get(name, {}):
-                with threadpool_limits({"libscipy_openblas": 1}):
-                    figures = _judge(case, gym, backend, space, compute, dict(SETTINGS[name]))
-                validation.save_result(results, name, case, figures)
-    click.echo(validation.table(validation.read_results(results), cases))
+@click.option("--workers", type=int)
+def main(
+    names: tuple[str, ...], cases: tuple[str, ...], subspace: str, gym: Path, results: Path, workers: int | None
+) -> None:
+    with Compute(load_subspace(subspace).model.name, workers=workers) as compute:
+        click.echo(validation.judge_all(partial(_judge, gym, subspace), names or SETTINGS, cases, compute, results))
 
 
 if __name__ == "__main__":

@@ -4,8 +4,9 @@ No test row is read: rows of the pool that the search did not get stand in for t
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
 from bbt_ipt import files, search
 from bbt_ipt.backends.local import LocalBackend
@@ -20,6 +22,7 @@ from bbt_ipt.compute import Compute
 from bbt_ipt.evaluation import Evaluator
 from bbt_ipt.ist import tune_in_subspace
 from bbt_ipt.markup import markdown_table
+from bbt_ipt.models.prompted import PromptedModel
 from bbt_ipt.outcome import Setup
 from bbt_ipt.records import Inputs
 from bbt_ipt.settings import RunSettings
@@ -58,11 +61,11 @@ CASES = {
 USUAL_CASES = tuple(CASES)[:5]
 
 
-class Remembering(LocalBackend):
+class _Remembering(LocalBackend):
     """Settings that begin alike share their first evaluations."""
 
-    def __init__(self, compute: Compute) -> None:
-        super().__init__(compute.local())
+    def __init__(self, model: PromptedModel) -> None:
+        super().__init__(model)
         self._known: dict[tuple[bytes, Inputs], np.ndarray] = {}
 
     def score(self, prompts: torch.Tensor, inputs: Inputs) -> np.ndarray:
@@ -70,6 +73,9 @@ class Remembering(LocalBackend):
         if key not in self._known:
             self._known[key] = super().score(prompts, inputs)
         return self._known[key]
+
+
+_backend_of = lru_cache(maxsize=1)(_Remembering)
 
 
 def _load(case: Case, gym: Path) -> Task:
@@ -80,11 +86,9 @@ def _load(case: Case, gym: Path) -> Task:
     return replace(task, pool=pool, labels=("false", "true"))
 
 
-def evaluator_for(
-    name: str, gym: Path, backend: LocalBackend, calibrate: bool = True, centring: float = 1
-) -> Evaluator:
+def evaluator_for(name: str, gym: Path, compute: Compute, calibrate: bool = True, centring: float = 1) -> Evaluator:
     """Its dev rows are the validation rows, as evenly spread over the labels as the pool allows."""
-    case = CASES[name]
+    case, backend = CASES[name], _backend_of(compute.local())
     task = _load(case, gym)
     train = draw_shots(task, case.shots, seed=0).train
     rest = replace(task, pool=tuple(row for row in task.pool if row not in train))
@@ -102,25 +106,32 @@ def without_search(evaluator: Evaluator) -> dict[str, float]:
 
 def after_search(evaluator: Evaluator, subspace: Subspace, settings: RunSettings, compute: Compute) -> dict[str, float]:
     """The search's last point, not one chosen on the validation rows."""
-    with mock.patch.object(search, "_DEV_CHECKS", 1):
+    with mock.patch.object(search, "_DEV_CHECKS", 1), threadpool_limits({"libscipy_openblas": 1}):
         history = tune_in_subspace(Setup(settings, evaluator, compute, compute.name(), None), subspace).history
     start, end = history[0], history[-1]
     figures = {"train_loss": evaluator.lowest_train_loss, "loss": end.dev_loss, "score": end.dev_score}
     return figures | {"start_score": start.dev_score}
 
 
-def read_results(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_text()) if path.is_file() else {}
+def judge_all(
+    judge: Callable[[Compute, str, str], Mapping[str, float]],
+    names: Collection[str],
+    cases: Sequence[str],
+    compute: Compute,
+    path: Path,
+) -> str:
+    """Adds each figure that the file lacks as it arrives, and gives the table of all."""
+    done = json.loads(path.read_text()) if path.is_file() else {}
+    done |= {name: {} for name in names if name not in done}
+    for case in cases:
+        missing = [(name, case) for name in names if case not in done[name]]
+        for number, figures in compute.spread(judge, missing):
+            done[missing[number][0]][case] = {key: round(value, 4) for key, value in figures.items()}
+            files.write_json(path, done)
+    return _table(done, cases)
 
 
-def save_result(path: Path, setting: str, case: str, figures: Mapping[str, float]) -> None:
-    done = read_results(path)
-    done.setdefault(setting, {})[case] = {name: round(value, 4) for name, value in figures.items()}
-    files.write_json(path, done)
-
-
-def table(done: Mapping[str, Any], cases: Iterable[str]) -> str:
-    cases = list(cases)
+def _table(done: Mapping[str, Any], cases: Sequence[str]) -> str:
     rows = [
         [
             name,

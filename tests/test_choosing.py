@@ -35,7 +35,9 @@ def results_of(command, *flags):
 
 
 def test_every_arm_of_the_ablation_changes_the_subspace(gym, model, model_folder, monkeypatch):
-    small = dict(dim=2, prompt_steps=1, steps=6, shots=4, prompt_length=2, sentence_model=model_folder("bert"))
+    small = dict(
+        dim=2, prompt_steps=1, steps=6, centre_steps=1, shots=4, prompt_length=2, sentence_model=model_folder("bert")
+    )
     monkeypatch.setattr(ablations, "SMALL", replace(ablations.SMALL, **small))
     monkeypatch.setattr(ablations, "BUDGET", 3)
     assert list(results_of(ablations, *gym, "--model", model)) == list(ablations.ARMS)

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 from experiments import benchmark
 from experiments.paper import __main__ as paper
+from experiments.paper import figures, neighbours
 from experiments.paper.definitions import EXPERIMENTS
 
 
@@ -38,7 +39,7 @@ def test_every_experiment_of_the_paper_at_smoke_size(suite, model):
     result = CliRunner().invoke(paper.main, flags, catch_exceptions=False)
     assert result.exit_code == 0, result.stderr
     for name in EXPERIMENTS:
-        rows = json.loads(Path(f"out/smoke/{name}.json").read_text())
+        rows = json.loads(Path(f"out/smoke/{name}.json").read_text())["scores"]
         assert {"zero-shot", "adam", "cma", "surrogate"} <= {row["method"] for row in rows}
         assert all(0 <= row["e_abs"] <= 100 for row in rows)
         assert Path(f"out/smoke/{name}.png").stat().st_size > 1000
@@ -53,3 +54,15 @@ def test_every_experiment_of_the_paper_at_smoke_size(suite, model):
     finished = {path: path.stat().st_mtime_ns for path in Path("runs").rglob("*.safetensors")}
     CliRunner().invoke(paper.main, [*flags, "stability"], catch_exceptions=False)
     assert {path: path.stat().st_mtime_ns for path in Path("runs").rglob("*.safetensors")} == finished
+
+
+def test_a_gain_has_the_standard_error_of_its_paired_differences():
+    got = figures.over_tasks({"a": 90, "b": 14}, {"b": 10, "a": 80})
+    assert got == pytest.approx({"e_abs": 52, "gain": 7, "gain_error": 3})
+    assert figures.over_tasks({"a": 90}, {"a": 80})["gain_error"] is None
+
+
+def test_neighbours_are_counted_against_chance():
+    codes = [[0], [1], [10], [11]]
+    assert neighbours.agreement(codes, list("aabb")) == {"tasks": 4, "alike": 4, "by_chance": 4 / 3}
+    assert neighbours.agreement(codes, list("abab"))["alike"] == 0

@@ -11,8 +11,8 @@ from bbt_ipt import files
 from bbt_ipt.compute import Compute
 from bbt_ipt.errors import BbtIptError
 from bbt_ipt_cli import console, options
-from experiments.paper import report
-from experiments.paper.definitions import EXPERIMENTS
+from experiments.paper import figures, neighbours, report
+from experiments.paper.definitions import EXPERIMENTS, Arm
 from experiments.paper.sizes import SIZES
 from experiments.paper.study import Study
 from experiments.workload import GYM
@@ -22,13 +22,21 @@ def run_experiment(name: str, study: Study, model: str | None, results: Path) ->
     arms = [
         replace(arm, space=replace(arm.space, model=model or arm.space.model)) for arm in EXPERIMENTS[name](study.size)
     ]
-    rows = [row for arm in arms for row in study.figures(arm)]
-    files.write_json(results / f"{name}.json", rows)
-    report.write_table(rows, results / f"{name}.md")
+    rows = [row for arm in arms for row in figures.of_arm(study, arm)]
+    data, table, plot = {"scores": rows}, report.scores_table(rows), results / f"{name}.png"
     if name == "task-map":
-        bbt_ipt.inspect(study.subspace(arms[0].space), runs=study.run(arms[0]), plot=results / f"{name}.png")
+        data["neighbours"] = neighbours.of_map(_draw_map(study, arms, plot))
+        table += "\n" + report.neighbours_table(data["neighbours"])
     else:
-        report.draw_scores(name, rows, results / f"{name}.png")
+        report.draw_scores(name, rows, plot)
+    files.write_json(results / f"{name}.json", data)
+    files.write_text(results / f"{name}.md", table)
+
+
+def _draw_map(study: Study, arms: list[Arm], plot: Path) -> dict[str, Any]:
+    """Each unseen task is placed once, by the paper's optimizer."""
+    runs = [study.run(replace(arm, methods=("adam",), seeds=arm.seeds[:1])) for arm in arms]
+    return bbt_ipt.inspect(study.subspace(arms[0].space), runs=[run for own in runs for run in own], plot=plot)
 
 
 @click.command(help=__doc__)

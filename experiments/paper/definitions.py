@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from experiments.paper.sizes import BART, Size
 
 IST = ("adam", "cma", "surrogate")
 RECONSTRUCTED, WARM = "reconstructed", "prompt-tuning-from-ist"
+METHODS = (*IST, "prompt-tuning", "fine-tuning", WARM, RECONSTRUCTED, "zero-shot")
 
 
 @dataclass(frozen=True)
@@ -28,49 +30,51 @@ class Arm:
     split: str
     side: str
     """"train" for seen tasks, on unseen data; "test" for unseen tasks."""
+    shots: int
     seeds: tuple[int, ...]
-    methods: tuple[str, ...] = ("prompt-tuning", *IST)
+    methods: tuple[str, ...]
     rows: str = "drawn"
     """"drawn" by each seed; "fixed" for all seeds; or "msf", the very rows that MSF trained on."""
 
 
 _SIDES = {"train": "unseen data", "test": "unseen tasks"}
+_TYPES = ("cls", "noncls")
 
 
-def _usual(size: Size) -> Arm:
-    return Arm("", Space(size.model, size.split, size.dim, size.shots, size.seen_tasks), size.split, "test", size.seeds)
+def _arm(size: Size, name: str, side: str = "test", more: tuple[str, ...] = (), **changes: Any) -> Arm:
+    space = replace(Space(size.model, size.split, size.dim, size.msf_shots, size.seen_tasks), **changes)
+    return Arm(name, space, space.split, side, size.shots, size.seeds, ("prompt-tuning", *IST, *more))
 
 
-def _arm(size: Size, name: str, side: str = "test", more: tuple[str, ...] = (), **space: object) -> Arm:
-    usual = _usual(size)
-    return replace(usual, name=name, space=replace(usual.space, **space), side=side, methods=usual.methods + more)  # type: ignore[arg-type]
+def _on_msf_rows(arm: Arm) -> Arm:
+    return replace(arm, rows="msf", shots=arm.space.shots)
 
 
 def dimension(size: Size) -> list[Arm]:
     return [
-        _arm(size, f"{shown}, d = {dim}", side, ("fine-tuning",), model=BART, dim=dim)
+        _arm(size, f"{shown}, d = {dim}", side, ("fine-tuning",), model=BART, split="random", dim=dim)
         for side, shown in _SIDES.items()
         for dim in size.dims
     ]
 
 
 def limits(size: Size) -> list[Arm]:
-    arms = [_arm(size, shown, side, (RECONSTRUCTED,), model=BART) for side, shown in _SIDES.items()]
-    return [replace(arms[0], name="MSF's own rows", rows="msf"), *arms]
+    arms = [_arm(size, shown, side, (RECONSTRUCTED,), model=BART, split="random") for side, shown in _SIDES.items()]
+    return [_on_msf_rows(replace(arms[0], name="MSF's own rows")), *arms]
 
 
 def task_type(size: Size) -> list[Arm]:
     return [
         replace(_arm(size, f"{source} to {target}, d = {dim}", split=source, dim=dim), split=target)
-        for source in ("cls", "noncls")
-        for target in ("cls", "noncls")
+        for source in _TYPES
+        for target in _TYPES
         for dim in (size.dims[0], size.dims[-1])
     ]
 
 
 def task_map(size: Size) -> list[Arm]:
-    arm = _arm(size, "unseen tasks", split="random", dim=size.dims[-1])
-    return [replace(arm, split="random", methods=IST)]
+    arm = _arm(size, "", split="random", dim=size.dims[-1], tasks=None)
+    return [replace(arm, name=f"unseen {target}", split=target) for target in _TYPES]
 
 
 def task_count(size: Size) -> list[Arm]:
@@ -78,8 +82,7 @@ def task_count(size: Size) -> list[Arm]:
 
 
 def shots(size: Size) -> list[Arm]:
-    arms = [_arm(size, f"{count} shots", "train", (RECONSTRUCTED,), shots=count) for count in size.shot_counts]
-    return [replace(arm, rows="msf") for arm in arms]
+    return [_on_msf_rows(_arm(size, f"{k} shots", "train", (RECONSTRUCTED,), shots=k)) for k in size.shot_counts]
 
 
 def stability(size: Size) -> list[Arm]:

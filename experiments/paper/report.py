@@ -1,39 +1,61 @@
-"""An experiment's table and figure."""
+"""An experiment's tables and figure."""
 
 from pathlib import Path
 from typing import Any
 
-from bbt_ipt import drawing, files
+from bbt_ipt import drawing
 from bbt_ipt.comparison.tables import number, with_spread
 from bbt_ipt.markup import markdown_table
+from experiments.paper.definitions import METHODS
+
+_COLUMNS = {
+    "E_rel": ("e_rel", "{:.0f}%"),
+    "E_rel (fine-tuning)": ("e_rel_fine_tuning", "{:.0f}%"),
+    "gain recovered": ("gain_recovered", "{:.0f}%"),
+    "training loss": ("train_loss", "{:.2f}"),
+}
 
 
-def write_table(rows: list[dict[str, Any]], path: Path) -> None:
+def scores_table(rows: list[dict[str, Any]]) -> str:
+    columns = {title: own for title, own in _COLUMNS.items() if any(row.get(own[0]) is not None for row in rows)}
     lines = [
         [
             row["arm"], row["method"], with_spread(row["e_abs"], row.get("spread")),
-            *(number(row.get(key), "{:.0f}%") for key in ("e_rel", "e_rel_fine_tuning", "gain_recovered")),
+            with_spread(row["gain"], row["gain_error"]),
+            *(number(row.get(key), pattern) for key, pattern in columns.values()),
         ]
         for row in rows
     ]  # fmt: skip
-    header = ["arm", "method", "E_abs", "E_rel", "E_rel (fine-tuning)", "gain recovered"]
-    files.write_text(path, markdown_table(header, lines) + "\n")
+    return markdown_table(["arm", "method", "E_abs", "over zero-shot ± standard error", *columns], lines) + "\n"
+
+
+def neighbours_table(rows: list[dict[str, Any]]) -> str:
+    lines = [[row["sort"], row["tasks"], row["alike"], number(row["by_chance"])] for row in rows]
+    return markdown_table(["sort", "tasks", "nearest neighbour is alike", "by chance"], lines) + "\n"
 
 
 def draw_scores(title: str, rows: list[dict[str, Any]], path: Path) -> None:
-    arms, methods = (list(dict.fromkeys(row[key] for row in rows)) for key in ("arm", "method"))
-    with drawing.figure(9, 1.4 + 0.14 * len(arms) * (len(methods) + 1)) as figure:
-        axes = figure.subplots()
+    """Gains on the left. On the right the training loss, which is far less noisy; or the spread, given seeds."""
+    arms = list(dict.fromkeys(row["arm"] for row in rows))
+    methods = sorted({row["method"] for row in rows}, key=METHODS.index)
+    has_seeds = any(row.get("spread") for row in rows)
+    key, label = ("spread", "standard deviation over seeds") if has_seeds else ("train_loss", "lowest training loss")
+    with drawing.figure(10, 1.6 + 0.12 * len(arms) * (len(methods) + 1)) as figure:
+        gains, beside = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
         for order, method in enumerate(methods):
             own = [row for row in rows if row["method"] == method]
-            places = [arms.index(row["arm"]) + 0.7 * ((order + 0.5) / len(methods) - 0.5) for row in own]
-            spreads = [row.get("spread") or 0 for row in own]
-            axes.errorbar(
-                [row["e_abs"] for row in own], places, xerr=spreads, ls="", label=method, **drawing.style(order)
-            )
-        axes.set_yticks(range(len(arms)), arms)
-        axes.set(ylim=(len(arms) - 0.5, -0.5), xlabel="mean test score; bars show the spread over seeds")
-        axes.set_title(title, loc="left")
-        axes.hlines([n + 0.5 for n in range(len(arms) - 1)], 0, 1, "lightgrey", transform=axes.get_yaxis_transform())
+            places = [arms.index(row["arm"]) + 0.8 * ((order + 0.5) / len(methods) - 0.5) for row in own]
+            style = drawing.style(METHODS.index(method)) | {"ls": "", "ms": 5}
+            errors = [row["gain_error"] or 0 for row in own]
+            gains.errorbar([row["gain"] for row in own], places, xerr=errors, label=method, **style)
+            beside.plot([row.get(key) for row in own], places, **style)
+        gains.axvline(0, color="lightgrey", zorder=0)
+        gains.set_yticks(range(len(arms)), arms)
+        gains.set(ylim=(len(arms) - 0.5, -0.5), xlabel="test score over zero-shot's ± standard error over tasks")
+        gains.set_title(title, loc="left")
+        beside.set_xlabel(label)
+        for axes in (gains, beside):
+            for border in range(1, len(arms)):
+                axes.axhline(border - 0.5, color="lightgrey", lw=0.8)
         figure.legend(loc="outside right upper")
         drawing.save(figure, path)

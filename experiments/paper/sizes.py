@@ -19,6 +19,7 @@ class Size:
     """How many seen, and how many unseen, tasks each arm tunes."""
     seeds: tuple[int, ...]
     stability_seeds: tuple[int, ...]
+    msf_shots: int
     shots: int
     shot_counts: tuple[int, ...]
     task_counts: tuple[int, ...]
@@ -26,6 +27,7 @@ class Size:
     dims: tuple[int, ...]
     budget: int
     gradient_steps: int
+    fine_tuning_steps: int
     max_tokens: int
     test_rows: int | None
     split: str
@@ -34,18 +36,19 @@ class Size:
 SIZES = {
     "smoke": Size(
         model=DEFAULT_MODEL, prompt_length=2, prompt_steps=1, msf_steps_per_task=1, seen_tasks=3, tuned_tasks=1,
-        seeds=(0,), stability_seeds=(0, 1), shots=1, shot_counts=(1, 2), task_counts=(2, 3), dim=2, dims=(2, 3),
-        budget=4, gradient_steps=1, max_tokens=32, test_rows=4, split="random",
+        seeds=(0,), stability_seeds=(0, 1), msf_shots=1, shots=1, shot_counts=(1, 2), task_counts=(2, 3), dim=2,
+        dims=(2, 3), budget=4, gradient_steps=1, fine_tuning_steps=1, max_tokens=32, test_rows=4, split="random",
     ),
     "cpu": Size(
-        model=DEFAULT_MODEL, prompt_length=10, prompt_steps=30, msf_steps_per_task=20, seen_tasks=12, tuned_tasks=2,
-        seeds=(0,), stability_seeds=(0, 1, 2), shots=8, shot_counts=(4, 8, 16), task_counts=(6, 12), dim=5,
-        dims=(5, 10), budget=50, gradient_steps=20, max_tokens=64, test_rows=100, split="quick",
+        model=DEFAULT_MODEL, prompt_length=10, prompt_steps=20, msf_steps_per_task=10, seen_tasks=12, tuned_tasks=3,
+        seeds=(0,), stability_seeds=(0, 1, 2), msf_shots=16, shots=4, shot_counts=(4, 16), task_counts=(6, 12, 24),
+        dim=5, dims=(5, 10), budget=32, gradient_steps=15, fine_tuning_steps=9, max_tokens=48, test_rows=80,
+        split="cls",
     ),
     "paper": Size(
         model=BART, prompt_length=100, prompt_steps=100_000, msf_steps_per_task=1_000, seen_tasks=None,
-        tuned_tasks=None, seeds=(0, 1, 2), stability_seeds=tuple(range(10)), shots=16, shot_counts=(16, 32, 64),
-        task_counts=(20, 40, 60, 80, 100), dim=5, dims=(5, 10, 50, 100), budget=8_000, gradient_steps=100_000,
-        max_tokens=512, test_rows=None, split="random",
+        tuned_tasks=None, seeds=(0, 1, 2), stability_seeds=tuple(range(10)), msf_shots=16, shots=16,
+        shot_counts=(16, 32, 64), task_counts=(20, 40, 60, 80, 100), dim=5, dims=(5, 10, 50, 100), budget=8_000,
+        gradient_steps=100_000, fine_tuning_steps=100_000, max_tokens=512, test_rows=None, split="random",
     ),
 }  # fmt: skip

@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
 
-import bbt_ipt
 from bbt_ipt import files, metrics
 from bbt_ipt.compute import Compute
 from bbt_ipt.errors import BbtIptError
@@ -51,18 +49,10 @@ class Study:
     work: Path
     compute: Compute
 
-    def figures(self, arm: Arm) -> list[dict[str, Any]]:
-        """Runs what is missing of an arm, and gives one row for each method."""
-        self.compute.model = arm.space.model
-        summary = bbt_ipt.compare(*self.run(arm)).data["groups"][0]["summary"]
-        rows = [row | {"method": row["method"].partition("@")[0]} for row in summary if row["slice"] == "all"]
-        if RECONSTRUCTED in arm.methods:
-            rows.append({"method": RECONSTRUCTED, "e_abs": self._reconstructed(arm)})
-        return [{"arm": arm.name, **row} for row in rows]
-
     def run(self, arm: Arm) -> list[Path]:
-        size = self.size
-        shared = {"shots": arm.space.shots, "max_tokens": size.max_tokens, "prompt_length": size.prompt_length}
+        """Runs what is missing of an arm, and gives its run folders."""
+        size, self.compute.model = self.size, arm.space.model
+        shared = {"shots": arm.shots, "max_tokens": size.max_tokens, "prompt_length": size.prompt_length}
         variants = self._variants(arm)
         sweep = Sweep(self._entries(arm), variants, arm.seeds, shared | {"calibrate": False}, self._runs(arm), False)
         result = sweep.run(self.compute)
@@ -90,12 +80,12 @@ class Study:
         return f"{source}-d{space.dim}"
 
     def _runs(self, arm: Arm) -> Path:
-        return self.work / "runs" / Path(arm.space.model).name / f"k{arm.space.shots}-{arm.rows}"
+        return self.work / "runs" / Path(arm.space.model).name / f"k{arm.shots}-{arm.rows}"
 
     def _entries(self, arm: Arm) -> list[Entry]:
         names = self._seen(arm.space) if arm.side == "train" else read_split(self.splits / f"{arm.split}.json")["test"]
         entries = pick(find_tasks(self.suite), _spaced(names, self.size.tuned_tasks))
-        cuts: dict[str, Any] = {"test_rows": self.size.test_rows, "rows": arm.rows, "shots": arm.space.shots}
+        cuts: dict[str, Any] = {"test_rows": self.size.test_rows, "rows": arm.rows, "shots": arm.shots}
         return [_Trimmed(**vars(entry), **cuts) for entry in entries]
 
     def _variants(self, arm: Arm) -> dict[str, dict[str, Any]]:
@@ -109,13 +99,15 @@ class Study:
                 variants[f"{method}@{tag}"] = {"method": method, "budget": self.size.budget, **where}
             elif method == WARM:
                 variants[f"{method}@{tag}"] = {"method": "prompt-tuning", "init": f"adam@{tag}", **gradient}
+            elif method == "fine-tuning":
+                variants[method] = gradient | {"steps": self.size.fine_tuning_steps}
             elif method != RECONSTRUCTED:
                 variants[method] = gradient
         return variants
 
-    def _reconstructed(self, arm: Arm) -> float:
-        """A seen task's prompt as MSF reconstructs it; an unseen task's tuned prompt, encoded and decoded."""
-        subspace, scores = load_subspace(self.subspace(arm.space)), []
+    def reconstructed(self, arm: Arm) -> dict[str, float]:
+        """Test scores. An unseen task's prompt is first tuned, then encoded and decoded."""
+        subspace, scores = load_subspace(self.subspace(arm.space)), {}
         for entry in self._entries(arm):
             task = entry.load()
             # Seed 0 starts from the prompt that MSF's own first stage starts from.
@@ -126,5 +118,5 @@ class Study:
             predictions, _ = predict_both_ways(
                 predictor, Framing.from_json(own.record["framing"]), task.test, "Testing"
             )
-            scores.append(metrics.measure(task.metric, predictions, [row.outputs for row in task.test]))
-        return fmean(scores)
+            scores[task.name] = metrics.measure(task.metric, predictions, [row.outputs for row in task.test])
+        return scores
