@@ -29,6 +29,9 @@ def run_experiment(name: str, study: Study, model: str | None, results: Path) ->
         table += "\n" + report.neighbours_table(data["neighbours"])
     else:
         report.draw_scores(name, rows, plot)
+    if name == "limits":
+        data["msf"] = figures.of_msf(study, arms[0].space)
+        table += "\n" + report.msf_table(data["msf"])
     files.write_json(results / f"{name}.json", data)
     files.write_text(results / f"{name}.md", table)
 
@@ -43,7 +46,7 @@ def _draw_map(study: Study, arms: list[Arm], plot: Path) -> dict[str, Any]:
 @click.argument("names", nargs=-1, type=click.Choice(list(EXPERIMENTS)))
 @click.option("--size", type=click.Choice(list(SIZES)), default="cpu", show_default=True)
 @click.option("--suite", type=options.PATH, default=GYM / "tasks", help="A folder of tasks.")
-@click.option("--splits", type=options.PATH, help="The folder of split files.  [default: splits, beside the suite]")
+@click.option("--splits", type=options.PATH, help="The folder of split files.  [default: by --size]")
 @click.option("--work", type=options.PATH, default="runs/paper", show_default=True)
 @click.option("--results", type=options.PATH, default="experiments/results", show_default=True)
 @options.placement
@@ -51,9 +54,10 @@ def main(
     names: tuple[str, ...], size: str, suite: Path, splits: Path | None, work: Path, results: Path, model: str | None,
     **placement: Any,
 ) -> None:  # fmt: skip
+    splits = splits or SIZES[size].splits or suite.parent / "splits"
     try:
         with console.reporting(), Compute(**options.given(placement)) as compute:
-            study = Study(SIZES[size], suite, splits or suite.parent / "splits", work / size, compute)
+            study = Study(SIZES[size], suite, splits, work / size, compute)
             for name in names or EXPERIMENTS:
                 run_experiment(name, study, model, results / size)
                 click.echo(f"Wrote {results / size / name}.md, .json and .png")

@@ -1,10 +1,10 @@
-"""An arm's figures: what `compare` gives, and each method's gain over zero-shot."""
+"""An experiment's numbers: what `compare` gives, and each method's gain over zero-shot."""
 
 from statistics import fmean, stdev
 from typing import Any
 
 import bbt_ipt
-from experiments.paper.definitions import RECONSTRUCTED, Arm
+from experiments.paper.definitions import RECONSTRUCTED, Arm, Space
 from experiments.paper.study import Study
 
 _FROM_COMPARE = ("spread", "e_rel", "e_rel_fine_tuning", "gain_recovered")
@@ -30,8 +30,17 @@ def _of_method(summary: dict[str, Any], cells: list[dict[str, Any]]) -> dict[str
     }
 
 
-def over_tasks(scores: dict[str, float], zero_shot: dict[str, float]) -> dict[str, float | None]:
+def of_msf(study: Study, space: Space) -> list[dict[str, Any]]:
+    """Dev scores on all of a subspace's tasks. A gain is over the task's own prompt."""
+    tasks = bbt_ipt.inspect(study.subspace(space))["tasks"]
+    scores = {
+        prompt: {task["name"]: task[f"{prompt}_score"] for task in tasks} for prompt in ("start", "own", RECONSTRUCTED)
+    }
+    return [{"prompt": prompt, **over_tasks(own, scores["own"])} for prompt, own in scores.items()]
+
+
+def over_tasks(scores: dict[str, float], reference: dict[str, float]) -> dict[str, float | None]:
     """Tasks differ far more than methods, so the standard error is of the gain and not of the score."""
-    gains = [score - zero_shot[task] for task, score in scores.items()]
+    gains = [score - reference[task] for task, score in scores.items()]
     error = stdev(gains) / len(gains) ** 0.5 if len(gains) > 1 else None
     return {"e_abs": fmean(scores.values()), "gain": fmean(gains), "gain_error": error}

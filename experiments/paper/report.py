@@ -29,6 +29,11 @@ def scores_table(rows: list[dict[str, Any]]) -> str:
     return markdown_table(["arm", "method", "E_abs", "over zero-shot ± standard error", *columns], lines) + "\n"
 
 
+def msf_table(rows: list[dict[str, Any]]) -> str:
+    lines = [[row["prompt"], number(row["e_abs"]), with_spread(row["gain"], row["gain_error"])] for row in rows]
+    return markdown_table(["prompt in MSF", "mean dev score", "over its own ± standard error"], lines) + "\n"
+
+
 def neighbours_table(rows: list[dict[str, Any]]) -> str:
     lines = [[row["sort"], row["tasks"], row["alike"], number(row["by_chance"])] for row in rows]
     return markdown_table(["sort", "tasks", "nearest neighbour is alike", "by chance"], lines) + "\n"

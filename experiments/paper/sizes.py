@@ -1,6 +1,7 @@
 """How large each experiment is."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from bbt_ipt.settings import DEFAULT_MODEL
 
@@ -20,6 +21,7 @@ class Size:
     seeds: tuple[int, ...]
     stability_seeds: tuple[int, ...]
     msf_shots: int
+    """MSF's cost goes by its steps, so it can have more shots than the methods that are tuned."""
     shots: int
     shot_counts: tuple[int, ...]
     task_counts: tuple[int, ...]
@@ -31,6 +33,8 @@ class Size:
     max_tokens: int
     test_rows: int | None
     split: str
+    splits: Path | None = None
+    """The folder of split files; None for `splits`, beside the suite."""
 
 
 SIZES = {
@@ -43,7 +47,7 @@ SIZES = {
         model=DEFAULT_MODEL, prompt_length=10, prompt_steps=20, msf_steps_per_task=10, seen_tasks=12, tuned_tasks=3,
         seeds=(0,), stability_seeds=(0, 1, 2), msf_shots=16, shots=4, shot_counts=(4, 16), task_counts=(6, 12, 24),
         dim=5, dims=(5, 10), budget=32, gradient_steps=15, fine_tuning_steps=9, max_tokens=48, test_rows=80,
-        split="cls",
+        split="cls", splits=Path(__file__).parent / "short_splits",
     ),
     "paper": Size(
         model=BART, prompt_length=100, prompt_steps=100_000, msf_steps_per_task=1_000, seen_tasks=None,
