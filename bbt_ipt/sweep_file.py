@@ -34,3 +34,13 @@ def read_sweep_file(path: Path) -> dict[str, Any] | None:
     if "out" in arguments:
         arguments["out"] = path.parent / str(arguments["out"])
     return arguments
+
+
+def with_flags(arguments: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """Flags win. A method that they pick keeps the file's settings, and brings the one that it starts from."""
+    variants = arguments.get("methods")
+    if not isinstance(variants, dict) or "methods" not in flags:
+        return arguments | flags
+    picked = {name: variants.get(name, {}) for name in flags["methods"]}
+    starts = {name: own for name, own in variants.items() if any(name == p.get("init") for p in picked.values())}
+    return arguments | flags | {"methods": starts | picked}

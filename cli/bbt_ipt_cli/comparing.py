@@ -39,13 +39,13 @@ def _listed(context: click.Context, parameter: click.Parameter, values: tuple[st
 def sweep(sources: tuple[str, ...], as_json: bool, dry_run: bool, **flags: Any) -> None:
     """Run tasks x methods x seeds. Finished cells are skipped and broken ones resumed."""
     import bbt_ipt
-    from bbt_ipt.sweep_file import read_sweep_file
+    from bbt_ipt.sweep_file import read_sweep_file, with_flags
     from bbt_ipt_cli import console
 
     from_file = read_sweep_file(Path(sources[0])) if len(sources) == 1 and sources[0].endswith(".toml") else None
     if from_file is None:
         flags["tasks"] += sources
-    arguments = (from_file or {}) | options.given(flags)
+    arguments = with_flags(from_file or {}, options.given(flags))
     result = bbt_ipt.sweep(dry_run=dry_run, **arguments)
     if as_json:
         console.print_json([asdict(cell) for cell in result.cells])
