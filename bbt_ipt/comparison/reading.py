@@ -14,6 +14,12 @@ _SEARCH_SETTINGS = ("budget", "start", "population", "step_size", "batch_rows", 
 _GRADIENT_SETTINGS = ("steps", "learning_rate", "batch_rows", "loss")
 
 
+def task_type(category: str | None, kind: str | None) -> str:
+    """The paper's "cls" type follows the category, where a task has one."""
+    is_cls = category.startswith("cls/") if category else kind in ("classification", None)
+    return "classification" if is_cls else "other"
+
+
 @dataclass
 class Result:
     folder: Path
@@ -34,10 +40,7 @@ class Result:
 
     @property
     def task_type(self) -> str:
-        """The paper's "cls" type follows the category, where a task has one."""
-        category = self.get("category")
-        is_cls = category.startswith("cls/") if category else self.get("framing", "kind") in ("classification", None)
-        return "classification" if is_cls else "other"
+        return task_type(self.get("category"), self.get("framing", "kind"))
 
     def settings(self) -> dict[str, Any]:
         """What would make two runs of this method different experiments."""

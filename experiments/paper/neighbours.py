@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from bbt_ipt.comparison.reading import task_type
+
 
 def agreement(codes: Sequence[Sequence[float]], sorts: Sequence[Hashable]) -> dict[str, float]:
     distances = cdist(codes, codes)
@@ -19,9 +21,9 @@ def of_map(inspected: dict[str, Any]) -> list[dict[str, Any]]:
     """From what `inspect` says of a subspace, with one run placed for each unseen task."""
     seen, unseen = [task["code"] for task in inspected["tasks"]], [run["z"] for run in inspected["runs"]]
     categories = [task["category"] or task["kind"] for task in inspected["tasks"]]
-    is_cls = [category.startswith(("cls/", "classification")) for category in categories]
+    types = [task_type(task["category"], task["kind"]) for task in inspected["tasks"]]
     return [
-        {"sort": "classification or not", **agreement(seen, is_cls)},
+        {"sort": "classification or not", **agreement(seen, types)},
         {"sort": "category", **agreement(seen, categories)},
         {"sort": "seen or unseen", **agreement(seen + unseen, [True] * len(seen) + [False] * len(unseen))},
     ]
