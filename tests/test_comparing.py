@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import bbt_ipt
 from bbt_ipt import running
 from bbt_ipt.memory import PeakMemory
 from bbt_ipt.models import loading
+from experiments import training_losses
 
 
 def fake_run(task, method, seed, score, folder=None, **more):
@@ -153,6 +155,18 @@ def test_users_text_stays_text_in_every_format():
     assert next(csv.DictReader(comparison.csv().splitlines()))["task"] == f"'{name}"
 
 
+def test_evaluations_to_match_another_optimizers_loss():
+    subspace = {"name": "learned", "checksum": "abcd", "dim": 2}
+    curve = [[1, 0.9], [10, 0.5], [20, 0.3]]
+    for task, loss in (("a", 0.5), ("b", 0.4), ("c", 0.1)):
+        fake_run(task, "surrogate", 0, 50, subspace=subspace, train_loss=0.3, loss_curve=curve)
+        fake_run(task, "cma", 0, 50, subspace=subspace, train_loss=loss)
+    fake_run("d", "surrogate", 0, 50, subspace=subspace, train_loss=0.3, loss_curve=curve)
+    lines = CliRunner().invoke(training_losses.main, ["runs", "--matches", "cma"]).stdout.splitlines()
+    assert lines[2] == "| a | 0.500 | 0.300 | 10 |"
+    assert [line.split()[-2] for line in lines[2:]] == ["10", "20", "never", "n/a", "20"]
+
+
 def test_a_sweep_from_a_file_through_to_compare(suite, subspace, model_folder, cli, monkeypatch):
     Path("grid.toml").write_text(f"""
         suite = "{suite}"
@@ -187,6 +201,23 @@ def test_a_sweep_from_a_file_through_to_compare(suite, subspace, model_folder, c
     assert set(data["groups"][0]["slices"]) == {"all", "seen", "classification", "other"}
     assert "Optimization gap" in Path("page.html").read_text()
     assert cli("compare", "grid", "--markdown", "-").stdout.startswith("### Test scores")
+
+
+def test_methods_picked_on_the_command_line_keep_the_files_settings(task, model, cli):
+    Path("grid.toml").write_text(f"""
+        tasks = ["{task}"]
+        model = "{model}"
+        subspace = "random"
+        shots = 2
+        [methods]
+        short = {{ method = "cma", budget = 3, dim = 2 }}
+        warm = {{ method = "prompt-tuning", init = "short", steps = 1 }}
+        fine-tuning = {{}}
+    """)
+    cli("sweep", "grid.toml", "--methods", "warm,zero-shot", "--seeds", "0")
+    records = {path.parts[-3]: json.loads(path.read_text()) for path in Path("runs").rglob("run.json")}
+    assert set(records) == {"short", "warm", "zero-shot"}
+    assert (records["short"]["config"]["budget"], records["warm"]["config"]["steps"]) == (3, 1)
 
 
 def test_a_sweep_goes_on_past_a_crash_and_repairs_it_later(task, model, cli, monkeypatch):
