@@ -24,12 +24,13 @@ BUDGET = 30
 ARMS: dict[str, dict[str, Any]] = {
     "smooth": {},
     "smooth, another seed": {"seed": 1},
-    "plain": {"recipe": "plain"},
+    "plain": {"recipe": "plain", "centre_steps": 0},
     "derived": {"recipe": "derived"},
     "no whitening": {"whitens": False},
     "no centring": {"centring": 0.0},
     "no noise": {"noise": 0.0},
-    "no training near the centre": {"centre_share": 0.0},
+    "no settling": {"centre_steps": 0},
+    "no training near the centre": {"centre_share": 0.0, "centre_steps": 0},
     "no varied labels": {"varies_labels": False},
     "all tasks": {"all_tasks": True},
     "d = 100": {"dim": 100},
@@ -48,9 +49,11 @@ def _learn(arm: dict[str, Any], gym: Path, compute: Compute, folder: Path) -> Pa
     changes = {name: arm.pop(name) for name in Recipe._fields if name in arm}
     settings = replace(SMALL, **arm)
     recipe = RECIPES[settings.recipe]._replace(**changes)
-    if not recipe.centre_share:  # it has no centre to settle, and trains as long as the others
-        settings = replace(settings, steps=(settings.steps or 0) + (settings.centre_steps or 0), centre_steps=0)
-    with mock.patch.dict(RECIPES, {settings.recipe: recipe}), mock.patch.object(learning, "Training", training):
+    if not settings.centre_steps:  # it trains as long as the others
+        settings = replace(settings, steps=(SMALL.steps or 0) + (SMALL.centre_steps or 0))
+    # By name, because a worker gets this function with its own copy of RECIPES, which MSF never reads.
+    recipes = mock.patch.dict("bbt_ipt.settings.RECIPES", {settings.recipe: recipe})
+    with recipes, mock.patch.object(learning, "Training", training):
         return learning.learn_subspace(
             [load_task(gym / "tasks" / name) for name in names], settings, compute, folder, True
         )

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import cloudpickle
 import pytest
 import tiny
 from click.testing import CliRunner
@@ -34,12 +35,22 @@ def results_of(command, *flags):
     return {name: own["clinc-meta"] for name, own in json.loads(Path("out.json").read_text()).items()}
 
 
+def as_on_a_worker(module):
+    """A script's functions travel to a cluster by value, with copies of the globals that they use."""
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        return cloudpickle.loads(cloudpickle.dumps(module._judge))
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
 def test_every_arm_of_the_ablation_changes_the_subspace(gym, model, model_folder, monkeypatch):
     small = dict(
         dim=2, prompt_steps=1, steps=6, centre_steps=1, shots=4, prompt_length=2, sentence_model=model_folder("bert")
     )
     monkeypatch.setattr(ablations, "SMALL", replace(ablations.SMALL, **small))
     monkeypatch.setattr(ablations, "BUDGET", 3)
+    monkeypatch.setattr(ablations, "_judge", as_on_a_worker(ablations))
     assert list(results_of(ablations, *gym, "--model", model)) == list(ablations.ARMS)
     learned = [load_subspace(folder) for folder in Path("runs/ablations").iterdir()]
     assert len({subspace.checksum for subspace in learned}) == len(ablations.ARMS)
@@ -48,6 +59,7 @@ def test_every_arm_of_the_ablation_changes_the_subspace(gym, model, model_folder
 
 def test_every_setting_of_the_search_runs(gym, subspace, monkeypatch):
     monkeypatch.setattr(defaults, "BUDGET", 16)
+    monkeypatch.setattr(defaults, "_judge", as_on_a_worker(defaults))
     results = results_of(defaults, *gym, "--subspace", subspace, "--case", "clinc-meta")
     assert list(results) == list(defaults.SETTINGS)
     assert len({own["train_loss"] for own in results.values()}) > len(results) / 2
