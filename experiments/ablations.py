@@ -67,15 +67,19 @@ def _judge(gym: Path, work: Path, compute: Compute, name: str, case: str) -> dic
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(ARMS)))
+@validation.case_option
 @click.option("--gym", type=click.Path(path_type=Path), default=GYM)
 @click.option("--model")
 @click.option("--work", type=click.Path(path_type=Path), default="runs/ablations", show_default=True)
 @click.option("--results", type=click.Path(path_type=Path), default=validation.RESULTS / "ablations.json")
 @click.option("--workers", type=int)
-def main(names: tuple[str, ...], gym: Path, model: str | None, work: Path, results: Path, workers: int | None) -> None:
+def main(
+    names: tuple[str, ...], cases: tuple[str, ...], gym: Path, model: str | None, work: Path, results: Path,
+    workers: int | None,
+) -> None:  # fmt: skip
     judge = partial(_judge, gym, work)
     with Compute(model, workers=workers) as compute:
-        click.echo(validation.judge_all(judge, names or ARMS, validation.USUAL_CASES, compute, results))
+        click.echo(validation.judge_all(judge, names or ARMS, cases, compute, results))
 
 
 if __name__ == "__main__":

@@ -57,9 +57,7 @@ def _judge(gym: Path, subspace: str, compute: Compute, name: str, case: str) -> 
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(SETTINGS)))
-@click.option(
-    "--case", "cases", multiple=True, default=validation.USUAL_CASES, type=click.Choice(list(validation.CASES))
-)
+@validation.case_option
 @click.option("--subspace", default=DEFAULT_SUBSPACE)
 @click.option("--gym", type=click.Path(path_type=Path), default=GYM)
 @click.option("--results", type=click.Path(path_type=Path), default=validation.RESULTS / "defaults.json")

@@ -12,6 +12,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 from unittest import mock
 
+import click
 import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
@@ -58,7 +59,7 @@ CASES = {
     "commonsense_qa": Case("commonsense_qa", 16),
     "negation": Case("negation", 16),
 }
-USUAL_CASES = tuple(CASES)[:5]
+case_option = click.option("--case", "cases", multiple=True, default=tuple(CASES)[:5], type=click.Choice(list(CASES)))
 
 
 class _Remembering(LocalBackend):

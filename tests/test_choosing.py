@@ -26,8 +26,7 @@ def gym(suite, monkeypatch):
     Path("held_out.json").write_text('{"train": ["moods", "questions", "rewrites"], "test": ["new"]}')
     monkeypatch.setattr(validation, "SPLIT", Path("held_out.json"))
     monkeypatch.setitem(validation.CASES, "clinc-meta", validation.Case("new", 2, ("red",)))
-    monkeypatch.setattr(validation, "USUAL_CASES", ("clinc-meta",))
-    return ["--gym", "gym", "--results", "out.json"]
+    return ["--gym", "gym", "--results", "out.json", "--case", "clinc-meta"]
 
 
 def results_of(command, *flags):
@@ -60,7 +59,7 @@ def test_every_arm_of_the_ablation_changes_the_subspace(gym, model, model_folder
 def test_every_setting_of_the_search_runs(gym, subspace, monkeypatch):
     monkeypatch.setattr(defaults, "BUDGET", 16)
     monkeypatch.setattr(defaults, "_judge", as_on_a_worker(defaults))
-    results = results_of(defaults, *gym, "--subspace", subspace, "--case", "clinc-meta")
+    results = results_of(defaults, *gym, "--subspace", subspace)
     assert list(results) == list(defaults.SETTINGS)
     assert len({own["train_loss"] for own in results.values()}) > len(results) / 2
 
