@@ -137,7 +137,8 @@ def _table(done: Mapping[str, Any], cases: Sequence[str]) -> str:
         [
             name,
             *(f"{own[case]['score']:.1f}" for case in cases),
-            *(f"{fmean(own[case][key] for case in cases):.3g}" for key in ("score", "loss", "train_loss")),
+            f"{fmean(own[case]['score'] for case in cases):.1f}",
+            *(f"{fmean(own[case][key] for case in cases):.3f}" for key in ("loss", "train_loss")),
         ]
         for name, own in done.items()
         if all(case in own for case in cases)
