@@ -123,6 +123,13 @@ def test_it_says_when_tuning_did_not_help_and_when_all_predictions_agree(task, s
     assert "Every test prediction is the same label" in printed
 
 
+@pytest.mark.parametrize(("name", "untuned"), [("moods.csv", "calibrated"), ("rewrites.jsonl", "zero-shot")])
+def test_a_search_names_the_baseline_without_a_prompt(suite, subspace, model, cli, name, untuned):
+    printed = cli("ist", suite / name, "--subspace", subspace, "--budget", 4, "--shots", 2).stdout
+    assert f"bbt-ipt baseline --method {untuned} on the same data" in printed
+    assert "no prompt" not in cli("baseline", suite / name, "--model", model, "--method", untuned).stdout
+
+
 def test_a_loss_that_is_not_finite(task):
     model, tokenizer = tiny.build("gpt2")
     model.transformer.ln_f.weight.data[0] = torch.nan

@@ -83,5 +83,11 @@ def show_run(record: dict[str, Any]) -> None:
     )
     if (unused := rows["pool"] - rows["train"] - rows["dev"]) > 0:
         console.say(f"{unused:,} labelled rows were not used; a higher --shots uses more.")
+    if record["subspace"]:
+        untuned = "calibrated" if record["calibration"] else "zero-shot"
+        console.say(
+            "The start is the subspace's centre, which can be worse than no prompt. "
+            f"To check, run bbt-ipt baseline --method {untuned} on the same data."
+        )
     for note in record["notes"]:
         console.say(note)
