@@ -59,7 +59,8 @@ CASES = {
     "commonsense_qa": Case("commonsense_qa", 16),
     "negation": Case("negation", 16),
 }
-case_option = click.option("--case", "cases", multiple=True, default=tuple(CASES)[:5], type=click.Choice(list(CASES)))
+FIRST_CASES = tuple(CASES)[:5]
+case_option = click.option("--case", "cases", multiple=True, default=FIRST_CASES, type=click.Choice(list(CASES)))
 
 
 class _Remembering(LocalBackend):

@@ -4,11 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 from click.testing import CliRunner
 
-from experiments import benchmark
+from experiments import benchmark, precision
 from experiments.paper import __main__ as paper
 from experiments.paper import figures, neighbours
 from experiments.paper.definitions import EXPERIMENTS
@@ -22,6 +23,13 @@ def test_the_benchmark_agrees_with_peft_and_reports(name, model_folder, task, mo
     assert result["largest_score_difference"] < 1e-4
     assert 0 < result["share_of_peak"] <= 1
     assert min(result["speedup_vs_peft"], result["speedup_vs_bbt"], result["ten_times"]["rows"]["time"]) > 0
+
+
+def test_rounding_is_measured_against_what_the_probes_change():
+    exact = np.random.default_rng(0).standard_normal((4, 5, 3))
+    label_bias, row_offset = np.arange(12).reshape(4, 1, 3), np.arange(20).reshape(4, 5, 1)
+    assert precision.rounding_share(exact, exact + label_bias + row_offset) == pytest.approx(0)
+    assert precision.rounding_share(exact, 1.25 * exact) == pytest.approx(0.25)
 
 
 def test_every_experiment_of_the_paper_at_smoke_size(suite, model):
