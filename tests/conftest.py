@@ -33,6 +33,14 @@ def quick_runs():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def float32_on_gpus_too():
+    """Many tests compare scores to four places. Those of bfloat16 ask for it by name."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: False)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

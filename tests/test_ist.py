@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from test_models import each_device
 
 import bbt_ipt
 from bbt_ipt.backends.local import LocalBackend
@@ -26,6 +27,19 @@ def test_every_optimizer_lowers_the_loss_of_every_kind(suite, subspace, optimize
     assert 25 <= record["cost"]["evaluations"] <= 30
     assert (record["cost"]["backward_examples"] > 0) == (optimizer == "adam")
     assert (record["seen"], record["shots_seen_by_msf"] <= 8, len(record["z"])) == (True, True, 3)
+
+
+@each_device
+@pytest.mark.parametrize("method", ["surrogate", "cma", "adam", "prompt-tuning", "fine-tuning"])
+def test_every_method_lowers_the_loss_in_bfloat16(suite, subspace, model, method, device):
+    options = dict(shots=4, steps=10, device=device, dtype="bfloat16")
+    if method.endswith("tuning"):
+        run = bbt_ipt.baseline(suite / "moods.csv", method=method, model=model, **options)
+    else:
+        run = bbt_ipt.tune(suite / "moods.csv", subspace=subspace, optimizer=method, budget=30, **options)
+    losses = [entry["train_loss"] for entry in run.record["history"]]
+    assert np.isfinite(losses).all()
+    assert min(losses) < losses[0]
 
 
 @pytest.mark.parametrize("optimizer", METHODS)

@@ -12,7 +12,7 @@ from scipy.stats import spearmanr
 
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.errors import BbtIptError, UnusableTask
-from bbt_ipt.models.loading import load_model, pick_device, wrap_model
+from bbt_ipt.models.loading import load_model, pick_device, pick_dtype, wrap_model
 from bbt_ipt.models.plain import PlainPath
 from bbt_ipt.records import Example, Inputs
 from bbt_ipt.templates import default_template
@@ -198,6 +198,15 @@ def test_auto_prefers_cuda_then_mps(monkeypatch, cuda, mps, expected):
     assert pick_device("auto").type == expected
 
 
+@pytest.mark.parametrize(
+    ("device", "native", "expected"),
+    [("cuda", True, torch.bfloat16), ("cuda", False, torch.float32), ("cpu", True, torch.float32)],
+)
+def test_auto_takes_bfloat16_only_on_a_gpu_that_has_it(monkeypatch, device, native, expected):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: native or including_emulation)
+    assert pick_dtype("auto", torch.device(device)) == expected
+
+
 @each_family
 def test_fast_paths_keep_to_their_device_and_never_read_from_it(name):
     """The meta device holds no data, so it fails wherever a GPU would have to wait or a graph capture would."""
@@ -208,10 +217,11 @@ def test_fast_paths_keep_to_their_device_and_never_read_from_it(name):
 
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 
 @each_family
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@each_device
 def test_bfloat16_ranks_candidates_as_float32_does(name, device, model_folder):
     exact, quick = (load_model(model_folder(name), device, dtype) for dtype in ("float32", "bfloat16"))
     assert exact.info == quick.info

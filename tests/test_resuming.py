@@ -85,6 +85,8 @@ def test_kill_9(task, subspace, cli, monkeypatch):
         "cma",
         "--budget",
         "400",
+        "--dtype",
+        "float32",
         "--json",
         "--resume",
     ]

@@ -24,6 +24,7 @@ from experiments.benchmark_backends import running_server
 
 TOKEN = "a-test-token"
 TIGHT = ["--max-population", "2", "--max-rows", "3", "--max-body-mb", "0.02"]
+FLOAT32 = ["--dtype", "float32"]
 REQUEST = {"kind": "classification", "examples": [{"text": "fine", "answers": ["good", "bad"]}]}
 
 
@@ -32,7 +33,7 @@ def url(model):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BBT_IPT_TOKEN", TOKEN)
         patch.setenv("OMP_NUM_THREADS", "1")
-        with running_server(model, *TIGHT) as (address, _):
+        with running_server(model, *TIGHT, *FLOAT32) as (address, _):
             yield address
 
 
@@ -170,10 +171,10 @@ def test_a_server_that_is_killed(task, model, subspace, cli, monkeypatch):
     expected = json.loads(cli(*command, "--out", "local").stdout)
     score, calls = HttpBackend.score, []
     with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
-        url, process = stack.enter_context(running_server(model))
+        url, process = stack.enter_context(running_server(model, *FLOAT32))
 
         def restart():
-            return stack.enter_context(running_server(model, port=httpx.URL(url).port))[1]
+            return stack.enter_context(running_server(model, *FLOAT32, port=httpx.URL(url).port))[1]
 
         def sabotaged(*arguments):
             calls.append(None)
