@@ -2,7 +2,6 @@
 
 import string
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -61,18 +60,26 @@ def _over_classes(measure: Callable[[np.ndarray, np.ndarray], float]) -> _Prepar
     return prepare
 
 
-def _macro_f1(truth: np.ndarray, predicted: np.ndarray) -> float:
-    from sklearn.metrics import f1_score
+def _class_counts(truth: np.ndarray, predicted: np.ndarray) -> list[np.ndarray]:
+    """For each class: its right predictions, its rows, and all its predictions.
 
-    with warnings.catch_warnings(action="ignore"):  # about having many classes, as choice tasks do
-        return f1_score(truth, predicted, average="macro", zero_division=0)
+    A run measures 200 resamples, on which scikit-learn's checks of its input would take most of a second.
+    """
+    classes = max(truth.max(), predicted.max()) + 1
+    return [np.bincount(own, minlength=classes).astype(float) for own in (truth[truth == predicted], truth, predicted)]
+
+
+def _macro_f1(truth: np.ndarray, predicted: np.ndarray) -> float:
+    right, rows, guesses = _class_counts(truth, predicted)
+    occurs = rows + guesses > 0
+    return (2 * right[occurs] / (rows + guesses)[occurs]).mean()
 
 
 def _matthews(truth: np.ndarray, predicted: np.ndarray) -> float:
-    from sklearn.metrics import matthews_corrcoef
-
-    with warnings.catch_warnings(action="ignore"):
-        return matthews_corrcoef(truth, predicted)
+    right, rows, guesses = _class_counts(truth, predicted)
+    total = len(truth)
+    spread = (total**2 - rows @ rows) * (total**2 - guesses @ guesses)
+    return (right.sum() * total - rows @ guesses) / spread**0.5 if spread else 0.0
 
 
 METRICS: dict[str, _Prepare] = {

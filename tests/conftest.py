@@ -9,7 +9,6 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 import bbt_ipt
-from bbt_ipt import metrics
 from bbt_ipt_cli.main import main
 
 settings.register_profile(
@@ -26,11 +25,8 @@ torch.set_num_threads(1)  # tiny models only lose by threads
 
 @pytest.fixture(scope="module", autouse=True)
 def quick_runs():
-    """Trims what every run pays once, which adds up over hundreds of tiny ones."""
+    """Every run collects garbage before it measures its memory, which adds up over hundreds of tiny ones."""
     gc.freeze()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(metrics, "_RESAMPLES", 10)
-        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics import f1_score, matthews_corrcoef
 
 from bbt_ipt import markup, metrics
 from bbt_ipt.calibration import Calibration
@@ -25,6 +26,15 @@ from bbt_ipt.selection import Check, chosen, dev_loss
 )
 def test_metrics(metric, predictions, accepted, expected):
     assert metrics.measure(metric, list(predictions), [list(own) for own in accepted]) == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+@given(st.lists(st.tuples(st.sampled_from("abcd"), st.sampled_from("abce")), min_size=1, max_size=20))
+def test_metrics_over_classes_equal_scikit_learns(pairs):
+    truth, guesses = zip(*pairs, strict=True)
+    theirs = f1_score(truth, guesses, average="macro", zero_division=0), matthews_corrcoef(truth, guesses)
+    ours = [metrics.measure(name, guesses, truth) / 100 for name in ("macro_f1", "matthews")]
+    assert ours == pytest.approx(theirs)
 
 
 def test_loss_values():
