@@ -6,19 +6,29 @@ The names in `__all__` are the whole public interface; submodules may change bet
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from bbt_ipt.errors import BbtIptError
+from bbt_ipt.core.errors import BbtIptError
 
 if TYPE_CHECKING:
-    from bbt_ipt.api import baseline, compare, inspect, learn_subspace, load, serve, sweep, tune
-    from bbt_ipt.tuned import Tuned
+    from bbt_ipt.api import baseline, compare, inspect, learn_subspace, load, serve, sweep, sweep_file, tune
+    from bbt_ipt.inference.tuned import Tuned
 
 __all__ = [
-    "BbtIptError", "Tuned", "baseline", "compare", "inspect", "learn_subspace", "load", "serve", "sweep", "tune",
-]  # fmt: skip
+    "BbtIptError",
+    "Tuned",
+    "baseline",
+    "compare",
+    "inspect",
+    "learn_subspace",
+    "load",
+    "serve",
+    "sweep",
+    "sweep_file",
+    "tune",
+]
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `bbt-ipt --help` should not wait for.
     if name in __all__:
-        return getattr(import_module("bbt_ipt.tuned" if name == "Tuned" else "bbt_ipt.api"), name)
+        return getattr(import_module("bbt_ipt.inference.tuned" if name == "Tuned" else "bbt_ipt.api"), name)
     raise AttributeError(f"module 'bbt_ipt' has no attribute {name!r}")

@@ -90,3 +90,8 @@ def cli():
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def run(task, subspace, tmp_path_factory):
+    return bbt_ipt.tune(task, subspace=subspace, budget=20, out=tmp_path_factory.mktemp("run")).folder

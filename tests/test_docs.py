@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from bbt_ipt.jobs import Job
+from bbt_ipt.core.records import Example, Inputs
+from bbt_ipt.core.settings import DEFAULT_MODEL
 from bbt_ipt.models.loading import load_model
 from bbt_ipt.msf import learning
-from bbt_ipt.records import Example, Inputs
-from bbt_ipt.settings import DEFAULT_MODEL
+from bbt_ipt.runner import job, sweep
 from bbt_ipt_cli.main import main
 
 ROOT = Path(__file__).parents[1]
@@ -35,16 +35,17 @@ def commands(page):
 
 @pytest.fixture
 def small(monkeypatch):
-    plan, learn = Job.plan.__func__, learning.learn_subspace
+    plan, learn = job.plan_job, learning.learn_subspace
 
-    def small_job(cls, task, settings, *rest, **more):
-        settings = replace(settings, budget=min(settings.budget, 6), shots=1, steps=1, learning_rate=0.01)
-        return plan(cls, replace(task, test=task.test[:6]), settings, *rest, **more)
+    def small_job(task, settings, *rest, **more):
+        settings = settings.changed(budget=min(settings.budget, 6), shots=1, steps=1, learning_rate=0.01)
+        return plan(replace(task, test=task.test[:6]), settings, *rest, **more)
 
-    def small_msf(tasks, settings, *rest):
-        return learn(tasks, replace(settings, shots=1, prompt_steps=1, steps=1), *rest)
+    def small_msf(tasks, settings, *rest, **more):
+        return learn(tasks, settings.changed(shots=1, prompt_steps=1, steps=1), *rest, **more)
 
-    monkeypatch.setattr(Job, "plan", classmethod(small_job))
+    for module in (job, sweep):
+        monkeypatch.setattr(module, "plan_job", small_job)
     monkeypatch.setattr(learning, "learn_subspace", small_msf)
     torch.set_num_threads(2)
     yield

@@ -29,10 +29,9 @@ def test_the_wheel_holds_the_data_and_no_stray_name(tmp_path):
 
 
 def test_the_front_door_is_documented_and_no_submodule_hides_it():
-    import bbt_ipt.baselines
-    import bbt_ipt.comparison
-    import bbt_ipt.inspection
-    import bbt_ipt.sweeping
+    import bbt_ipt.reports.comparison
+    import bbt_ipt.reports.inspection
+    import bbt_ipt.runner.sweep
 
     for name in bbt_ipt.__all__:
         assert not inspect.ismodule(getattr(bbt_ipt, name))

@@ -15,10 +15,11 @@ import tiny
 from peft import PeftModel
 
 import bbt_ipt
-from bbt_ipt import api, server
+from bbt_ipt import api
+from bbt_ipt.backends import server
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.models import loading
-from bbt_ipt.subspace import load_subspace
+from bbt_ipt.store.subspaces import load_subspace
 from bbt_ipt_cli.main import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -132,5 +133,5 @@ def test_a_subspace_of_format_1_opens_whole(task, model):
     folder = FIXTURES / "subspace-1"
     assert json.loads((folder / "subspace.json").read_text()).items() <= bbt_ipt.inspect(folder).items()
     decoded = load_subspace(folder).decode(np.array([[1.0, -1.0]]))
-    np.testing.assert_allclose(decoded[0, 0], FORMAT_1["decoded"], atol=1e-5)
+    np.testing.assert_allclose(decoded.values[0, 0], FORMAT_1["decoded"], atol=1e-5)
     assert len(bbt_ipt.tune(task, subspace=folder, model=model, budget=2).record["z"]) == 2

@@ -12,15 +12,18 @@ import numpy as np
 import psutil
 import torch
 
+from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.backends.patience import patience
+from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.backends.wire import join_rows
-from bbt_ipt.errors import BbtIptError, first_line
+from bbt_ipt.core.adaptation import Adaptation
+from bbt_ipt.core.errors import BbtIptError, first_line
+from bbt_ipt.core.progress import track
+from bbt_ipt.core.quiet import quietly
+from bbt_ipt.core.records import Inputs, ModelInfo
+from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.loading import load_model, model_name
-from bbt_ipt.models.prompted import PromptedModel
-from bbt_ipt.progress import track
-from bbt_ipt.quiet import quietly
-from bbt_ipt.records import Inputs, ModelInfo
 
 try:
     import dask
@@ -32,11 +35,11 @@ _LOOPBACK = "127.0.0.1"
 _LEAST_PROMPTS_TO_SPLIT_UNEVENLY = 8
 
 # These two live in each worker's process.
-_worker_models: dict[tuple[str, str], dict[str, PromptedModel]] = {}
+_worker_models: dict[tuple[str, str], dict[str, FrozenModel]] = {}
 _worker_lock = threading.Lock()
 
 
-def worker_models(device: str, dtype: str) -> dict[str, PromptedModel]:
+def worker_models(device: str, dtype: str) -> dict[str, FrozenModel]:
     return _worker_models.setdefault((device, dtype), {})
 
 
@@ -56,12 +59,16 @@ def _on_worker(job: Callable[..., Any], device: str, dtype: str, arguments: tupl
             return error  # raised again by the client, without Dask logging a traceback
 
 
-def _call_backend(device: str, dtype: str, name: str, method: str, prompts: np.ndarray | None, *rest: Any) -> Any:
+def _call_backend(device: str, dtype: str, name: str, method: str, *arguments: object) -> Any:
     models = worker_models(device, dtype)
     if name not in models:
         models[name] = load_model(name, device, dtype)
     backend = LocalBackend(models[name])
-    return backend.info if prompts is None else getattr(backend, method)(torch.tensor(prompts), *rest)
+    return getattr(backend, method)(*arguments) if arguments else getattr(backend, method)
+
+
+def _portable(candidates: Adaptation) -> Adaptation:
+    return candidates.with_values(candidates.values.detach().cpu())
 
 
 def _set_variable(name: str, value: str | None) -> None:
@@ -154,38 +161,34 @@ class _Sealed:
         return _on_worker(*self._call)
 
 
-class ClusterBackend:
-    device = torch.device("cpu")
+def connect(compute: Compute, name: str) -> Backend:
+    return ClusterBackend(compute.cluster(), name)
 
+
+class ClusterBackend(Backend):
     def __init__(self, cluster: Cluster, name: str, parts: int | None = None) -> None:
         self._cluster, self._name = cluster, model_name(name)
         # Fixed from the start, so that losing a worker changes neither the batches nor their rounding.
         self._parts = parts or len(cluster.workers())
         with track(f"Loading {name} on {self._parts} workers"):
-            infos: list[ModelInfo] = self._gather([("info", None)] * self._parts)
+            infos: list[ModelInfo] = self._gather([("info",)] * self._parts)
         if len({info.fingerprint for info in infos}) > 1:
             raise BbtIptError(f"The workers hold different weights under the name {name}. Give all the same copy.")
         self.info = infos[0]
 
-    def score(self, prompts: torch.Tensor, inputs: Inputs) -> np.ndarray:
-        array, parts = prompts.cpu().numpy(), self._parts
-        if len(array) % parts == 0 or len(array) >= _LEAST_PROMPTS_TO_SPLIT_UNEVENLY * parts:
-            return np.concatenate(self._gather([("score", own, inputs) for own in np.array_split(array, parts)]))
+    def score(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
+        candidates, parts = _portable(candidates), self._parts
+        if len(candidates) % parts == 0 or len(candidates) >= _LEAST_PROMPTS_TO_SPLIT_UNEVENLY * parts:
+            return np.concatenate(self._gather([("score", own, inputs) for own in candidates.split(parts)]))
         shares = self._deal(inputs)
-        scores = join_rows(self._gather([("score", array, inputs.take(rows)) for rows in shares]))
+        scores = join_rows(self._gather([("score", candidates, inputs.take(rows)) for rows in shares]))
         return scores[:, np.concatenate(shares).argsort()]
 
-    def generate(self, prompt: torch.Tensor, inputs: Inputs, max_new_tokens: int) -> list[str]:
+    def generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[str]:
         shares = self._deal(inputs)
-        made = self._gather([("generate", prompt.cpu().numpy(), inputs.take(rows), max_new_tokens) for rows in shares])
+        made = self._gather([("generate", _portable(candidate), inputs.take(rows), max_new_tokens) for rows in shares])
         texts = [text for share in made for text in share]
         return [texts[place] for place in np.concatenate(shares).argsort()]
-
-    def traffic(self) -> dict[str, int]:
-        return {}
-
-    def close(self) -> None:
-        pass
 
     def _deal(self, inputs: Inputs) -> list[np.ndarray]:
         """Row numbers for each worker, dealt by length so that all get about the same work."""

@@ -7,13 +7,15 @@ from typing import TypeVar
 
 import httpx
 import numpy as np
-import torch
 
 from bbt_ipt.backends import wire
+from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.patience import patience
-from bbt_ipt.errors import BbtIptError, first_line
-from bbt_ipt.progress import log
-from bbt_ipt.records import Inputs, ModelInfo
+from bbt_ipt.backends.protocol import Backend
+from bbt_ipt.core.adaptation import Adaptation
+from bbt_ipt.core.errors import BbtIptError, first_line
+from bbt_ipt.core.progress import log
+from bbt_ipt.core.records import Inputs, ModelInfo
 
 Answer = TypeVar("Answer")
 _TIMEOUT = httpx.Timeout(600, connect=10)
@@ -23,9 +25,11 @@ _MOST_PASSES_PER_REQUEST = 4096  # keeps an answer well inside the time-out, and
 _RETRIED = (429, 502, 503, 504)
 
 
-class HttpBackend:
-    device = torch.device("cpu")
+def connect(compute: Compute, name: str) -> Backend:
+    return HttpBackend(str(compute.backend), compute.requested_model)
 
+
+class HttpBackend(Backend):
     def __init__(self, url: str, model: str | None = None) -> None:
         try:
             address = httpx.URL(url.rstrip("/").removesuffix(wire.PREFIX) + wire.PREFIX)
@@ -53,19 +57,18 @@ class HttpBackend:
         if model and not self.info.name.endswith(model.removeprefix("./").rstrip("/")):
             raise BbtIptError(f"The server holds {self.info.name}, not {model}. Leave out --model.")
 
-    def score(self, prompts: torch.Tensor, inputs: Inputs) -> np.ndarray:
-        array = prompts.cpu().numpy()
-        fitting = self._limits.body_bytes // 2 // max(1, array[0].nbytes)
+    def score(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
+        fitting = self._limits.body_bytes // 2 // max(1, candidates.values[0].nbytes)
         most = max(1, min(self._limits.population, fitting))
 
         def read(reply: httpx.Response) -> np.ndarray:
             return wire.unpack(reply.content)[0]["scores"]
 
-        chunks = np.array_split(array, -(-len(array) // most))
+        chunks = candidates.split(-(-len(candidates) // most))
         return np.concatenate([wire.join_rows(self._ask("score", chunk, inputs, 1, read)) for chunk in chunks])
 
-    def generate(self, prompt: torch.Tensor, inputs: Inputs, max_new_tokens: int) -> list[str]:
-        replies = self._ask("generate", prompt[None].cpu().numpy(), inputs, max_new_tokens, httpx.Response.json)
+    def generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[str]:
+        replies = self._ask("generate", candidate, inputs, max_new_tokens, httpx.Response.json)
         return [text for reply in replies for text in reply["texts"]]
 
     def traffic(self) -> dict[str, int]:
@@ -77,22 +80,22 @@ class HttpBackend:
     def _ask(
         self,
         route: str,
-        prompts: np.ndarray,
+        candidates: Adaptation,
         inputs: Inputs,
         new_tokens: int,
         read: Callable[[httpx.Response], Answer],
     ) -> list[Answer]:
         """One answer for each run of rows, halving the rows until a request fits the server's limits."""
         rows = len(inputs)
-        if rows == 1 or rows <= min(self._limits.rows, _MOST_PASSES_PER_REQUEST // len(prompts)):
+        if rows == 1 or rows <= min(self._limits.rows, _MOST_PASSES_PER_REQUEST // len(candidates)):
             request = asdict(inputs) | {"max_new_tokens": new_tokens, "fingerprint": self.info.fingerprint}
-            body = wire.pack("prompts", prompts, request)
+            body = wire.pack(candidates.arrays(), request)
             if len(body) <= self._limits.body_bytes:
                 return [read(self._send(route, body, patience()))]
             if rows == 1:
                 raise BbtIptError("One prompt and one row are over the server's limit. Raise its --max-body-mb.")
         halves = (inputs.take(range(rows // 2)), inputs.take(range(rows // 2, rows)))
-        return [answer for half in halves for answer in self._ask(route, prompts, half, new_tokens, read)]
+        return [answer for half in halves for answer in self._ask(route, candidates, half, new_tokens, read)]
 
     def _send(self, route: str, body: bytes | None, wait: float) -> httpx.Response:
         pause, failing_since = 0.1, None

@@ -4,60 +4,68 @@ Seeded optimizers retrace their path from the same scores, so none of their stat
 """
 
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import astuple
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from bbt_ipt import files
-from bbt_ipt.evaluation import Meter
-from bbt_ipt.protocols import Backend
-from bbt_ipt.records import Inputs
+from bbt_ipt.backends.protocol import Backend
+from bbt_ipt.core import files
+from bbt_ipt.core.adaptation import Adaptation, Prompts
+from bbt_ipt.core.meter import Meter
+from bbt_ipt.core.records import Inputs
 
 
-class Journal:
-    def __init__(self, inner: Backend, folder: Path, meter: Meter) -> None:
+class _Answer(NamedTuple):
+    arrays: files.Arrays
+    texts: list[str] | None = None
+
+
+class Journal(Backend):
+    """One run's view of a backend. Without a folder it only counts that run's traffic."""
+
+    def __init__(self, inner: Backend, folder: Path | None, meter: Meter) -> None:
         self._inner, self._folder, self._meter = inner, folder, meter
         self.info, self.device = inner.info, inner.device
-        self._earlier = set(folder.glob("*.safetensors"))
-        self._earlier_traffic: dict[str, int] = {}
+        self._earlier = {path.stem: path for path in folder.glob("*.safetensors")} if folder else {}
+        self._traffic: Counter[str] = Counter()
 
-    def score(self, prompts: Tensor, inputs: Inputs) -> np.ndarray:
-        return self._recall(prompts, inputs, 0, lambda: ({"scores": self._inner.score(prompts, inputs)}, None))[0][
-            "scores"
-        ]
+    def score(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
+        answer = self._recall(candidates, inputs, 0, lambda: _Answer({"scores": self._inner.score(candidates, inputs)}))
+        return answer.arrays["scores"]
 
-    def generate(self, prompt: Tensor, inputs: Inputs, max_new_tokens: int) -> list[str]:
-        def ask() -> tuple[files.Arrays, Any]:
-            return {}, self._inner.generate(prompt, inputs, max_new_tokens)
+    def generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[str]:
+        def ask() -> _Answer:
+            return _Answer({}, self._inner.generate(candidate, inputs, max_new_tokens))
 
-        return self._recall(prompt, inputs, max_new_tokens, ask)[1]
+        return self._recall(candidate, inputs, max_new_tokens, ask).texts or []
 
     def traffic(self) -> dict[str, int]:
-        return {name: total + self._earlier_traffic.get(name, 0) for name, total in self._inner.traffic().items()}
+        return dict(self._traffic)
 
-    def close(self) -> None:
-        pass
+    def _keys(self, candidates: Adaptation, inputs: Inputs, new_tokens: int) -> Iterator[str]:
+        """The question's key, and then the one that release 0.1 gave it, from each prompt's first token."""
+        yield files.digest([self.info.fingerprint, candidates.digest(), astuple(inputs), new_tokens])
+        if self._earlier and isinstance(candidates, Prompts):
+            prompts = candidates.values[0] if new_tokens else candidates.values
+            marks = files.digest_arrays({"first tokens": prompts[..., :1, :].cpu().numpy()})
+            yield files.digest([self.info.fingerprint, marks, list(prompts.shape), astuple(inputs), new_tokens])
 
-    def _recall(
-        self, prompts: Tensor, inputs: Inputs, new_tokens: int, ask: Callable[[], tuple[files.Arrays, Any]]
-    ) -> tuple[files.Arrays, Any]:
-        # Each prompt's first token tells prompts apart, and little has to leave a GPU for it.
-        marks = files.digest_arrays({"first tokens": prompts[..., :1, :].cpu().numpy()})
-        key = files.digest([self.info.fingerprint, marks, list(prompts.shape), astuple(inputs), new_tokens])
-        path = self._folder / f"{key}.safetensors"
-        if path in self._earlier:
-            self._earlier.remove(path)
-            arrays, notes = files.read_arrays(path)
+    def _recall(self, candidates: Adaptation, inputs: Inputs, new_tokens: int, ask: Callable[[], _Answer]) -> _Answer:
+        keys = list(self._keys(candidates, inputs, new_tokens)) if self._folder else []
+        if known := next((key for key in keys if key in self._earlier), None):
+            arrays, notes = files.read_arrays(self._earlier.pop(known))
             self._meter.credit(notes["seconds"])
-            for name, amount in notes["traffic"].items():
-                self._earlier_traffic[name] = self._earlier_traffic.get(name, 0) + amount
-            return arrays, notes["texts"]
+            self._traffic.update(notes["traffic"])
+            return _Answer(arrays, notes["texts"])
         began, before = time.perf_counter(), self._inner.traffic()
-        arrays, texts = ask()
+        answer = ask()
         traffic = {name: total - before[name] for name, total in self._inner.traffic().items()}
-        files.write_arrays(path, arrays, {"texts": texts, "seconds": time.perf_counter() - began, "traffic": traffic})
-        return arrays, texts
+        self._traffic.update(traffic)
+        if self._folder:
+            notes = {"texts": answer.texts, "seconds": time.perf_counter() - began, "traffic": traffic}
+            files.write_arrays(self._folder / f"{keys[0]}.safetensors", answer.arrays, notes)
+        return answer

@@ -1,27 +1,32 @@
 """Forward passes in this process."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 import torch
 
-from bbt_ipt.models.prompted import PromptedModel
-from bbt_ipt.records import Inputs
+from bbt_ipt.backends.protocol import Backend
+from bbt_ipt.core.adaptation import Adaptation
+from bbt_ipt.core.records import Inputs
+from bbt_ipt.models.frozen import FrozenModel
+
+if TYPE_CHECKING:
+    from bbt_ipt.backends.compute import Compute
 
 
-class LocalBackend:
-    def __init__(self, model: PromptedModel) -> None:
+def connect(compute: "Compute", name: str) -> Backend:
+    return LocalBackend(compute.local(name))
+
+
+class LocalBackend(Backend):
+    def __init__(self, model: FrozenModel) -> None:
         self._model = model
         self.info = model.info
         self.device = model.device
 
     @torch.inference_mode()
-    def score(self, prompts: torch.Tensor, inputs: Inputs) -> np.ndarray:
-        return self._model.score(prompts, inputs).cpu().numpy()
+    def score(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
+        return self._model.score(candidates, inputs).cpu().numpy()
 
-    def generate(self, prompt: torch.Tensor, inputs: Inputs, max_new_tokens: int) -> list[str]:
-        return self._model.generate(prompt, inputs, max_new_tokens)
-
-    def traffic(self) -> dict[str, int]:
-        return {}
-
-    def close(self) -> None:
-        pass
+    def generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[str]:
+        return self._model.generate(candidate, inputs, max_new_tokens)

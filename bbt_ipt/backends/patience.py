@@ -2,7 +2,7 @@
 
 import os
 
-from bbt_ipt.errors import BbtIptError
+from bbt_ipt.core.errors import BbtIptError
 
 _VARIABLE = "BBT_IPT_PATIENCE"
 

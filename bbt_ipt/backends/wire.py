@@ -2,14 +2,15 @@
 
 import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 from safetensors import numpy
 
-from bbt_ipt.errors import BbtIptError
-from bbt_ipt.records import Example, Inputs, Kind
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.records import Example, Inputs, Kind
 
 PREFIX = "/v1"
 TOKEN_VARIABLE = "BBT_IPT_TOKEN"
@@ -61,9 +62,9 @@ def read_token() -> str | None:
     return token or None
 
 
-def pack(name: str, array: np.ndarray, request: dict[str, Any] | None = None) -> bytes:
+def pack(arrays: Mapping[str, np.ndarray], request: dict[str, Any] | None = None) -> bytes:
     metadata = {"request": json.dumps(request, ensure_ascii=False)} if request else None
-    return numpy.save({name: np.ascontiguousarray(array, dtype=np.float32)}, metadata)
+    return numpy.save({name: np.ascontiguousarray(array, dtype=np.float32) for name, array in arrays.items()}, metadata)
 
 
 def unpack(body: bytes) -> tuple[dict[str, np.ndarray], dict[str, str]]:

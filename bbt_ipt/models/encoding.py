@@ -6,9 +6,9 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from bbt_ipt import templates
-from bbt_ipt.errors import BbtIptError, UnusableTask, listed
-from bbt_ipt.records import Example, Family, Inputs, Kind
+from bbt_ipt.core import templates
+from bbt_ipt.core.errors import BbtIptError, UnusableTask, listed
+from bbt_ipt.core.records import Example, Family, Inputs, Kind
 
 Ids = tuple[int, ...]
 MOST_ANSWER_TOKENS = 128

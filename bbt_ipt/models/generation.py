@@ -9,8 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from bbt_ipt.models.encoding import Encoded, TextEncoder
-from bbt_ipt.models.packing import id_tensor
-from bbt_ipt.models.plain import embed
+from bbt_ipt.models.paths.packing import id_tensor
+from bbt_ipt.models.paths.plain import embed
 
 
 def greedy_settings(encoder: TextEncoder, max_new_tokens: int) -> dict[str, Any]:

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from bbt_ipt.files import digest_arrays
-from bbt_ipt.models.packing import id_tensor
-from bbt_ipt.models.plain import embed
-from bbt_ipt.records import Family, ModelInfo
+from bbt_ipt.core.files import digest_arrays
+from bbt_ipt.core.records import Family, ModelInfo
+from bbt_ipt.models.paths.packing import id_tensor
+from bbt_ipt.models.paths.plain import embed
 
 
 @torch.no_grad()

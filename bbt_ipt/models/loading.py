@@ -10,12 +10,12 @@ import transformers
 from safetensors import SafetensorError
 from transformers.models.auto import modeling_auto
 
-from bbt_ipt.errors import BbtIptError, first_line
+from bbt_ipt.core.errors import BbtIptError, first_line
+from bbt_ipt.core.progress import track
+from bbt_ipt.core.quiet import quietly
+from bbt_ipt.core.records import Family
 from bbt_ipt.models.encoding import TextEncoder
-from bbt_ipt.models.prompted import PromptedModel
-from bbt_ipt.progress import track
-from bbt_ipt.quiet import quietly
-from bbt_ipt.records import Family
+from bbt_ipt.models.frozen import FrozenModel
 
 LOADERS: dict[Family, str] = {
     "seq2seq": "AutoModelForSeq2SeqLM",
@@ -76,7 +76,7 @@ def load_encoder(name: str) -> TextEncoder:
     return TextEncoder(tokenizer, config, family_of(config))
 
 
-def load_model(name: str, device: str = "auto", dtype: str = "auto") -> PromptedModel:
+def load_model(name: str, device: str = "auto", dtype: str = "auto") -> FrozenModel:
     target = pick_device(device)
     encoder = load_encoder(name)
     with loading(name), torch.random.fork_rng(devices=[]):
@@ -93,10 +93,10 @@ def load_model(name: str, device: str = "auto", dtype: str = "auto") -> Prompted
             "Use a checkpoint with its language-model head."
         )
     model = model.to(target).eval().requires_grad_(False)
-    return PromptedModel(model, encoder.tokenizer, encoder.family, model_name(name))
+    return FrozenModel(model, encoder.tokenizer, encoder.family, model_name(name))
 
 
-def wrap_model(model: Any, tokenizer: Any = None) -> PromptedModel:
+def wrap_model(model: Any, tokenizer: Any = None) -> FrozenModel:
     """A model that the user has loaded. It stays on its device, in its precision."""
     if model.get_output_embeddings() is None:
         raise BbtIptError(
@@ -106,4 +106,4 @@ def wrap_model(model: Any, tokenizer: Any = None) -> PromptedModel:
         raise BbtIptError("This model has no name to find its tokenizer by. Pass the tokenizer too.")
     tokenizer = load_encoder(model.name_or_path).tokenizer if tokenizer is None else tokenizer
     name = model_name(model.name_or_path) if model.name_or_path else type(model).__name__
-    return PromptedModel(model, tokenizer, family_of(model.config), name)
+    return FrozenModel(model, tokenizer, family_of(model.config), name)

@@ -31,9 +31,8 @@ class SentenceEncoder:
         order = np.argsort([len(text) for text in texts], kind="stable")
         means = []
         for start in range(0, len(texts), _BATCH_ROWS):
-            batch = self._tokenizer(
-                [texts[number] for number in order[start : start + _BATCH_ROWS]],
-                padding=True, truncation=True, max_length=_MOST_TOKENS, return_tensors="pt",
-            ).to(self._model.device)  # fmt: skip
+            own = [texts[number] for number in order[start : start + _BATCH_ROWS]]
+            batch = self._tokenizer(own, padding=True, truncation=True, max_length=_MOST_TOKENS, return_tensors="pt")
+            batch = batch.to(self._model.device)
             means.append((self._model(**batch)[0] * batch["attention_mask"][..., None]).sum(1))
         return torch.nn.functional.normalize(torch.cat(means)).cpu().numpy()[order.argsort()].astype(float)

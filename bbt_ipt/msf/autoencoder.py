@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bbt_ipt.subspace import decode
+from bbt_ipt.subspaces.prompt import decode
 
 _HIDDEN_GAIN = 0.5  # keeps tanh nearly linear at the start
 _RIDGE = 1e-2

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from bbt_ipt.core.records import Framing
 from bbt_ipt.models.sentences import SentenceEncoder
-from bbt_ipt.tasks.task import Framing, Part, Row
+from bbt_ipt.tasks.task import FramedRows, Row
 
 _SUBSET_SHARE = 0.5
 _FIRST_NAMES = ("false", "true")
@@ -19,12 +20,14 @@ _ACROSS_TASKS_SHARE = 0.2
 _EXTREME_SHARE = 0.15
 
 
-def varied_batch(train: Part, size: int, generator: np.random.Generator) -> Part:
+def varied_batch(train: FramedRows, size: int, generator: np.random.Generator) -> FramedRows:
     """Rows with their answers listed in another order. Classification may lose labels, and is balanced."""
     framing = train.framing
     if framing.kind != "classification":
         rows = train.take(generator.permutation(len(train))[:size]).rows
-        return Part(framing, tuple(r._replace(options=tuple(map(str, generator.permutation(r.options)))) for r in rows))
+        return FramedRows(
+            framing, tuple(r._replace(options=tuple(map(str, generator.permutation(r.options)))) for r in rows)
+        )
     kept = generator.permutation(len(framing.labels)).tolist()
     present = [label for label in kept if label in train.targets]
     if len(present) > 2 and generator.random() < _SUBSET_SHARE:
@@ -32,7 +35,7 @@ def varied_batch(train: Part, size: int, generator: np.random.Generator) -> Part
     turns = [generator.permutation(np.flatnonzero(train.targets == label)) for label in present]
     numbers = [own[turn] for turn in range(size) for own in turns if turn < len(own)][:size]
     labels, words = (tuple(names[n] for n in kept) for names in (framing.labels, framing.words))
-    return Part(replace(framing, labels=labels, words=words), train.take(numbers).rows)
+    return FramedRows(replace(framing, labels=labels, words=words), train.take(numbers).rows)
 
 
 class Splits:
@@ -43,7 +46,7 @@ class Splits:
     feature of the text that adds to the others.
     """
 
-    def __init__(self, parts: Sequence[Part], encoder: SentenceEncoder, template: str, dim: int) -> None:
+    def __init__(self, parts: Sequence[FramedRows], encoder: SentenceEncoder, template: str, dim: int) -> None:
         self._template = template
         groups = [_shorter_half_at_least([row.text for row in part.rows]) for part in parts]
         short = [group for group in groups if len(group[len(group) // 2]) <= _SHORT_CHARACTERS] or groups
@@ -55,7 +58,7 @@ class Splits:
         components = np.linalg.svd(embedded - means[self._group], full_matrices=False)[2][:dim]
         self._features = np.pad(embedded @ components.T, ((0, 0), (0, dim - len(components))))
 
-    def draw(self, size: int, progress: float, generator: np.random.Generator) -> tuple[np.ndarray, Part]:
+    def draw(self, size: int, progress: float, generator: np.random.Generator) -> tuple[np.ndarray, FramedRows]:
         """A unit code, and rows from both far sides of its plane. `progress` is the share of training done."""
         among = np.flatnonzero(self._group == generator.choice(self._group))
         if len(among) < 2 * size or generator.random() < _ACROSS_TASKS_SHARE:
@@ -74,7 +77,7 @@ class Splits:
             for number in generator.permutation(side)[:half]
         )
         framing = Framing("classification", self._template, _MOST_TOKENS, names, names)
-        return normal / (np.linalg.norm(normal) + 1e-12), Part(framing, rows)
+        return normal / (np.linalg.norm(normal) + 1e-12), FramedRows(framing, rows)
 
 
 def _shorter_half_at_least(texts: list[str]) -> list[str]:

@@ -6,15 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from bbt_ipt import files
 from bbt_ipt.backends.local import LocalBackend
-from bbt_ipt.evaluation import Evaluator, Meter
-from bbt_ipt.models.prompted import PromptedModel
-from bbt_ipt.prompts import Schedule, initial_prompt, tune_prompt
-from bbt_ipt.records import ModelInfo
-from bbt_ipt.selection import chosen
-from bbt_ipt.settings import RECIPES, MsfSettings, Recipe
-from bbt_ipt.tasks.task import Part
+from bbt_ipt.core import files
+from bbt_ipt.core.meter import Meter
+from bbt_ipt.core.records import ModelInfo
+from bbt_ipt.core.settings import MsfSettings, Recipe
+from bbt_ipt.measures.selection import chosen
+from bbt_ipt.models.frozen import FrozenModel
+from bbt_ipt.tasks.task import FramedRows
+from bbt_ipt.tuning.evaluation import Evaluator
+from bbt_ipt.tuning.gradient import Schedule
+from bbt_ipt.tuning.methods.prompt_tuning import initial_prompt, tune_prompt
 
 _RATE = 0.15
 _STEPS_PER_CHECK = 30
@@ -26,12 +28,19 @@ class SeenTask:
     name: str
     category: str
     metric: str
-    train: Part
-    dev: Part
+    train: FramedRows
+    dev: FramedRows
 
-    def evaluator(self, model: PromptedModel, recipe: Recipe, meter: Meter) -> Evaluator:
+    def evaluator(self, model: FrozenModel, recipe: Recipe, meter: Meter) -> Evaluator:
         centring = recipe.centring if self.train.framing.kind == "classification" else 0
-        return Evaluator(LocalBackend(model), self.train, self.dev, self.metric, meter=meter, centring=centring)
+        return Evaluator(
+            backend=LocalBackend(model),
+            train=self.train,
+            dev=self.dev,
+            metric=self.metric,
+            meter=meter,
+            centring=centring,
+        )
 
 
 def default_prompt_folder() -> Path:
@@ -42,23 +51,32 @@ def default_prompt_folder() -> Path:
 def _schedule(settings: MsfSettings) -> Schedule:
     checks = min(_MOST_CHECKS, max(1, settings.prompt_steps // _STEPS_PER_CHECK))
     # The start is random. It says nothing of a task, however well it does on dev.
-    return Schedule(settings.prompt_steps, (_RATE,), settings.batch_size, checks, settings.seed, start_competes=False)
+    return Schedule(
+        steps=settings.prompt_steps,
+        rates=(_RATE,),
+        batch_size=settings.batch_size,
+        checks=checks,
+        seed=settings.seed,
+        start_competes=False,
+    )
 
 
 def prompt_file(folder: Path, info: ModelInfo, task: SeenTask, settings: MsfSettings) -> Path:
     rows = [task.train.digest, task.dev.digest, asdict(task.train.framing), task.metric]
-    method = [asdict(_schedule(settings)), settings.prompt_length, RECIPES[settings.recipe].centring]
+    method = [asdict(_schedule(settings)), settings.prompt_length, settings.recipe_parts.centring]
     key = files.digest([info.name, info.fingerprint, rows, method])
     return folder / f"{key}.safetensors"
 
 
 def tune_task(
-    model: PromptedModel, task: SeenTask, settings: MsfSettings, checkpoint: Path | None = None
+    model: FrozenModel, task: SeenTask, settings: MsfSettings, checkpoint: Path | None = None
 ) -> tuple[np.ndarray, dict[str, float]]:
     """The prompt, and the task's dev scores before and after."""
-    evaluator = task.evaluator(model, RECIPES[settings.recipe], Meter())
+    evaluator = task.evaluator(model, settings.recipe_parts, Meter())
     # One start for all tasks, so that prompts differ by what the tasks taught them.
     start = initial_prompt(model, settings.prompt_length, settings.seed)
-    prompt, history = tune_prompt(model, evaluator, start, _schedule(settings), checkpoint, task.name, False)
+    prompt, history = tune_prompt(
+        model, evaluator, start, _schedule(settings), checkpoint=checkpoint, description=task.name, on_train=False
+    )
     scores = {"start_score": evaluator.check(start).dev_score, "own_score": history[chosen(history)].dev_score}
-    return prompt.cpu().numpy(), scores
+    return prompt.values[0].cpu().numpy(), scores

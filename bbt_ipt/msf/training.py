@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from bbt_ipt.evaluation import Meter
-from bbt_ipt.gradient import Descent, batch_rows, loss_gradients
-from bbt_ipt.losses import centred, cross_entropy
-from bbt_ipt.models.prompted import PromptedModel
+from bbt_ipt.core.adaptation import Prompts
+from bbt_ipt.core.meter import Meter
+from bbt_ipt.core.settings import MsfSettings
+from bbt_ipt.measures.losses import centred, cross_entropy
+from bbt_ipt.measures.selection import DevCheck
+from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.msf.autoencoder import AutoEncoder
 from bbt_ipt.msf.derived import Splits, varied_batch
 from bbt_ipt.msf.stage_one import SeenTask
 from bbt_ipt.msf.whitening import Whitener
-from bbt_ipt.selection import Check
-from bbt_ipt.settings import RECIPES, MsfSettings
-from bbt_ipt.tasks.task import Part
+from bbt_ipt.tasks.task import FramedRows
+from bbt_ipt.tuning.gradient import Descent, Schedule, batch_rows, loss_gradients
 
 _TASKS_PER_STEP = 2
 _LEAST_ROWS = 4  # to take a label's mean over
@@ -35,30 +36,30 @@ _SETTLING_RATE, _SETTLING_SHARE = 0.5, 0.7
 class Training:
     def __init__(
         self,
-        model: PromptedModel,
+        model: FrozenModel,
         tasks: Sequence[SeenTask],
         coder: AutoEncoder,
         settings: MsfSettings,
         splits: Splits | None = None,
     ) -> None:
         self._model, self._tasks, self._coder, self._settings, self._splits = model, tasks, coder, settings, splits
-        self._recipe, self._steps = RECIPES[settings.recipe], settings.steps or 1
+        self._recipe, self._steps = settings.recipe_parts, settings.steps or 1
         self._steps_done = 0
         self._whitener: Whitener | None = None
-        self._judged: tuple[Tensor, list[Check]] | None = None
+        self._judged: tuple[Tensor, list[DevCheck]] | None = None
         self.meter = Meter()
 
-    def run(self, work: Path) -> list[Check]:
+    def run(self, work: Path) -> list[DevCheck]:
         history = self._learn_all(work / "autoencoder.safetensors")
         return history + (self._settle_centre(work / "centre.safetensors") if self._settings.centre_steps else [])
 
-    def _learn_all(self, checkpoint: Path) -> list[Check]:
+    def _learn_all(self, checkpoint: Path) -> list[DevCheck]:
         trained = self._steps * _TASKS_PER_STEP * self._settings.batch_size
         checked = sum(len(task.dev) for task in self._tasks)
         checks = min(_MOST_CHECKS, max(1, trained // (_TRAINED_ROWS_PER_CHECKED_ROW * checked)))
         return self._descend("Learning the subspace", self._coder.weights, self._steps, checks, checkpoint)
 
-    def _settle_centre(self, checkpoint: Path) -> list[Check]:
+    def _settle_centre(self, checkpoint: Path) -> list[DevCheck]:
         """Every search starts at the centre, where no task's code lies. So the last steps train mostly there."""
         self._recipe = self._recipe._replace(rate=self._recipe.rate * _SETTLING_RATE)
         self._steps_done = self._steps
@@ -68,14 +69,28 @@ class Training:
 
     def _descend(
         self, description: str, weights: dict[str, Tensor], steps: int, checks: int, checkpoint: Path
-    ) -> list[Check]:
+    ) -> list[DevCheck]:
         self._whitener = Whitener(self._model.info.hidden_size, self._model.device) if self._recipe.whitens else None
         # The untrained auto-encoder copies prompts that these very dev rows chose, so it would win unfairly.
+        schedule = Schedule(
+            steps=steps,
+            rates=[self._recipe.rate],
+            batch_size=self._settings.batch_size,
+            checks=checks,
+            seed=self._settings.seed,
+            start_competes=False,
+        )
         return Descent(
-            description, weights, self._backward, self._check, steps, [self._recipe.rate], checks, self.meter,
-            checkpoint, self._coder.rate_factors, start_competes=False,
+            description=description,
+            parameters=weights,
+            backward=self._backward,
+            check=self._check,
+            schedule=schedule,
+            meter=self.meter,
+            checkpoint=checkpoint,
+            rate_factors=self._coder.rate_factors,
             state=self._whitener.state if self._whitener else {},
-        ).run()  # fmt: skip
+        ).run()
 
     def _backward(self, step: int) -> float:
         """Each step takes the next tasks of a shuffled round through all of them."""
@@ -111,7 +126,7 @@ class Training:
         centring = recipe.centring if batch.framing.kind == "classification" else 0
         return self._backward_batch(z, batch, centring) + settings.alpha * error.item()
 
-    def _within(self, batch: Part, tokens: int) -> Part:
+    def _within(self, batch: FramedRows, tokens: int) -> FramedRows:
         """The first rows, so that tasks with long rows don't take most of the time."""
         rows = self._model.encoder.encode(batch.inputs, self._settings.prompt_length)
         costs = np.cumsum([len(row.context) + sum(map(len, row.answers)) for row in rows])
@@ -125,12 +140,14 @@ class Training:
         z = direction * len(direction) ** 0.5 * generator.uniform(0.5, 1)
         return self._backward_batch(torch.as_tensor(z).to(self._coder.prompts), batch, centring=1)
 
-    def _backward_batch(self, z: Tensor, batch: Part, centring: float) -> float:
+    def _backward_batch(self, z: Tensor, batch: FramedRows, centring: float) -> float:
         scale = self._model.info.embedding_scale
         prompt = self._coder.decode(z[None])[0] * scale
         leaf = prompt.detach().requires_grad_()
         objective = centred(cross_entropy, centring)
-        loss, (gradient,) = loss_gradients(self._model, leaf, batch, objective, self.meter, [leaf])
+        loss, (gradient,) = loss_gradients(
+            self._model, Prompts(leaf[None]), batch, loss=objective, meter=self.meter, leaves=[leaf]
+        )
         if self._whitener:
             # Every batch gets an equal say, unless it is all but solved.
             size = _BATCH_NORM / scale * min(1, abs(loss) / _SOLVED_LOSS) ** 0.5
@@ -148,18 +165,18 @@ class Training:
             gradient.copy_(normalize(even.flatten(), dim=0).view_as(gradient))
 
     @torch.no_grad()
-    def check_each(self) -> list[Check]:
+    def check_each(self) -> list[DevCheck]:
         """Every task on its dev rows, under its reconstructed prompt."""
         prompts = self._coder.decode(self._coder.codes()) * self._model.info.embedding_scale
         if self._judged is None or not torch.equal(self._judged[0], prompts):
             checks = [
-                task.evaluator(self._model, self._recipe, self.meter).check(prompt)
+                task.evaluator(self._model, self._recipe, self.meter).check(Prompts(prompt[None]))
                 for task, prompt in zip(self._tasks, prompts, strict=True)
             ]
             self._judged = prompts, checks
         return self._judged[1]
 
-    def _check(self) -> Check:
+    def _check(self) -> DevCheck:
         checks = self.check_each()
         loss, score = fmean(c.dev_loss for c in checks), fmean(c.dev_score for c in checks)
-        return Check(loss, score, spent=self.meter.spent())
+        return DevCheck(loss, score, spent=self.meter.spent())

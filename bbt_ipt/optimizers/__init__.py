@@ -1,19 +1,10 @@
-"""Black-box optimizers behind one ask/tell protocol. They know numpy and nothing of models."""
+"""Black-box optimizers. They know numpy and nothing of models. Each is one file and one row here."""
 
-from bbt_ipt.optimizers.problem import Problem
-from bbt_ipt.protocols import Optimizer
+_NEVERGRAD = ("CMA", "DiagonalCMA", "TwoPointsDE", "OnePlusOne", "TBPSA", "RandomSearch")
 
-
-def make_optimizer(name: str, problem: Problem) -> Optimizer:
-    # Imported late: pycma and Nevergrad each take seconds.
-    if name == "cma":
-        from bbt_ipt.optimizers.cmaes import CmaEs
-
-        return CmaEs(problem)
-    if name == "surrogate":
-        from bbt_ipt.optimizers.surrogate import Surrogate
-
-        return Surrogate(problem)
-    from bbt_ipt.optimizers.nevergrad import Nevergrad
-
-    return Nevergrad(name.removeprefix("ng:"), problem)
+OPTIMIZERS = {
+    "surrogate": "bbt_ipt.optimizers.surrogate:Surrogate",
+    "cma": "bbt_ipt.optimizers.cmaes:CmaEs",
+    **{f"ng:{name}": "bbt_ipt.optimizers.nevergrad:Nevergrad" for name in _NEVERGRAD},
+}
+"""As "module:class". They are imported on first use, since pycma and Nevergrad each take seconds."""

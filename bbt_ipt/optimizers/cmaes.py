@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from bbt_ipt.optimizers.problem import SAMPLING_STEP, Problem
-from bbt_ipt.quiet import quietly
+from bbt_ipt.core.quiet import quietly
+from bbt_ipt.optimizers.protocol import SAMPLING_STEP, Generation, Problem
 
 with quietly():
     import cma
@@ -40,10 +40,10 @@ class CmaEs:
         self._asked = self._strategy.ask()
         return np.array(self._asked)
 
-    def tell(self, points: np.ndarray, losses: np.ndarray, scores: np.ndarray) -> None:
-        self._latest_loss = losses.min()
+    def tell(self, generation: Generation) -> None:
+        self._latest_loss = generation.losses.min()
         with quietly():
-            self._strategy.tell(self._asked, losses.tolist())
+            self._strategy.tell(self._asked, generation.losses.tolist())
 
     def recommend(self) -> np.ndarray:
         return self._converged if self._converged_loss < self._latest_loss else np.array(self._strategy.mean)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bbt_ipt.errors import BbtIptError
-from bbt_ipt.optimizers.problem import Problem
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.optimizers.protocol import Generation, Problem
 
 
 class Custom:
@@ -24,7 +24,8 @@ class Custom:
         self._asked = self._inner.ask()
         return self._checked(self._asked, "ask")
 
-    def tell(self, points: np.ndarray, losses: np.ndarray, scores: np.ndarray) -> None:
+    def tell(self, generation: Generation) -> None:
+        points, losses, scores, _ = generation
         if losses.min() < self._best_loss:
             self._best, self._best_loss = points[losses.argmin()], losses.min()
         self._inner.tell(self._asked, losses, **({"scores": scores} if self._wants_scores else {}))

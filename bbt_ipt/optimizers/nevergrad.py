@@ -2,16 +2,17 @@
 
 import numpy as np
 
-from bbt_ipt.errors import BbtIptError
-from bbt_ipt.optimizers.problem import SAMPLING_STEP, Problem
-from bbt_ipt.quiet import quietly
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.quiet import quietly
+from bbt_ipt.optimizers.protocol import SAMPLING_STEP, Generation, Problem
 
 with quietly():
     import nevergrad as ng
 
 
 class Nevergrad:
-    def __init__(self, name: str, problem: Problem) -> None:
+    def __init__(self, problem: Problem) -> None:
+        name = problem.optimizer.removeprefix("ng:")
         if problem.dim == 1 and name.endswith("CMA"):
             raise BbtIptError(f"ng:{name} needs at least two dimensions. Use --optimizer cma.")
         step = problem.step_size or SAMPLING_STEP
@@ -28,9 +29,9 @@ class Nevergrad:
             self._asked = [self._optimizer.ask() for _ in range(self._size)]
         return np.array([candidate.value for candidate in self._asked])
 
-    def tell(self, points: np.ndarray, losses: np.ndarray, scores: np.ndarray) -> None:
+    def tell(self, generation: Generation) -> None:
         with quietly():
-            for candidate, loss in zip(self._asked, losses, strict=True):
+            for candidate, loss in zip(self._asked, generation.losses, strict=True):
                 self._optimizer.tell(candidate, float(loss))
 
     def recommend(self) -> np.ndarray:

@@ -8,10 +8,9 @@ evaluation so far, minimizes the loss on that model for three radii, and evaluat
 import numpy as np
 from scipy.optimize import minimize
 
-from bbt_ipt.optimizers.problem import Problem, prior
+from bbt_ipt.optimizers.protocol import Generation, LossOfScores, Problem, prior
 
 PROBE_DISTANCE = 1.0
-LATER_PROBE_SHARE = 0.5
 _FIRST_RADIUS = 2.0
 _RADIUS_FACTORS = (0.5, 1.0, 2.0)
 _MOST_REMEMBERED = 1000
@@ -20,8 +19,8 @@ _GRID = 64
 
 
 class Surrogate:
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+    def __init__(self, problem: Problem, later_probe_share: float = 0.5) -> None:
+        self._problem, self._later_probe_share = problem, later_probe_share
         self._generator = np.random.default_rng(problem.seed)
         self._left = problem.budget
         self._centre, self._centre_loss = problem.start, np.inf
@@ -37,7 +36,8 @@ class Surrogate:
         points = self._probes() if self._steps is None else self._steps
         return np.vstack([self._centre, points]) if self._centre_scores is None else points
 
-    def tell(self, points: np.ndarray, losses: np.ndarray, scores: np.ndarray) -> None:
+    def tell(self, generation: Generation) -> None:
+        points, losses, scores, loss_of_scores = generation
         self._left -= len(points)
         if self._centre_scores is None:
             self._centre_loss, self._centre_scores = losses[0], scores[0]
@@ -51,7 +51,7 @@ class Surrogate:
             self._radius = max(taken if improved else self._radius / 3, 4 / _GRID)
         if improved:
             self._centre, self._centre_loss, self._centre_scores = points[best], losses[best], scores[best]
-        self._steps = self._model_steps() if self._steps is None else None
+        self._steps = self._model_steps(loss_of_scores) if self._steps is None else None
         if self._problem.rows_rotate:
             self._points, self._scores, self._centre_scores = [], [], None
 
@@ -64,7 +64,7 @@ class Surrogate:
 
     def _probes(self) -> np.ndarray:
         dim, steps = self._problem.dim, len(_RADIUS_FACTORS)
-        wanted = self._problem.population or (max(1, round(dim * LATER_PROBE_SHARE)) if self._points else dim)
+        wanted = self._problem.population or (max(1, round(dim * self._later_probe_share)) if self._points else dim)
         # Even a small budget gets two rounds, and the last round spends what a further one couldn't use.
         count = min(wanted, dim, max(1, self._problem.budget // 2 - steps))
         if self._left < 2 * (count + steps):
@@ -86,13 +86,15 @@ class Surrogate:
         ridge = 1e-4 * self._probe_distance**2 * np.eye(moves.shape[1])
         return np.linalg.solve(weighted.T @ weighted + ridge, weighted.T) @ (changes.reshape(len(moves), -1) * trust)
 
-    def _model_steps(self) -> np.ndarray | None:
+    def _model_steps(self, loss_of_scores: LossOfScores) -> np.ndarray | None:
         assert self._centre_scores is not None
-        slopes = self._slopes(self._centre_scores)
-        steps = [self._best_within(factor * self._radius, slopes, self._centre_scores) for factor in _RADIUS_FACTORS]
+        model = self._slopes(self._centre_scores), self._centre_scores
+        steps = [self._best_within(factor * self._radius, loss_of_scores, *model) for factor in _RADIUS_FACTORS]
         return np.unique(np.round((self._centre + np.array(steps)) * _GRID) / _GRID, axis=0)
 
-    def _best_within(self, radius: float, slopes: np.ndarray, at_centre: np.ndarray) -> np.ndarray:
+    def _best_within(
+        self, radius: float, loss_of_scores: LossOfScores, slopes: np.ndarray, at_centre: np.ndarray
+    ) -> np.ndarray:
         weight = self._problem.prior_weight
 
         def objective(free: np.ndarray) -> tuple[float, np.ndarray]:
@@ -100,7 +102,7 @@ class Surrogate:
             shrink = (1 + free @ free) ** -0.5
             step = radius * shrink * free
             z = self._centre + step
-            loss, pull = self._problem.loss_of_scores(at_centre + (step @ slopes).reshape(at_centre.shape))
+            loss, pull = loss_of_scores(at_centre + (step @ slopes).reshape(at_centre.shape))
             gradient = slopes @ pull.ravel() + weight * z
             return float(loss + prior(weight, z)), radius * shrink * (gradient - shrink**2 * (gradient @ free) * free)
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from bbt_ipt.errors import BbtIptError, listed
-from bbt_ipt.records import Kind
+from bbt_ipt.core.errors import BbtIptError, listed
+from bbt_ipt.core.records import Kind
 from bbt_ipt.tasks.delimited import is_blank
-from bbt_ipt.tasks.tables import Table
+from bbt_ipt.tasks.tables import SourceTable
 from bbt_ipt.tasks.task import Row
 
 MOST_CELL_CHARACTERS = 100_000
@@ -73,7 +73,7 @@ def _as_text(cell: Any, where: str) -> str:
 
 @dataclass(frozen=True)
 class Columns:
-    table: Table
+    table: SourceTable
     texts: tuple[str, ...]
     text_names: tuple[str, ...]
     """What the model is told that the texts are, whatever this file's header spells."""
@@ -81,7 +81,7 @@ class Columns:
     options: str | None
 
     @classmethod
-    def find(cls, table: Table, wanted: ReadOptions, labelled: bool = True) -> "Columns":
+    def find(cls, table: SourceTable, wanted: ReadOptions, labelled: bool = True) -> "Columns":
         by_key = {_key(column): column for column in reversed(table.columns)}
 
         def first(names: Sequence[str], taken: Sequence[str | None] = ()) -> str | None:

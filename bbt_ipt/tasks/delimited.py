@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, tee
 from typing import Any
 
-from bbt_ipt.errors import BbtIptError
+from bbt_ipt.core.errors import BbtIptError
 
 HEAD_ROWS = 50
 _SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;", ".txt": "\t"}

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from bbt_ipt.errors import BbtIptError, listed
-from bbt_ipt.progress import log
+from bbt_ipt.core.errors import BbtIptError, listed
+from bbt_ipt.core.progress import log
 from bbt_ipt.tasks.columns import clean_label
 from bbt_ipt.tasks.task import Row
 
@@ -35,7 +35,7 @@ def unify_forms(*parts: Located) -> list[Located]:
     ]
 
 
-def check_spellings(rows: Located, meant: Collection[Any] = ()) -> None:
+def check_spellings(rows: Located, meant: Collection[object] = ()) -> None:
     """`meant` are labels that the user has listed, and so knows to be different."""
     first: dict[str, str] = {}
     for where, row in rows:
@@ -48,7 +48,7 @@ def check_spellings(rows: Located, meant: Collection[Any] = ()) -> None:
             )
 
 
-def find_labels(name: str, pool: Located, others: Located, declared: Sequence[Any]) -> tuple[str, ...]:
+def find_labels(name: str, pool: Located, others: Located, declared: Sequence[object]) -> tuple[str, ...]:
     first_place: dict[str, str] = {}
     for where, row in pool:
         first_place.setdefault(row.outputs[0], where)
@@ -78,8 +78,6 @@ def check_words(name: str, labels: Sequence[str], given: Mapping[Any, Any]) -> d
     if len(set(spoken)) < len(spoken) or not all(spoken):
         raise BbtIptError(f"--label-words leaves the words {listed(spoken)}. Give each label its own.")
     if mute := [word for word in spoken if re.fullmatch(r"(label|class|cat|c)?[\W\d_]*|[a-z]", word, re.I)]:
-        log.warning(
-            "The labels %s of %s tell the model nothing. Give them words, as in --label-words '%s=refund,...'.",
-            listed(mute), name, mute[0],
-        )  # fmt: skip
+        advice = f"Give them words, as in --label-words '{mute[0]}=refund,...'."
+        log.warning("The labels %s of %s tell the model nothing. %s", listed(mute), name, advice)
     return words

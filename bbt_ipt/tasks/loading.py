@@ -4,25 +4,25 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
-from bbt_ipt.errors import BbtIptError, listed
-from bbt_ipt.metrics import METRICS
-from bbt_ipt.progress import log
-from bbt_ipt.records import Kind
+from bbt_ipt.core.errors import BbtIptError, listed
+from bbt_ipt.core.progress import log
+from bbt_ipt.core.records import Kind
+from bbt_ipt.measures.metrics import METRICS
 from bbt_ipt.tasks.columns import Columns, ReadOptions
 from bbt_ipt.tasks.delimited import is_blank
 from bbt_ipt.tasks.labels import MOST_LABELS, Located, check_spellings, check_words, find_labels, unify_forms
 from bbt_ipt.tasks.shots import hold_out
 from bbt_ipt.tasks.sources import open_source, open_test_table
-from bbt_ipt.tasks.tables import Table, check_size
+from bbt_ipt.tasks.tables import SourceTable, check_size
 from bbt_ipt.tasks.task import Row, Task
 
 MOST_ROWS = 1_000_000
 MOST_HELD_OUT = 2_000
 
 
-def load_task(source: Any, test: Any = None, options: ReadOptions | None = None, seed: int = 0) -> Task:
+def load_task(source: object, test: object = None, options: ReadOptions | None = None, seed: int = 0) -> Task:
     """`seed` matters only for a folder of ready-made draws, such as CrossFit's."""
     options = options or ReadOptions()
     for named in (source, test):
@@ -37,22 +37,22 @@ def load_task(source: Any, test: Any = None, options: ReadOptions | None = None,
     tests, dev = (read_rows(table, others)[1] if table else [] for table in (test_table, opened.dev))
     pool, tests, dev = unify_forms(pool, tests, dev)
 
-    kind = options.kind or facts.get("kind") or _infer_kind([row for _, row in pool], options)
-    metric = options.metric or facts.get("metric") or _default_metric(kind, pool)
+    kind = cast(Kind, options.kind or facts.kind or _infer_kind([row for _, row in pool], options))
+    metric = options.metric or facts.metric or _default_metric(kind, pool)
     if kind not in get_args(Kind) or metric not in METRICS:
         raise BbtIptError(
             f"{opened.name} has the kind {kind!r} and the metric {metric!r}. "
             f"Kinds are {listed(get_args(Kind))}; metrics are {listed(METRICS)}."
         )
-    if not (options.kind or facts.get("kind")):
+    if not (options.kind or facts.kind):
         read = f"text from {listed(columns.texts)} and labels from {columns.label!r}"
         log.info("%s is taken for a %s task, with %s; --kind overrides that.", opened.name, kind, read)
     if leaked := len({row.text for _, row in tests} & {row.text for _, row in pool + dev}):
         log.warning("%d test texts of %s are among its training rows, which flatters the score.", leaked, opened.name)
     labels: tuple[str, ...] = ()
     if kind == "classification":
-        check_spellings(pool, [*options.label_words, *facts.get("labels", ())])
-        labels = find_labels(opened.train.name, pool, tests + dev, facts.get("labels", ()))
+        check_spellings(pool, [*options.label_words, *facts.labels])
+        labels = find_labels(opened.train.name, pool, tests + dev, facts.labels)
     elif kind == "choice":
         pool, tests, dev = ([(w, _with_checked_options(w, row)) for w, row in part] for part in (pool, tests, dev))
     pool_rows, test_rows, dev_rows = (
@@ -60,15 +60,24 @@ def load_task(source: Any, test: Any = None, options: ReadOptions | None = None,
     )
     if not test_rows:
         pool_rows, test_rows = _hold_out(opened.name, pool_rows, labels)
-    words = check_words(opened.name, labels, options.label_words or facts.get("label_words", {}))
-    category = str(facts.get("category", ""))
+    words = check_words(opened.name, labels, options.label_words or facts.label_words)
     return Task(
-        opened.name, kind, metric, pool_rows, test_rows, labels, words, dev_rows, category,
-        columns.text_names, str(columns.label), _how_to_reload(source, test, options),
-    )  # fmt: skip
+        name=opened.name,
+        kind=kind,
+        metric=metric,
+        pool=pool_rows,
+        test=test_rows,
+        labels=labels,
+        label_words=words,
+        dev=dev_rows,
+        category=facts.category or "",
+        text_columns=columns.text_names,
+        label_column=str(columns.label),
+        source=_how_to_reload(source, test, options),
+    )
 
 
-def rows_as_read(source: Any, test: Any, options: ReadOptions) -> Iterator[dict[str, Any]]:
+def rows_as_read(source: object, test: object, options: ReadOptions) -> Iterator[dict[str, Any]]:
     """A task's rows before any are drawn or held out: the training source's, then those of `test`."""
     tables = [open_source(source, options).train, *([open_test_table(test, options)] if test else [])]
     (rows,) = unify_forms([row for table in tables for row in read_rows(table, options)[1]])
@@ -82,14 +91,14 @@ def rows_as_read(source: Any, test: Any, options: ReadOptions) -> Iterator[dict[
         yield {"input": row.text, "output": output} | ({"options": row.options} if row.options else {})
 
 
-def _how_to_reload(source: Any, test: Any, options: ReadOptions) -> dict[str, Any] | None:
+def _how_to_reload(source: object, test: object, options: ReadOptions) -> dict[str, Any] | None:
     if not isinstance(source, str | Path) or not isinstance(test, str | Path | None):
         return None
     path, test_path = (name and str(Path(name).resolve() if Path(name).exists() else name) for name in (source, test))
     return {"path": path, "test": test_path, "options": asdict(options)}
 
 
-def read_rows(table: Table, options: ReadOptions) -> tuple[Columns, Located]:
+def read_rows(table: SourceTable, options: ReadOptions) -> tuple[Columns, Located]:
     """Every labelled row of a table, with its place for messages."""
     columns = Columns.find(table, options)
     rows: Located = []

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bbt_ipt.errors import listed
-from bbt_ipt.files import digest
-from bbt_ipt.progress import log
+from bbt_ipt.core.errors import listed
+from bbt_ipt.core.files import digest
+from bbt_ipt.core.progress import log
 from bbt_ipt.tasks.task import Row, Task
 
 _LEAST_DEV_ROWS = 8
@@ -18,6 +18,10 @@ _HELD_OUT_SHARE = 0.2
 class Shots(NamedTuple):
     train: tuple[Row, ...]
     dev: tuple[Row, ...]
+
+    @property
+    def digest(self) -> str:
+        return digest([self.train, self.dev or self.train])
 
     def to_choose_on(self, by_label: bool) -> tuple[Row, ...]:
         """Dev, and the training rows of any label that it lacks. Else never naming that label would win."""

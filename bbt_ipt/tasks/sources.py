@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from bbt_ipt.errors import BbtIptError, first_line, listed
-from bbt_ipt.files import DATA
-from bbt_ipt.progress import log
-from bbt_ipt.quiet import quietly
+from bbt_ipt.core.errors import BbtIptError, first_line, listed
+from bbt_ipt.core.files import DATA
+from bbt_ipt.core.progress import log
+from bbt_ipt.core.quiet import quietly
 from bbt_ipt.tasks import tables
 from bbt_ipt.tasks.columns import ReadOptions
-from bbt_ipt.tasks.tables import Table
-from bbt_ipt.tasks.toml import read_toml
+from bbt_ipt.tasks.tables import SourceTable
+from bbt_ipt.tasks.toml import TaskFacts, read_toml
 
 SAMPLES = DATA / "samples"
 DEFAULT_SAMPLE = "support-tickets"
@@ -27,11 +27,10 @@ FEW_SHOT_FILE = re.compile(r"(?P<name>.+)_(?P<shots>\d+)_(?P<seed>\d+)_(?P<part>
 @dataclass
 class Source:
     name: str
-    train: Table
-    test: Table | None = None
-    dev: Table | None = None
-    facts: Mapping[str, Any] = field(default_factory=dict)
-    """What a task.toml says."""
+    train: SourceTable
+    test: SourceTable | None = None
+    dev: SourceTable | None = None
+    facts: TaskFacts = field(default_factory=TaskFacts)
 
 
 def is_saved_dataset(path: Path) -> bool:
@@ -48,7 +47,7 @@ def task_name(source: str) -> str:
     return path.resolve().name if path.is_dir() else path.stem
 
 
-def open_source(source: Any, options: ReadOptions, seed: int = 0, whole: bool = False) -> Source:
+def open_source(source: object, options: ReadOptions, seed: int = 0, whole: bool = False) -> Source:
     """Unless `whole`, a large hub data set is cut to a sample."""
     if not isinstance(source, str | Path):
         return _from_objects("task", source)
@@ -71,14 +70,14 @@ def open_source(source: Any, options: ReadOptions, seed: int = 0, whole: bool = 
     return Source(path.stem, _open_file(path, options))
 
 
-def open_test_table(source: Any, options: ReadOptions) -> Table:
+def open_test_table(source: object, options: ReadOptions) -> SourceTable:
     """The test rows of a source that has some, or else all its rows."""
     opened = open_source(source, options, whole=True)
     named_train_file = isinstance(source, str | Path) and Path(source).is_file()
     return opened.train if named_train_file else opened.test or opened.train
 
 
-def _open_file(path: Path, options: ReadOptions) -> Table:
+def _open_file(path: Path, options: ReadOptions) -> SourceTable:
     if path.suffix == ".tsv" and FEW_SHOT_FILE.fullmatch(path.name):
         cells = (line.rstrip("\n").split("\t") for line in tables.read_lines(path, options.encoding))
         rows = ({"input": text, "output": outputs} for text, *outputs in cells)
@@ -102,7 +101,8 @@ def part_file(folder: Path, *stems: str) -> Path | None:
 
 
 def _from_folder(folder: Path, options: ReadOptions, seed: int) -> Source:
-    facts = read_toml(folder / "task.toml") if (folder / "task.toml").is_file() else {}
+    described = folder / "task.toml"
+    facts = TaskFacts.read(read_toml(described), str(described)) if described.is_file() else TaskFacts()
     if train := part_file(folder, "train"):
         parts = (part_file(folder, "test"), part_file(folder, "dev", "validation"))
         test, dev = (_open_file(file, options) if file else None for file in parts)
@@ -169,7 +169,7 @@ def _hides_labels(split: Any) -> bool:
     return not len(split) or any(split[0][column] == -1 for column in columns)
 
 
-def object_table(name: str, data: Any) -> Table:
+def object_table(name: str, data: Any) -> SourceTable:
     rows: Iterable[Any]
     if hasattr(data, "features"):
         rows = tables.with_label_names(data.with_format(None), data.features or {})

@@ -4,11 +4,13 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-from bbt_ipt.errors import BbtIptError, first_line, listed
-from bbt_ipt.files import DATA
-from bbt_ipt.settings import check_choice
+from pydantic import Field
+
+from bbt_ipt.core.errors import BbtIptError, first_line, listed
+from bbt_ipt.core.files import DATA
+from bbt_ipt.core.settings import check_choice
 from bbt_ipt.tasks.columns import ReadOptions
 from bbt_ipt.tasks.loading import load_task
 from bbt_ipt.tasks.sources import (
@@ -21,15 +23,19 @@ from bbt_ipt.tasks.sources import (
 )
 from bbt_ipt.tasks.tables import SUFFIXES
 from bbt_ipt.tasks.task import Task
-from bbt_ipt.tasks.toml import checked, read_toml
+from bbt_ipt.tasks.toml import ReadingKeys, Text, read_toml
 
 _NAMED_SUITES = {"samples": SAMPLES, "hub": DATA / "hub-suite.toml"}
-_OPTION_KEYS = {"text_columns", "label_column", "label_words", "kind", "metric", "encoding"}
-_ENTRY_KEYS = {"source", "test", "category"} | _OPTION_KEYS
+
+
+class _ManifestEntry(ReadingKeys):
+    source: Annotated[str, Field(description="given, as a path or a name that starts with hf:")]
+    test: Text = None
+    category: Text = None
 
 
 @dataclass(frozen=True)
-class Entry:
+class SuiteEntry:
     """A task that has been found and not yet read."""
 
     name: str
@@ -43,7 +49,7 @@ class Entry:
         return replace(task, name=self.name, category=self.category or task.category)
 
 
-def find_tasks(suite: str | Path, options: ReadOptions | None = None) -> dict[str, Entry]:
+def find_tasks(suite: str | Path, options: ReadOptions | None = None) -> dict[str, SuiteEntry]:
     options = options or ReadOptions()
     path = Path(suite) if Path(suite).exists() else _NAMED_SUITES.get(str(suite), Path(suite))
     if path.is_file() and path.suffix == ".toml":
@@ -55,7 +61,7 @@ def find_tasks(suite: str | Path, options: ReadOptions | None = None) -> dict[st
     return {entry.name: entry for entry in _distinct(entries, str(suite))}
 
 
-def _distinct(entries: list[Entry], where: str) -> list[Entry]:
+def _distinct(entries: list[SuiteEntry], where: str) -> list[SuiteEntry]:
     names = [entry.name for entry in entries]
     if len(set(names)) < len(names) or not names:
         problem = f"two tasks named {max(names, key=names.count)!r}" if names else "no tasks"
@@ -67,21 +73,21 @@ def is_task_folder(path: Path) -> bool:
     return path.is_dir() and bool(is_saved_dataset(path) or part_file(path, "train") or few_shot_files(path))
 
 
-def _from_folder(folder: Path, options: ReadOptions) -> list[Entry]:
+def _from_folder(folder: Path, options: ReadOptions) -> list[SuiteEntry]:
     if part_file(folder, "train") or is_saved_dataset(folder):
         raise BbtIptError(f"{folder} is one task, and a suite is a folder of tasks. Give its parent.")
-    entries = [Entry(name, str(files[0]), None, options) for name, files in few_shot_files(folder).items()]
+    entries = [SuiteEntry(name, str(files[0]), None, options) for name, files in few_shot_files(folder).items()]
     for path in sorted(folder.iterdir()):
         if path.name.startswith((".", "~$")) or FEW_SHOT_FILE.fullmatch(path.name):
             continue
         if is_task_folder(path) or (path / "task.toml").is_file():
-            entries.append(Entry(path.name, str(path), None, options))
+            entries.append(SuiteEntry(path.name, str(path), None, options))
         elif path.suffix.lower() in SUFFIXES and path.suffix != ".txt":
-            entries.append(Entry(path.stem, str(path), None, options))
+            entries.append(SuiteEntry(path.stem, str(path), None, options))
     return entries
 
 
-def _from_manifest(path: Path, options: ReadOptions) -> list[Entry]:
+def _from_manifest(path: Path, options: ReadOptions) -> list[SuiteEntry]:
     def located(source: str) -> str:
         return source if source.startswith("hf:") else str(path.parent / source)
 
@@ -90,12 +96,10 @@ def _from_manifest(path: Path, options: ReadOptions) -> list[Entry]:
         raise BbtIptError(f"{path} lists no tasks. Give each a [tasks.NAME] table with a source.")
     entries = []
     for name, written in tables.items():
-        table = checked(written, f"{path}, [tasks.{name}]")
-        if not isinstance(table.get("source"), str) or set(table) - _ENTRY_KEYS:
-            raise BbtIptError(f"{path}: [tasks.{name}] needs a source, and takes {', '.join(sorted(_ENTRY_KEYS))}.")
-        own: dict[str, Any] = {key: table[key] for key in _OPTION_KEYS & set(table)}
-        test = located(table["test"]) if "test" in table else None
-        entries.append(Entry(name, located(table["source"]), test, replace(options, **own), table.get("category", "")))
+        entry = _ManifestEntry.read(written, f"{path}, [tasks.{name}]")
+        own = replace(options, **{key: v for key, v in entry.given().items() if key in ReadingKeys.model_fields})
+        test = located(entry.test) if entry.test else None
+        entries.append(SuiteEntry(name, located(entry.source), test, own, entry.category or ""))
     return entries
 
 
@@ -114,7 +118,7 @@ def read_split(path: str | Path) -> dict[str, list[str]]:
     return sides
 
 
-def pick(entries: Mapping[str, Entry], names: Sequence[str]) -> list[Entry]:
+def pick(entries: Mapping[str, SuiteEntry], names: Sequence[str]) -> list[SuiteEntry]:
     if missing := [name for name in names if name not in entries]:
         raise BbtIptError(f"The suite has no task {listed(missing)}. Add it, or take it out of the list.")
     return [entries[name] for name in names]
@@ -126,7 +130,7 @@ def choose_tasks(
     split: str | Path | None,
     side: str,
     options: ReadOptions,
-) -> list[Entry]:
+) -> list[SuiteEntry]:
     """A sweep's tasks: sources as given, or a part of a suite."""
     names = [str(tasks)] if isinstance(tasks, str | Path) else [str(task) for task in tasks]
     if suite is None and len(names) == 1 and _is_suite(Path(names[0])):
@@ -134,7 +138,7 @@ def choose_tasks(
     if suite is None:
         if split or not names:
             raise BbtIptError("Name the tasks, or give --suite; --split picks from a suite.")
-        return _distinct([Entry(task_name(name), name, None, options) for name in names], "The list")
+        return _distinct([SuiteEntry(task_name(name), name, None, options) for name in names], "The list")
     check_choice("side", side, ("train", "test"))
     entries = find_tasks(suite, options)
     return pick(entries, names or (read_split(split)[side] if split else list(entries)))

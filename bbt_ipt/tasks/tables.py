@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, TextIO
 from zipfile import BadZipFile
 
-from bbt_ipt.errors import BbtIptError, first_line
-from bbt_ipt.progress import log
-from bbt_ipt.quiet import quietly
+from bbt_ipt.core.errors import BbtIptError, first_line
+from bbt_ipt.core.progress import log
+from bbt_ipt.core.quiet import quietly
 from bbt_ipt.tasks import delimited
 
 MOST_BYTES = 1_000_000_000
@@ -27,7 +27,7 @@ Record = tuple[int, dict[str, Any]]
 
 
 @dataclass
-class Table:
+class SourceTable:
     name: str
     columns: list[str]
     records: Iterator[Record]
@@ -37,7 +37,7 @@ class Table:
         return f"{self.name}, {self.unit} {number}"
 
 
-def open_table(path: Path, encoding: str, is_known: Callable[[str], bool]) -> Table:
+def open_table(path: Path, encoding: str, is_known: Callable[[str], bool]) -> SourceTable:
     """`is_known` says whether a cell names a column that we look for; it tells a header from a title."""
     suffix = path.suffix.lower()
     if not path.is_file():
@@ -91,7 +91,7 @@ def _open_text(path: Path | None, encoding: str) -> Iterator[TextIO]:
             yield file
 
 
-def from_mappings(name: str, rows: Iterable[tuple[int, Any]], unit: str = "row") -> Table:
+def from_mappings(name: str, rows: Iterable[tuple[int, Any]], unit: str = "row") -> SourceTable:
     def records() -> Iterator[Record]:
         for number, row in rows:
             if not isinstance(row, Mapping):
@@ -104,10 +104,10 @@ def from_mappings(name: str, rows: Iterable[tuple[int, Any]], unit: str = "row")
     columns = list(dict.fromkeys(column for _, row in first for column in row))
     if not columns:
         raise delimited.empty(name)
-    return Table(name, columns, chain(first, rest), unit)
+    return SourceTable(name, columns, chain(first, rest), unit)
 
 
-class Typed(str):
+class JsonNumber(str):
     """A JSON number as it was written, since 1.0 and 1.10 may be labels."""
 
     __slots__ = ()
@@ -115,7 +115,7 @@ class Typed(str):
 
 def _parse_json(text: str, name: str, first_line_number: int) -> Any:
     try:
-        return json.loads(text, parse_float=Typed, parse_int=Typed, parse_constant=lambda _: None)
+        return json.loads(text, parse_float=JsonNumber, parse_int=JsonNumber, parse_constant=lambda _: None)
     except json.JSONDecodeError as error:
         line = first_line_number + min(error.lineno, len(text.rstrip().split("\n"))) - 1
         raise BbtIptError(f"{name}, line {line} is not valid JSON ({error.msg}). Fix or remove it.") from error
@@ -123,7 +123,7 @@ def _parse_json(text: str, name: str, first_line_number: int) -> Any:
         raise BbtIptError(f"{name}, line {first_line_number} is nested too deeply to be a row.") from error
 
 
-def _from_json(name: str, lines: Iterator[str], suffix: str) -> Table:
+def _from_json(name: str, lines: Iterator[str], suffix: str) -> SourceTable:
     if suffix == ".json":
         lines = iter(whole := list(lines))
         filled = [line.strip() for line in whole if line.strip()]
@@ -151,7 +151,7 @@ def _json_rows(document: Any, name: str) -> Sequence[Any]:
 
 def _from_cells(
     name: str, rows: Iterator[tuple[int, Sequence[Any]]], is_known: Callable[[str], bool], unit: str
-) -> Table:
+) -> SourceTable:
     head = list(islice(rows, delimited.HEAD_ROWS))
     at = delimited.find_header([cells for _, cells in head], is_known)
     if at is None:
@@ -176,7 +176,7 @@ def _from_cells(
             yield number, {} if repeats_header else kept
 
     named_width = max(place for place, title in enumerate(header, 1) if title)
-    return Table(name, columns[:named_width], records(), unit)
+    return SourceTable(name, columns[:named_width], records(), unit)
 
 
 def _sheet_rows(path: Path, is_known: Callable[[str], bool]) -> Iterator[tuple[int, Sequence[Any]]]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bbt_ipt.files import digest
-from bbt_ipt.records import Example, Inputs, Kind
+from bbt_ipt.core.files import digest
+from bbt_ipt.core.records import Example, Framing, Inputs, Kind
 
 _MOST_NEW_TOKENS = 256
 
@@ -35,56 +35,22 @@ class Task:
     category: str = ""
     text_columns: tuple[str, ...] = ()
     label_column: str = ""
-    source: Mapping[str, Any] | None = None
+    source: dict[str, Any] | None = None
     """How to read it again, if it came from a file."""
 
-
-@dataclass(frozen=True)
-class Framing:
-    """How a task's rows are put to a model. It is saved with every run."""
-
-    kind: Kind
-    template: str
-    max_tokens: int
-    labels: tuple[str, ...] = ()
-    words: tuple[str, ...] = ()
-    """What the model is asked to say for each label."""
-    max_new_tokens: int = 0
-    text_columns: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, task: Task, template: str, max_tokens: int) -> "Framing":
-        words = tuple(task.label_words.get(label, label) for label in task.labels)
+    def framing(self, template: str, max_tokens: int) -> Framing:
+        words = tuple(self.label_words.get(label, label) for label in self.labels)
         new_tokens = 0
-        if task.kind == "generation":
+        if self.kind == "generation":
             # Counted in bytes, because a remote backend's tokenizer is out of reach.
-            longest = np.percentile([len(row.outputs[0].encode()) for row in task.pool], 99)
+            longest = np.percentile([len(row.outputs[0].encode()) for row in self.pool], 99)
             new_tokens = min(_MOST_NEW_TOKENS, int(longest) // 2 + 8)
-        return cls(task.kind, template, max_tokens, task.labels, words, new_tokens, task.text_columns)
-
-    @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> "Framing":
-        fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in saved.items()}
-        return cls(**fields)
-
-    def candidates(self, row: Row) -> tuple[str, ...]:
-        """A row's possible predictions, in the order of its scores."""
-        return {"classification": self.labels, "choice": row.options, "generation": row.outputs[:1]}[self.kind]
-
-    def inputs(self, rows: Sequence[Row]) -> Inputs:
-        examples = tuple(Example(row.text, self.words or self.candidates(row)) for row in rows)
-        return Inputs(self.kind, self.template, self.max_tokens, examples)
-
-    def targets(self, rows: Sequence[Row]) -> np.ndarray:
-        return np.array([self.candidates(row).index(row.outputs[0]) for row in rows], dtype=int)
-
-    def choose(self, rows: Sequence[Row], scores: np.ndarray) -> list[str]:
-        return [self.candidates(row)[best] for row, best in zip(rows, scores.argmax(-1), strict=True)]
+        return Framing(self.kind, template, max_tokens, self.labels, words, new_tokens, self.text_columns)
 
 
 @dataclass(frozen=True)
-class Part:
-    """Train, dev or test rows, framed."""
+class FramedRows:
+    """Train, dev or test rows, with the way that they are put to a model."""
 
     framing: Framing
     rows: tuple[Row, ...]
@@ -92,16 +58,30 @@ class Part:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def take(self, numbers: Sequence[int] | np.ndarray) -> "Part":
-        return Part(self.framing, tuple(self.rows[number] for number in numbers))
+    def take(self, numbers: Sequence[int] | np.ndarray) -> "FramedRows":
+        return FramedRows(self.framing, tuple(self.rows[number] for number in numbers))
+
+    def answers(self, row: Row) -> tuple[str, ...]:
+        """A row's possible predictions, in the order of its scores."""
+        by_kind = {"classification": self.framing.labels, "choice": row.options, "generation": row.outputs[:1]}
+        return by_kind[self.framing.kind]
+
+    def choose(self, scores: np.ndarray) -> list[str]:
+        return [self.answers(row)[best] for row, best in zip(self.rows, scores.argmax(-1), strict=True)]
 
     @cached_property
     def inputs(self) -> Inputs:
-        return self.framing.inputs(self.rows)
+        framing = self.framing
+        examples = tuple(Example(row.text, framing.words or self.answers(row)) for row in self.rows)
+        return Inputs(framing.kind, framing.template, framing.max_tokens, examples)
 
     @cached_property
     def targets(self) -> np.ndarray:
-        return self.framing.targets(self.rows)
+        return np.array([self.answers(row).index(row.outputs[0]) for row in self.rows], dtype=int)
+
+    @property
+    def texts(self) -> list[str]:
+        return [row.text for row in self.rows]
 
     @property
     def accepted(self) -> list[tuple[str, ...]]:

@@ -3,38 +3,60 @@
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
-from bbt_ipt.errors import BbtIptError, first_line
+from pydantic import ConfigDict, Field, ValidationError
 
-_TEXT_KEYS = (
-    "kind", "metric", "category", "test", "label_column", "encoding", "suite", "split", "side", "out", "model",
-    "device", "backend", "subspace", "template", "method", "init", "probe_model",
-)  # fmt: skip
-_TYPES: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(_TEXT_KEYS, (str, "a text in quotes")),
-    **dict.fromkeys(("labels", "seeds"), (list, "a list in brackets")),
-    **dict.fromkeys(("tasks", "methods"), (list | dict, "a list or a table")),
-    **dict.fromkeys(("calibrate", "keep_weights"), (bool, "true or false")),
-    "text_columns": (list | str, "a list of names"),
-    "label_words": (dict, 'a table, as in { 0 = "bad", 1 = "good" }'),
-    "workers": (int, "a whole number"),
-}
+from bbt_ipt.core.errors import BbtIptError, first_line
+from bbt_ipt.core.validation import Validated, expectation
+
+Text = Annotated[str | None, Field(description="a text in quotes")]
+
+
+class TomlTable(Validated):
+    """A field's description ends the sentence "It must be ..."."""
+
+    @classmethod
+    def read(cls, table: object, where: str) -> Self:
+        """A key may be written with dashes, as its flag is."""
+        if not isinstance(table, Mapping):
+            raise BbtIptError(f"{where} must be a table of its own, with its name in brackets.")
+        try:
+            return cls.model_validate({key.replace("-", "_"): value for key, value in table.items()})
+        except ValidationError as error:
+            name, expected = expectation(cls, error)
+            cause = f"{name} must be {expected}" if expected else f"it takes no {name!r}"
+            raise BbtIptError(f"{where}: {cause}.") from error
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True)
+
+
+class _AboutLabels(TomlTable):
+    kind: Text = None
+    metric: Text = None
+    label_words: Annotated[dict[str, Any], Field(description='a table, as in { 0 = "bad", 1 = "good" }')] = {}
+
+
+class TaskFacts(_AboutLabels):
+    """A task.toml. Other keys, such as its credit, are for people."""
+
+    category: Text = None
+    labels: Annotated[list[Any], Field(description="a list in brackets")] = []
+
+
+class ReadingKeys(_AboutLabels):
+    """The flags that say how to read a task's files."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    text_columns: Annotated[list[str] | str, Field(description="a list of names")] = []
+    label_column: Text = None
+    encoding: Text = None
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return checked(tomllib.loads(path.read_text(encoding="utf-8-sig")), str(path))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise BbtIptError(f"Cannot read {path} as TOML ({first_line(error)}).") from error
-
-
-def checked(table: Any, where: str) -> dict[str, Any]:
-    """A key means the same in every file, and may be written with dashes as its flag is."""
-    if not isinstance(table, Mapping):
-        raise BbtIptError(f"{where} must be a table of its own, with its name in brackets.")
-    values = {key.replace("-", "_"): value for key, value in table.items()}
-    for key, value in values.items():
-        if key in _TYPES and not isinstance(value, _TYPES[key][0]):
-            raise BbtIptError(f"{where}: {key} must be {_TYPES[key][1]}.")
-    return values

@@ -6,15 +6,16 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from bbt_ipt.errors import BbtIptError
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.records import Framing
 from bbt_ipt.tasks import tables
 from bbt_ipt.tasks.columns import Columns, ReadOptions
 from bbt_ipt.tasks.sources import object_table, open_test_table
-from bbt_ipt.tasks.tables import Table
-from bbt_ipt.tasks.task import Framing, Row
+from bbt_ipt.tasks.tables import SourceTable
+from bbt_ipt.tasks.task import Row
 
 
-def open_inputs(source: str, framing: Framing, options: ReadOptions) -> Table:
+def open_inputs(source: str, framing: Framing, options: ReadOptions) -> SourceTable:
     """A table; or plain lines, from standard input ("-") or a .txt file without a header."""
     options = replace(options, text_columns=options.text_columns or framing.text_columns)
     path = None if source == "-" else Path(source)
@@ -25,7 +26,7 @@ def open_inputs(source: str, framing: Framing, options: ReadOptions) -> Table:
             )
         lines = enumerate(tables.read_lines(path, options.encoding), 1)
         records = ((number, {"text": line.removesuffix("\n")}) for number, line in lines)
-        return Table(str(path or "Standard input"), ["text"], records, "line")
+        return SourceTable(str(path or "Standard input"), ["text"], records, "line")
     return open_test_table(source, options)
 
 
@@ -34,7 +35,7 @@ def _has_header(path: Path, options: ReadOptions) -> bool:
     return len(cells) > 1 and any(map(options.is_known, cells))
 
 
-def _find_columns(table: Table, framing: Framing, named: tuple[str, ...]) -> Columns:
+def _find_columns(table: SourceTable, framing: Framing, named: tuple[str, ...]) -> Columns:
     trained = framing.text_columns
     try:
         columns = Columns.find(table, ReadOptions(named or trained), labelled=False)
@@ -49,7 +50,9 @@ def _find_columns(table: Table, framing: Framing, named: tuple[str, ...]) -> Col
     return replace(columns, text_names=trained, options=columns.options if framing.kind == "choice" else None)
 
 
-def rows_of_table(table: Table, framing: Framing, named: tuple[str, ...] = ()) -> Iterator[tuple[dict[str, Any], Row]]:
+def rows_of_table(
+    table: SourceTable, framing: Framing, named: tuple[str, ...] = ()
+) -> Iterator[tuple[dict[str, Any], Row]]:
     columns = _find_columns(table, framing, named)
     for number, record in table.records:
         row = columns.row(number, record)

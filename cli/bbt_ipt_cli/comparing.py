@@ -1,9 +1,10 @@
 """bbt-ipt sweep and bbt-ipt compare"""
 
+import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 
@@ -19,9 +20,13 @@ def _listed(context: click.Context, parameter: click.Parameter, values: tuple[st
 @click.argument("sources", metavar="[FILE.toml | TASK...]", nargs=-1)
 @click.option("--tasks", "--task", multiple=True, callback=_listed, metavar="A,B", help="Paths, or names in --suite.")
 @click.option(
-    "--methods", "--method", multiple=True, callback=_listed, metavar="A,B",
+    "--methods",
+    "--method",
+    multiple=True,
+    callback=_listed,
+    metavar="A,B",
     help="Optimizers and baselines.  [default: zero-shot,calibrated,surrogate,prompt-tuning]",
-)  # fmt: skip
+)
 @click.option("--seeds", multiple=True, callback=_listed, metavar="0,1", help="[default: 0,1,2]")
 @click.option("--suite", metavar="DIR|FILE", help="A folder or manifest of tasks.")
 @click.option("--split", metavar="FILE", help="Take the suite's tasks from this split.")
@@ -39,14 +44,12 @@ def _listed(context: click.Context, parameter: click.Parameter, values: tuple[st
 def sweep(sources: tuple[str, ...], as_json: bool, dry_run: bool, **flags: Any) -> None:
     """Run tasks x methods x seeds. Finished cells are skipped and broken ones resumed."""
     import bbt_ipt
-    from bbt_ipt.sweep_file import read_sweep_file, with_flags
     from bbt_ipt_cli import console
 
-    from_file = read_sweep_file(Path(sources[0])) if len(sources) == 1 and sources[0].endswith(".toml") else None
-    if from_file is None:
-        flags["tasks"] += sources
-    arguments = with_flags(from_file or {}, options.given(flags))
-    result = bbt_ipt.sweep(dry_run=dry_run, **arguments)
+    if len(sources) == 1 and sources[0].endswith(".toml"):
+        result = bbt_ipt.sweep_file(sources[0], dry_run=dry_run, **options.given(flags))
+    else:
+        result = bbt_ipt.sweep(dry_run=dry_run, **options.given(flags | {"tasks": flags["tasks"] + sources}))
     if as_json:
         console.print_json([asdict(cell) for cell in result.cells])
     elif dry_run:
@@ -56,9 +59,9 @@ def sweep(sources: tuple[str, ...], as_json: bool, dry_run: bool, **flags: Any) 
     else:
         done, skipped = (sum(cell.status == status for cell in result.cells) for status in ("done", "finished"))
         console.say(f"{done} cells run, {skipped} skipped as finished, {len(result.failed)} failed.")
-        console.say(f"Next: bbt-ipt compare {arguments.get('out', 'runs/sweep')}")
+        console.say(f"Next: bbt-ipt compare {os.path.normpath(result.folder)}")
     for cell in result.failed:
-        console.say(f"Failed: {cell.task}, {cell.method}, seed {cell.seed}. {cell.error}", err=True)
+        console.say(f"Failed: {cell.name}. {cell.error}", err=True)
     sys.exit(1 if result.failed else 0)
 
 
@@ -72,7 +75,6 @@ def sweep(sources: tuple[str, ...], as_json: bool, dry_run: bool, **flags: Any) 
 def compare(folders: tuple[str, ...], as_json: bool, **outputs: Path | None) -> None:
     """Compare the runs found under the folders. Needs no model."""
     import bbt_ipt
-    from bbt_ipt import files
     from bbt_ipt_cli import console
 
     comparison = bbt_ipt.compare(*folders)
@@ -80,7 +82,7 @@ def compare(folders: tuple[str, ...], as_json: bool, **outputs: Path | None) -> 
         if str(path) == "-":
             click.echo(getattr(comparison, form)(), nl=False)
         else:
-            files.write_text(path, getattr(comparison, form)())
+            comparison.write(cast(Any, form), path)
             console.say(f"Wrote {path}", err=True)
     piped = Path("-") in outputs.values()
     if as_json:

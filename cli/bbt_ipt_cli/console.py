@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bbt_ipt import progress
-from bbt_ipt.markup import json_line, one_line
+from bbt_ipt.core import progress
+from bbt_ipt.core.markup import json_line, one_line
 
 _SECONDS_BETWEEN_LINES = 20
 

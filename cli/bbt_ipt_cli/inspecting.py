@@ -1,11 +1,11 @@
 """bbt-ipt inspect"""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
-from bbt_ipt.settings import RunSettings
+from bbt_ipt.core.settings import RunSettings
 from bbt_ipt_cli import options
 from bbt_ipt_cli.msf import show_subspace
 from bbt_ipt_cli.tuning import show_run
@@ -30,17 +30,15 @@ def inspect(path: str, rows: bool, plot: Path | None, no_plot: bool, as_json: bo
     For a subspace it draws the map of its tasks, with any RUNs among them. For a run it draws the
     loss over a slice through its path.
     """
-    from bbt_ipt import api, inspection
+    import bbt_ipt
     from bbt_ipt_cli import console
 
+    image: Path | Literal[True] | None = None if no_plot or (as_json and not plot) else plot or True
+    facts = bbt_ipt.inspect(path, rows=rows, plot=image, **options.given(flags))
     if rows:
-        for row in api.rows_as_read(path, **options.given(flags)):
+        for row in facts["rows"]:
             console.print_json(row)
         return
-    drawn = {"subspace": "map", "run": "slice"}.get(inspection.kind_of(path))
-    if drawn and not (plot or no_plot or as_json):
-        plot = Path(f"{Path(path).resolve().name}-{drawn}.png")
-    facts = api.inspect(path, plot=None if no_plot else plot, **options.given(flags))
     if as_json:
         console.print_json(facts)
         return

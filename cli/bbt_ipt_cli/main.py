@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from bbt_ipt.errors import BbtIptError
-from bbt_ipt.markup import one_line
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.markup import one_line
 from bbt_ipt_cli import comparing, inspecting, msf, tuning, using
 
 

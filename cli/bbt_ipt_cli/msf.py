@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from bbt_ipt.settings import RECIPES, MsfSettings
+from bbt_ipt.core.settings import RECIPES, MsfSettings
 from bbt_ipt_cli import options
 from bbt_ipt_cli.options import setting
 
@@ -34,11 +34,10 @@ def msf(suite: str, as_json: bool, **flags: Any) -> None:
     SUITE is a folder of tasks, a TOML manifest, "hub" (25 hub data sets) or "samples" (the default).
     """
     import bbt_ipt
-    from bbt_ipt.subspace import load_subspace
     from bbt_ipt_cli import console
 
     folder: Path = bbt_ipt.learn_subspace(suite, **options.given(flags))
-    record = load_subspace(folder).record
+    record = {key: value for key, value in bbt_ipt.inspect(folder).items() if key not in ("type", "runs", "plot")}
     if as_json:
         console.print_json(record)
         return

@@ -7,8 +7,8 @@ from typing import Any, get_args
 
 import click
 
-from bbt_ipt.records import Kind
-from bbt_ipt.settings import DTYPES, LOSS_NAMES, STARTS, RunSettings
+from bbt_ipt.core.records import Kind
+from bbt_ipt.core.settings import DTYPES, LOSS_NAMES, STARTS, RunSettings, Settings
 
 Decorator = Callable[[Any], Any]
 PATH = click.Path(path_type=Path)
@@ -23,9 +23,9 @@ def group(*decorators: Decorator) -> Decorator:
     return decorate
 
 
-def setting(settings: type, flag: str, kind: Any, text: str) -> Decorator:
+def setting(settings: type[Settings], flag: str, kind: Any, text: str) -> Decorator:
     """A flag whose default lives in a settings class. It is None here unless the user gives it."""
-    default = getattr(settings, flag.removeprefix("--").replace("-", "_"))
+    default = settings.model_fields[flag.removeprefix("--").replace("-", "_")].default
     return click.option(flag, type=kind, help=text if default is None else f"{text}  [default: {default}]")
 
 
@@ -56,13 +56,16 @@ reading = group(
     text_column,
     click.option("--label-column", metavar="NAME", help="Column of labels or target texts."),
     click.option(
-        "--label-words", multiple=True, callback=_label_words, metavar="LABEL=WORD,...",
+        "--label-words",
+        multiple=True,
+        callback=_label_words,
+        metavar="LABEL=WORD,...",
         help="Words that the model understands, for labels such as 0 and 1.",
     ),
     click.option("--kind", type=click.Choice(get_args(Kind)), help="Inferred unless given."),
     click.option("--metric", metavar="NAME", help="accuracy, macro_f1, matthews, exact_match, token_f1 or rouge_l."),
     encoding,
-)  # fmt: skip
+)
 test = click.option("--test", metavar="FILE", help="Test rows. Without any, a fifth of the rows is held out.")
 model = click.option("--model", metavar="NAME", help="Hugging Face model id or folder.")
 template = click.option(
@@ -87,7 +90,7 @@ output = group(
 )
 
 
-def sampling(settings: type) -> Decorator:
+def sampling(settings: type[Settings]) -> Decorator:
     return group(
         setting(settings, "--shots", int, "Training rows for each label; twice that in all without labels."),
         template,

@@ -5,18 +5,26 @@ from typing import Any
 
 import click
 
-from bbt_ipt.settings import BASELINES, OPTIMIZERS, RunSettings
+import bbt_ipt
+from bbt_ipt.core.settings import RunSettings
+from bbt_ipt.tuning.methods import baseline_names, optimizer_names
 from bbt_ipt_cli import options
 
 _shared = options.group(
-    options.test, options.seed, options.tuning, options.steps, options.reading, options.placement,
-    options.cuda_graphs, options.output,
-)  # fmt: skip
+    options.test,
+    options.seed,
+    options.tuning,
+    options.steps,
+    options.reading,
+    options.placement,
+    options.cuda_graphs,
+    options.output,
+)
 
 
 @click.command()
 @click.argument("data", metavar="[TASK]", required=False)
-@click.option("--optimizer", metavar="NAME", help=f"{', '.join(OPTIMIZERS)}.  [default: {RunSettings.method}]")
+@click.option("--optimizer", metavar="NAME", help=f"{', '.join(optimizer_names())}.  [default: surrogate]")
 @options.search
 @_shared
 def ist(**flags: Any) -> None:
@@ -25,29 +33,24 @@ def ist(**flags: Any) -> None:
     TASK is a CSV, TSV, JSON, JSON Lines, xlsx or Parquet file, a task folder, a saved data set or
     hf:OWNER/NAME/CONFIG. Without one, a small sample task is tuned.
     """
-    from bbt_ipt import api
-
-    _run(api.tune, **flags)
+    _run(bbt_ipt.tune, **flags)
 
 
 @click.command()
 @click.argument("data", metavar="[TASK]", required=False)
-@click.option("--method", type=click.Choice(BASELINES), required=True)
+@click.option("--method", type=click.Choice(baseline_names()), required=True)
 @click.option("--init", metavar="RUN", help="Start prompt tuning from this run's prompt.")
 @options.setting(RunSettings, "--probe-model", str, "The embedding probe's encoder.")
 @_shared
 def baseline(**flags: Any) -> None:
     """Run a baseline on the shots that ist gets."""
-    from bbt_ipt import api
-
-    _run(api.baseline, **flags)
+    _run(bbt_ipt.baseline, **flags)
 
 
 def _run(function: Any, out: Path | None, as_json: bool, **flags: Any) -> None:
-    from bbt_ipt import api
     from bbt_ipt_cli import console
 
-    tuned = function(out=out or api.NEW_FOLDER, **options.given(flags))
+    tuned = function(out=out or True, **options.given(flags))
     if as_json:
         console.print_json(tuned.record)
         console.say(" ".join([*tuned.record["notes"], f"Saved in {tuned.folder}"]), err=True)

@@ -25,17 +25,15 @@ def predict(
     from contextlib import closing
 
     import bbt_ipt
-    from bbt_ipt.predicting import Predictions, json_line
-    from bbt_ipt.tasks.columns import ReadOptions
 
     with closing(bbt_ipt.load(run, **options.given(flags))) as tuned:
-        rows = Predictions(tuned, file, ReadOptions(text_columns, encoding=encoding or "utf-8"))
+        rows = tuned.predict_file(file, text_columns=text_columns, encoding=encoding or "utf-8")
         if out:
             rows.write(out)
             click.echo(f"Wrote {out}", err=True)
         else:
-            for row in rows:
-                click.echo(json_line(row).encode())
+            for line in rows.json_lines():
+                click.echo(line.encode())
 
 
 @click.command()

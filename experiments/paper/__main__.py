@@ -7,15 +7,15 @@ from typing import Any
 import click
 
 import bbt_ipt
-from bbt_ipt import files
-from bbt_ipt.compute import Compute
-from bbt_ipt.errors import BbtIptError
+from bbt_ipt.backends.compute import Compute
+from bbt_ipt.core import files
+from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt_cli import console, options
+from experiments.gym import GYM
 from experiments.paper import figures, neighbours, report
 from experiments.paper.definitions import EXPERIMENTS, Arm
 from experiments.paper.sizes import SIZES
 from experiments.paper.study import Study
-from experiments.workload import GYM
 
 
 def run_experiment(name: str, study: Study, model: str | None, results: Path) -> None:
@@ -48,12 +48,18 @@ def _draw_map(study: Study, arms: list[Arm], plot: Path) -> dict[str, Any]:
 @click.option("--suite", type=options.PATH, default=GYM / "tasks", help="A folder of tasks.")
 @click.option("--splits", type=options.PATH, help="The folder of split files.  [default: by --size]")
 @click.option("--work", type=options.PATH, default="runs/paper", show_default=True)
-@click.option("--results", type=options.PATH, default="experiments/results", show_default=True)
+@click.option("--results", type=options.PATH, default="experiments/paper/results", show_default=True)
 @options.placement
 def main(
-    names: tuple[str, ...], size: str, suite: Path, splits: Path | None, work: Path, results: Path, model: str | None,
+    names: tuple[str, ...],
+    size: str,
+    suite: Path,
+    splits: Path | None,
+    work: Path,
+    results: Path,
+    model: str | None,
     **placement: Any,
-) -> None:  # fmt: skip
+) -> None:
     splits = splits or SIZES[size].splits or suite.parent / "splits"
     try:
         with console.reporting(), Compute(**options.given(placement)) as compute:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from bbt_ipt.comparison.reading import task_type
+from bbt_ipt.reports.comparison.reading import task_type
 
 
 def agreement(codes: Sequence[Sequence[float]], sorts: Sequence[Hashable]) -> dict[str, float]:

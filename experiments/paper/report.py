@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from bbt_ipt import drawing
-from bbt_ipt.comparison.tables import number, with_spread
-from bbt_ipt.markup import markdown_table
+from bbt_ipt.core.markup import markdown_table
+from bbt_ipt.reports import drawing
+from bbt_ipt.reports.comparison.tables import number, with_spread
 from experiments.paper.definitions import METHODS
 
 _COLUMNS = {
@@ -20,12 +20,14 @@ def scores_table(rows: list[dict[str, Any]]) -> str:
     columns = {title: own for title, own in _COLUMNS.items() if any(row.get(own[0]) is not None for row in rows)}
     lines = [
         [
-            row["arm"], row["method"], with_spread(row["e_abs"], row.get("spread")),
+            row["arm"],
+            row["method"],
+            with_spread(row["e_abs"], row.get("spread")),
             with_spread(row["gain"], row["gain_error"]),
             *(number(row.get(key), pattern) for key, pattern in columns.values()),
         ]
         for row in rows
-    ]  # fmt: skip
+    ]
     return markdown_table(["arm", "method", "E_abs", "over zero-shot ± standard error", *columns], lines) + "\n"
 
 

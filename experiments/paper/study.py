@@ -6,24 +6,26 @@ from typing import Any
 
 import torch
 
-from bbt_ipt import files, metrics
-from bbt_ipt.compute import Compute
-from bbt_ipt.errors import BbtIptError
+from bbt_ipt.backends.compute import Compute
+from bbt_ipt.core import files
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.settings import MsfSettings
 from bbt_ipt.msf.learning import learn_subspace
-from bbt_ipt.predictors import PromptPredictor, predict_both_ways
-from bbt_ipt.runs import read_run
-from bbt_ipt.settings import MsfSettings
-from bbt_ipt.subspace import load_subspace
-from bbt_ipt.sweeping import Sweep
+from bbt_ipt.runner.sweep import Sweep
+from bbt_ipt.runner.testing import run_on_test_rows
+from bbt_ipt.store.runs import read_run
+from bbt_ipt.store.subspaces import load_subspace
+from bbt_ipt.subspaces.prompt import PromptSubspace
 from bbt_ipt.tasks.shots import draw_shots
-from bbt_ipt.tasks.suites import Entry, find_tasks, pick, read_split
-from bbt_ipt.tasks.task import Framing, Task
+from bbt_ipt.tasks.suites import SuiteEntry, find_tasks, pick, read_split
+from bbt_ipt.tasks.task import Task
+from bbt_ipt.tuning.predictors import ModelPredictor
 from experiments.paper.definitions import IST, RECONSTRUCTED, WARM, Arm, Space
 from experiments.paper.sizes import Size
 
 
 @dataclass(frozen=True)
-class _Trimmed(Entry):
+class _Trimmed(SuiteEntry):
     test_rows: int | None = None
     rows: str = "drawn"
     shots: int = 1
@@ -54,7 +56,13 @@ class Study:
         size, self.compute.model = self.size, arm.space.model
         shared = {"shots": arm.shots, "max_tokens": size.max_tokens, "prompt_length": size.prompt_length}
         variants = self._variants(arm)
-        sweep = Sweep(self._entries(arm), variants, arm.seeds, shared | {"calibrate": False}, self._runs(arm), False)
+        sweep = Sweep(
+            self._entries(arm),
+            variants=variants,
+            seeds=arm.seeds,
+            shared=shared | {"calibrate": False},
+            out=self._runs(arm),
+        )
         result = sweep.run(self.compute)
         if result.failed:
             raise BbtIptError(
@@ -66,11 +74,19 @@ class Study:
         size = self.size
         tasks = [entry.load() for entry in pick(find_tasks(self.suite), self._seen(space))]
         settings = MsfSettings(
-            shots=space.shots, max_tokens=size.max_tokens, prompt_length=size.prompt_length, dim=space.dim,
-            prompt_steps=size.prompt_steps, steps=size.msf_steps_per_task * len(tasks), recipe="plain", alpha=1.0,
-        )  # fmt: skip
+            shots=space.shots,
+            max_tokens=size.max_tokens,
+            prompt_length=size.prompt_length,
+            dim=space.dim,
+            prompt_steps=size.prompt_steps,
+            steps=size.msf_steps_per_task * len(tasks),
+            recipe="plain",
+            alpha=1.0,
+        )
         folder = self.work / "subspaces" / Path(space.model).name / self._tag(space)
-        return learn_subspace(tasks, settings, self.compute, folder, True, self.work / "prompts")
+        return learn_subspace(
+            tasks, settings, self.compute, out=folder, resume=True, prompt_folder=self.work / "prompts"
+        )
 
     def _seen(self, space: Space) -> list[str]:
         return _spaced(read_split(self.splits / f"{space.split}.json")["train"], space.tasks)
@@ -82,7 +98,7 @@ class Study:
     def _runs(self, arm: Arm) -> Path:
         return self.work / "runs" / Path(arm.space.model).name / f"k{arm.shots}-{arm.rows}"
 
-    def _entries(self, arm: Arm) -> list[Entry]:
+    def _entries(self, arm: Arm) -> list[SuiteEntry]:
         names = self._seen(arm.space) if arm.side == "train" else read_split(self.splits / f"{arm.split}.json")["test"]
         entries = pick(find_tasks(self.suite), _spaced(names, self.size.tuned_tasks))
         cuts: dict[str, Any] = {"test_rows": self.size.test_rows, "rows": arm.rows, "shots": arm.shots}
@@ -108,15 +124,13 @@ class Study:
     def reconstructed(self, arm: Arm) -> dict[str, float]:
         """Test scores. An unseen task's prompt is first tuned, then encoded and decoded."""
         subspace, scores = load_subspace(self.subspace(arm.space)), {}
+        assert isinstance(subspace, PromptSubspace)
         for entry in self._entries(arm):
             task = entry.load()
             # Seed 0 starts from the prompt that MSF's own first stage starts from.
             own = read_run(self._runs(arm) / entry.name / "prompt-tuning" / "seed-0")
-            seen = subspace.seen(task)
-            code = torch.tensor(seen["code"] if seen else subspace.encode(torch.tensor(own.prompt)))
-            predictor = PromptPredictor(self.compute.forward_only(), subspace.decode(code[None])[0])
-            predictions, _ = predict_both_ways(
-                predictor, Framing.from_json(own.record["framing"]), task.test, "Testing"
-            )
-            scores[task.name] = metrics.measure(task.metric, predictions, [row.outputs for row in task.test])
+            seen = subspace.seen(task.name, own.record.framing)
+            code = torch.tensor(seen.code if seen else subspace.encode(own.solution.adaptation.values[0]))
+            predictor = ModelPredictor(self.compute.forward_only(), subspace.decode(code[None]))
+            scores[task.name] = run_on_test_rows({"": predictor}, task, own.record.framing)[""].score
         return scores

@@ -1,0 +1,49 @@
+"""One run's model, in whichever form its method asks for."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from bbt_ipt.backends.compute import Compute
+from bbt_ipt.backends.protocol import Backend
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.records import ModelInfo
+
+if TYPE_CHECKING:
+    from bbt_ipt.models.frozen import FrozenModel
+    from bbt_ipt.models.sentences import SentenceEncoder
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Each form is loaded when it is first asked for, and checked against what the run was tuned for."""
+
+    compute: Compute
+    tuned_for: ModelInfo
+    connected: Backend | None = None
+    """The backend of a run that is still under way, with its journal."""
+
+    @cached_property
+    def backend(self) -> Backend:
+        backend = self.connected or self.compute.forward_only(self.tuned_for.name)
+        self._check(backend.info)
+        return backend
+
+    @cached_property
+    def model(self) -> "FrozenModel":
+        model = self.compute.local(self.tuned_for.name)
+        self._check(model.info)
+        return model
+
+    @cached_property
+    def encoder(self) -> "SentenceEncoder":
+        encoder = self.compute.sentence_encoder(self.tuned_for.name)
+        self._check(encoder.info)
+        return encoder
+
+    def _check(self, info: ModelInfo) -> None:
+        if info.fingerprint != self.tuned_for.fingerprint:
+            raise BbtIptError(
+                f"This run was tuned for {self.tuned_for.name}, and the weights of {info.name} are "
+                "not those. Name the right model with --model."
+            )

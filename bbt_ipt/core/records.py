@@ -1,0 +1,76 @@
+"""Plain records that every layer shares."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Kind = Literal["classification", "choice", "generation"]
+Family = Literal["seq2seq", "masked", "causal"]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A text and its candidate answers. A generation row has one (its reference) or none."""
+
+    text: str
+    answers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """All that a model needs besides a prompt. Hashable, so that tokenized batches can be cached."""
+
+    kind: Kind
+    template: str
+    max_tokens: int
+    examples: tuple[Example, ...]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def take(self, rows: Iterable[int]) -> "Inputs":
+        return replace(self, examples=tuple(self.examples[row] for row in rows))
+
+    @property
+    def width(self) -> int:
+        return max(len(example.answers) for example in self.examples)
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How a task's rows are put to a model. It is saved with every run."""
+
+    kind: Kind
+    template: str
+    max_tokens: int
+    labels: tuple[str, ...] = ()
+    words: tuple[str, ...] = ()
+    """What the model is asked to say for each label."""
+    max_new_tokens: int = 0
+    text_columns: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What can be known of a model without its weights."""
+
+    name: str
+    family: Family
+    hidden_size: int
+    embedding_scale: float
+    fingerprint: str
+    chat: bool = False
+
+
+@dataclass
+class Cost:
+    evaluations: int = 0
+    dev_evaluations: int = 0
+    forward_examples: int = 0
+    backward_examples: int = 0
+    search_seconds: float = 0.0
+    seconds: float = 0.0
+    peak_memory_mb: float = 0.0
+    requests: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0

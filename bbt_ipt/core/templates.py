@@ -1,0 +1,50 @@
+"""Templates: the wording around an input. Only the template is parsed, never the user's text."""
+
+import re
+from functools import lru_cache
+from typing import Protocol
+
+from bbt_ipt.core.errors import BbtIptError, listed
+from bbt_ipt.core.records import Family, Kind
+
+TEXT, OPTIONS, MASK = "{text}", "{options}", "{mask}"
+_SYNONYMS = {"{input}": TEXT, "{labels}": OPTIONS}
+_FIELD = re.compile(r"(\{[A-Za-z_]\w*\})")
+MOST_LISTED_LABELS = 20
+
+
+@lru_cache(maxsize=64)
+def parse(template: str) -> tuple[str, ...]:
+    """Literal pieces and fields, in order."""
+    pieces = [_SYNONYMS.get(piece, piece) for piece in _FIELD.split(template) if piece]
+    unknown = [p for p in pieces if _FIELD.fullmatch(p) and p not in (TEXT, OPTIONS, MASK)]
+    if unknown:
+        raise BbtIptError(f"The template has {listed(unknown)}. Its fields are {TEXT}, {OPTIONS} and {MASK}.")
+    if pieces.count(TEXT) != 1 or pieces.count(OPTIONS) > 1 or pieces.count(MASK) > 1:
+        raise BbtIptError(
+            f"The template needs {TEXT} once and no field twice, as in 'Review: {TEXT} Options: {OPTIONS}'."
+        )
+    return tuple(pieces)
+
+
+def list_options(answers: tuple[str, ...], before: str) -> str:
+    """One to a line where the field begins a line, as Flan was trained to read them; else in a row."""
+    return "\n".join(f"- {answer}" for answer in answers) if before.endswith("\n") else ", ".join(answers)
+
+
+class _Reader(Protocol):
+    @property
+    def family(self) -> Family: ...
+
+    @property
+    def chat(self) -> bool: ...
+
+
+def default_template(info: _Reader, kind: Kind, labels: int = 0) -> str:
+    # A long list of labels would crowd out the text and multiply the cost of every pass.
+    lists_options = kind != "generation" and labels <= MOST_LISTED_LABELS
+    listing = "\nOPTIONS:\n" if info.family == "seq2seq" else "\nOptions: "
+    body = TEXT + listing + OPTIONS if lists_options else TEXT
+    if info.family == "masked":
+        return f"{body}\nAnswer: {MASK}."
+    return f"{body}\nAnswer:" if info.family == "causal" and not info.chat else body

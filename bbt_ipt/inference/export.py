@@ -1,0 +1,79 @@
+"""Writes a run as a PEFT prompt-tuning adapter, with a card that shows how to use it without us."""
+
+import pprint
+from dataclasses import replace
+from pathlib import Path
+
+import jinja2
+
+from bbt_ipt.backends.compute import Compute
+from bbt_ipt.core import files, markup, templates
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.models.encoding import MOST_ANSWER_TOKENS, TextEncoder
+from bbt_ipt.models.generation import greedy_settings
+from bbt_ipt.models.loading import LOADERS
+from bbt_ipt.store import folders
+from bbt_ipt.store.runs import Run
+
+# With task_type null, PEFT would load the prompt and silently not use it.
+TASK_TYPES = {"seq2seq": "SEQ_2_SEQ_LM", "causal": "CAUSAL_LM", "masked": "FEATURE_EXTRACTION"}
+
+
+def export_adapter(run: Run, folder: Path, compute: Compute) -> Path:
+    record = run.record
+    if run.solution.adaptation.is_empty:
+        raise BbtIptError(f"A {record.method} run has no soft prompt to export. Export an ist or prompt-tuning run.")
+    folders.check_free(folder)
+    name = compute.name(record.model.name)
+    encoder = compute.text_encoder(name)
+    card = _card(run, name, encoder)
+    config = {
+        "peft_type": "PROMPT_TUNING",
+        "task_type": TASK_TYPES[encoder.family],
+        "base_model_name_or_path": name,
+        "num_virtual_tokens": record.prompt_length,
+        "token_dim": record.model.hidden_size,
+        "num_transformer_submodules": 1,
+        "inference_mode": True,
+    }
+    files.write_arrays(folder / "adapter_model.safetensors", {"prompt_embeddings": run.solution.arrays()["prompt"]})
+    files.write_json(folder / "adapter_config.json", config)
+    files.write_text(folder / "README.md", card)
+    # The run travels along, so that `predict` reads the adapter too; the path of the user's data does not.
+    shared = run.document | {"rows": run.document["rows"] | {"source": None}}
+    replace(run, document=shared, test_predictions=[]).write(folder)
+    return folder
+
+
+def _python(value: object) -> str:
+    """A literal that can't end the Markdown fence around it."""
+    return pprint.pformat(value, width=110, compact=True, sort_dicts=False).replace("`", r"\x60")
+
+
+def _card(run: Run, name: str, encoder: TextEncoder) -> str:
+    record, framing = run.record, run.record.framing
+    pieces = encoder.pieces(framing.template)
+    before = {field: text for text, field in pieces}
+    layout = {
+        "head": list(encoder.head),
+        "tail": list(encoder.tail),
+        "pieces": [(text.removesuffix(" "), field, " " * text.endswith(" ")) for text, field in pieces],
+        "max_tokens": framing.max_tokens,
+        "positions": encoder.limit - record.prompt_length,
+    }
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(files.DATA / "pages"), trim_blocks=True, keep_trailing_newline=True
+    )
+    environment.filters |= {"python": _python, "markdown": markup.markdown, "json": markup.json_line}
+    return environment.get_template("adapter-card.md").render(
+        record=record,
+        framing=framing,
+        model=name,
+        family=encoder.family,
+        loader=LOADERS[encoder.family],
+        layout=layout,
+        encoder=encoder,
+        most_answer_tokens=MOST_ANSWER_TOKENS,
+        one_option_a_line=before.get(templates.OPTIONS, "").endswith("\n"),
+        greedy=greedy_settings(encoder, framing.max_new_tokens) if framing.kind == "generation" else None,
+    )

@@ -1,0 +1,104 @@
+"""Streams a file through a tuned model, and writes its rows back with their predictions."""
+
+import csv
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from itertools import tee
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bbt_ipt.core import files, markup
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.progress import track
+from bbt_ipt.core.records import Framing
+from bbt_ipt.tasks.columns import ReadOptions
+from bbt_ipt.tasks.tables import JsonNumber
+from bbt_ipt.tasks.task import Row
+from bbt_ipt.tasks.unlabelled import open_inputs, rows_of_table
+
+Answer = tuple[str | None, np.ndarray | None]
+"""A prediction and its candidates' probabilities. An empty row has neither."""
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_ADDED = ("prediction", "confidence")
+
+
+class LabelledRows:
+    """The rows of `source`, each with "prediction" and, where there are candidates, "confidence"."""
+
+    def __init__(
+        self, source: str, options: ReadOptions, framing: Framing, answer: Callable[[Iterable[Row]], Iterator[Answer]]
+    ) -> None:
+        self._source, self._options, self._framing, self._answer = source, options, framing, answer
+        self._total: int | None = None
+        self._table = open_inputs(source, self._framing, options)
+        columns = dict.fromkeys(self._table.columns)
+        if source != "-":
+            # A first pass finds a bad last row before the model has worked through all the others.
+            self._total = 0
+            for record, _ in rows_of_table(self._table, self._framing, options.text_columns):
+                columns |= dict.fromkeys(record)
+                self._total += 1
+            self._table = open_inputs(source, self._framing, options)
+        self._added = _ADDED[:1] if self._framing.kind == "generation" else _ADDED
+        self._names = {column: self._free_name(column, columns) for column in columns}
+
+    def _free_name(self, column: str, taken: Iterable[str]) -> str:
+        """A user's own "prediction" column is kept, as "input_prediction"."""
+        name = column
+        while name in self._added or (name != column and name in taken):
+            name = f"input_{name}"
+        return name
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        ahead, behind = tee(rows_of_table(self._table, self._framing, self._options.text_columns))
+        answers = self._answer(row for _, row in ahead)
+        with track("Predicting", self._total) as update:
+            for done, ((prediction, odds), (record, _)) in enumerate(zip(answers, behind, strict=True), 1):
+                confidence = None if odds is None else round(float(odds.max()), 4)
+                own = {self._names[column]: value for column, value in record.items()}
+                yield own | dict(zip(self._added, (prediction, confidence), strict=False))
+                update(done, "")
+
+    def json_lines(self) -> Iterator[str]:
+        return map(_json_line, self)
+
+    def write(self, path: str | Path) -> None:
+        path = Path(path)
+        suffix = path.suffix.lower()
+        if suffix not in (*_SEPARATORS, ".jsonl", ".ndjson", ".json") or path.is_dir():
+            raise BbtIptError(f"Cannot write {path}. Give --out a file name that ends in .csv, .tsv, .jsonl or .json.")
+        if path.exists() and Path(self._source).exists() and path.samefile(self._source):
+            raise BbtIptError(f"{path} is the input file, which would be lost. Choose another --out.")
+        with files.replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+            if suffix in _SEPARATORS:
+                columns = [*self._names.values(), *self._added]
+                writer = csv.writer(file, delimiter=_SEPARATORS[suffix])
+                writer.writerow(map(markup.spreadsheet, columns))
+                writer.writerows([_cell(row.get(column)) for column in columns] for row in self)
+            elif suffix == ".json":
+                file.write("[")
+                file.writelines(("," if number else "") + "\n" + line for number, line in enumerate(self.json_lines()))
+                file.write("\n]\n")
+            else:
+                file.writelines(line + "\n" for line in self.json_lines())
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, JsonNumber):
+        return _plain(json.loads(value))
+    if isinstance(value, dict):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _json_line(row: object) -> str:
+    return markup.json_line(_plain(row))
+
+
+def _cell(value: object) -> str:
+    return markup.spreadsheet(_json_line(value) if isinstance(value, dict | list | tuple | bool) else value)

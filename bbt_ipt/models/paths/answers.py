@@ -1,0 +1,49 @@
+"""From final states to answer scores, touching as little of the output head as the scores allow."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from bbt_ipt.models.paths.packing import Answers, Step, id_tensor
+
+_MOST_LOGITS = 2**23
+
+
+def normalize(totals: Tensor) -> Tensor:
+    """Log-probabilities over the candidates. A lone reference keeps its own."""
+    return totals.log_softmax(-1) if totals.shape[-1] > 1 else totals
+
+
+class AnswerScorer:
+    def __init__(self, answers: Answers, width: int, device: torch.device) -> None:
+        steps = [step for row in answers for answer in row for step in answer]
+        longest = max(len(answer) for row in answers for answer in row)
+        real = torch.zeros(len(answers), width, longest, dtype=torch.bool).numpy()
+        for number, row in enumerate(answers):
+            for candidate, answer in enumerate(row):
+                real[number, candidate, : len(answer)] = True
+        is_step = torch.from_numpy(real).to(device)
+        self._slots = (is_step.flatten().cumsum(0) - 1).view_as(is_step)
+        self._weights = torch.tensor([step.weight for step in steps], device=device)[self._slots] * is_step
+        self._absent = ~is_step[..., 0]
+        self._readers = id_tensor([step.reader for step in steps], device)
+        self._tokens = id_tensor([step.token for step in steps], device)
+        self._index_denominators(steps, device)
+
+    def _index_denominators(self, steps: list[Step], device: torch.device) -> None:
+        full = sorted({step.reader for step in steps if step.needs_denominator})
+        place = {reader: number + 1 for number, reader in enumerate(full)}
+        self._full = id_tensor(full, device)
+        self._denominator_of = id_tensor([place.get(step.reader, 0) for step in steps], device)
+
+    def __call__(self, states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """states [K, readers, hidden] and the head's weights -> [K, rows, C], reduced in float32."""
+        logits = (states.index_select(1, self._readers).float() * weight[self._tokens].float()).sum(-1)
+        if bias is not None:
+            logits = logits + bias[self._tokens].float()
+        if len(self._full):
+            chunks = states.index_select(1, self._full).flatten(0, 1).split(max(1, _MOST_LOGITS // len(weight)))
+            denominators = torch.cat([F.linear(x, weight, bias).float().logsumexp(-1) for x in chunks])
+            logits = logits - F.pad(denominators.view(len(states), -1), (1, 0))[:, self._denominator_of]
+        totals = (logits[:, self._slots] * self._weights).sum(-1)
+        return normalize(totals.masked_fill(self._absent, -torch.inf))

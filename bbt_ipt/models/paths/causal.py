@@ -1,0 +1,137 @@
+"""Fast paths for Llama-like models and GPT-2: the stock model's layers, called on packed rows.
+
+The prompt, and the tokens that all rows begin with (a chat template's header, say), run once for
+each prompt. Every row then attends to their keys and values.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from bbt_ipt.models.encoding import Encoded, Ids
+from bbt_ipt.models.paths.answers import AnswerScorer
+from bbt_ipt.models.paths.base import ScoringPath, activate, rms_norm
+from bbt_ipt.models.paths.packing import Ragged, Trees, additive, common_length
+
+
+class _Batch(NamedTuple):
+    trees: Trees
+    scorer: AnswerScorer
+
+
+class _Prefix(NamedTuple):
+    prompts: int
+    length: int
+    keys_and_values: list[tuple[Tensor, Tensor]]
+
+
+class _CausalPath(ScoringPath):
+    layers: Any
+    head_size: int
+
+    def shared_tokens(self, rows: Sequence[Encoded]) -> Ids:
+        # Each row keeps its last token: that one predicts the answer.
+        return rows[0].context[: common_length([row.context[:-1] for row in rows])]
+
+    def size(self, row: Encoded, prompt_length: int, shared: int) -> int:
+        return super().size(row, 0, 0) - shared
+
+    def prepare(self, rows: Sequence[Encoded], prompt_length: int, shared: int, width: int) -> _Batch:
+        trees = Trees.grow([row.context[shared:] for row in rows], rows, self.device)
+        return _Batch(trees, AnswerScorer(trees.answers, width, self.device))
+
+    def begin(self, prompts: Tensor, shared: Tensor) -> _Prefix:
+        x = torch.cat([prompts, self.model.get_input_embeddings()(shared).expand(len(prompts), -1, -1)], 1)
+        prefix = _Prefix(len(prompts), x.shape[1], [])
+        if prefix.length:
+            x, project = self._enter(x, torch.arange(prefix.length, device=self.device))
+            for layer in self.layers:
+                q, k, v = project(x, layer)
+                prefix.keys_and_values.append((k, v))
+                if layer is not self.layers[-1]:
+                    x = self._finish(x, self._attend_causally(q, k, v), layer)
+        return prefix
+
+    def _attend_causally(self, *qkv: Tensor) -> Tensor:
+        q, k, v = (x.unflatten(-1, (-1, self.head_size)).transpose(1, 2) for x in qkv)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)
+
+    def score(self, prefix: _Prefix, batch: _Batch) -> Tensor:
+        trees = batch.trees
+        layout: Ragged = trees.layout
+        x = self.model.get_input_embeddings()(trees.ids).expand(prefix.prompts, -1, -1)
+        mask = additive(F.pad(trees.visible, (prefix.length, 0), value=True)[:, None], prefix.prompts, x.dtype)
+        x, project = self._enter(x, trees.depths + prefix.length)
+        for number, layer in enumerate(self.layers):
+            shared = prefix.keys_and_values[number] if prefix.length else None
+            mixed = layout.attend(project(x, layer), self.head_size, mask, prefix=shared)
+            if layer is self.layers[-1]:
+                x, mixed = x.index_select(1, trees.readers), mixed.index_select(1, trees.readers)
+            x = self._finish(x, mixed, layer)
+        return batch.scorer(self._leave(x), self.model.lm_head.weight, self.model.lm_head.bias)
+
+    def _enter(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Callable[[Tensor, Any], Sequence[Tensor]]]:
+        """The first layer's input, and a function for any layer's queries, keys and values."""
+        raise NotImplementedError
+
+    def _finish(self, x: Tensor, mixed: Tensor, layer: Any) -> Tensor:
+        """The rest of a layer, after attention has mixed the values."""
+        raise NotImplementedError
+
+    def _leave(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class LlamaPath(_CausalPath):
+    def __init__(self, model: Any, decoder_lead: Ids) -> None:
+        super().__init__(model, decoder_lead)
+        self.layers = model.model.layers
+        self.head_size = self.layers[0].self_attn.head_dim
+
+    def _enter(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Callable[[Tensor, Any], Sequence[Tensor]]]:
+        cos, sin = (part[0, :, None] for part in self.model.model.rotary_emb(x, positions[None]))
+        half = self.head_size // 2
+        signed_sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
+
+        def rotate(states: Tensor, norm: Any) -> Tensor:
+            heads = states.unflatten(-1, (-1, self.head_size))
+            heads = heads if norm is None else rms_norm(heads, norm)
+            return (heads * cos).addcmul_(heads.roll(half, -1), signed_sin).flatten(2)
+
+        def project(x: Tensor, layer: Any) -> Sequence[Tensor]:
+            own, x = layer.self_attn, rms_norm(x, layer.input_layernorm)
+            q = rotate(own.q_proj(x), getattr(own, "q_norm", None))
+            return q, rotate(own.k_proj(x), getattr(own, "k_norm", None)), own.v_proj(x)
+
+        return x, project
+
+    def _finish(self, x: Tensor, mixed: Tensor, layer: Any) -> Tensor:
+        x = layer.self_attn.o_proj(mixed).add_(x)
+        mlp, normed = layer.mlp, rms_norm(x, layer.post_attention_layernorm)
+        return mlp.down_proj(mlp.up_proj(normed).mul_(activate(mlp.gate_proj(normed), mlp.act_fn))).add_(x)
+
+    def _leave(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.model.model.norm)
+
+
+class Gpt2Path(_CausalPath):
+    def __init__(self, model: Any, decoder_lead: Ids) -> None:
+        super().__init__(model, decoder_lead)
+        self.layers = model.transformer.h
+        self.head_size = self.layers[0].attn.head_dim
+
+    def _enter(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Callable[[Tensor, Any], Sequence[Tensor]]]:
+        def project(x: Tensor, layer: Any) -> Sequence[Tensor]:
+            return layer.attn.c_attn(layer.ln_1(x)).chunk(3, -1)
+
+        return x + self.model.transformer.wpe(positions), project
+
+    def _finish(self, x: Tensor, mixed: Tensor, layer: Any) -> Tensor:
+        x = x + layer.attn.c_proj(mixed.contiguous())
+        return x + layer.mlp.c_proj(activate(layer.mlp.c_fc(layer.ln_2(x)), layer.mlp.act))
+
+    def _leave(self, x: Tensor) -> Tensor:
+        return self.model.transformer.ln_f(x)

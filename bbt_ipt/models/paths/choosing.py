@@ -1,0 +1,64 @@
+"""Picks the fastest path that is known to be right for a model."""
+
+from typing import Any
+
+import torch
+
+from bbt_ipt.core.errors import first_line
+from bbt_ipt.core.progress import log
+from bbt_ipt.core.records import Family
+from bbt_ipt.models.encoding import Encoded, Ids
+from bbt_ipt.models.paths.base import ScoringPath
+from bbt_ipt.models.paths.causal import Gpt2Path, LlamaPath
+from bbt_ipt.models.paths.masked import BertPath
+from bbt_ipt.models.paths.packing import id_tensor
+from bbt_ipt.models.paths.plain import PlainCausal, PlainMasked, PlainSeq2Seq, embed
+from bbt_ipt.models.paths.seq2seq import BartPath, T5Path
+
+PLAIN_PATHS: dict[Family, type[ScoringPath]] = {
+    "seq2seq": PlainSeq2Seq,
+    "masked": PlainMasked,
+    "causal": PlainCausal,
+}
+_FAST_PATHS: dict[str, type[ScoringPath]] = {
+    "T5ForConditionalGeneration": T5Path,
+    "MT5ForConditionalGeneration": T5Path,
+    "BartForConditionalGeneration": BartPath,
+    "BertForMaskedLM": BertPath,
+    "RobertaForMaskedLM": BertPath,
+    "XLMRobertaForMaskedLM": BertPath,
+    "GPT2LMHeadModel": Gpt2Path,
+    "LlamaForCausalLM": LlamaPath,
+    "MistralForCausalLM": LlamaPath,
+    "Qwen2ForCausalLM": LlamaPath,
+    "Qwen3ForCausalLM": LlamaPath,
+}
+
+
+def choose_path(model: Any, family: Family, decoder_lead: Ids) -> ScoringPath:
+    plain = PLAIN_PATHS[family](model, decoder_lead)
+    fast_type = _FAST_PATHS.get(type(model).__name__)
+    if fast_type is None or _depends_on_length(model.config):
+        return plain
+    # Fast paths reach into layers, which a config option, an adapter or a new release can change.
+    try:
+        fast = fast_type(model, decoder_lead)
+        tolerance = 1e-3 if model.dtype == torch.float32 else 0.5
+        torch.testing.assert_close(_probe(fast), _probe(plain), atol=tolerance, rtol=tolerance / 10)
+    except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+        log.warning("The fast path does not fit this model (%s); using the plain one.", first_line(error))
+        return plain
+    return fast
+
+
+def _depends_on_length(config: Any) -> bool:
+    """Options that only show on long inputs, where the short probe would miss them."""
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    return bool(getattr(config, "sliding_window", None)) or rope in ("dynamic", "longrope")
+
+
+@torch.inference_mode()
+def _probe(path: ScoringPath) -> torch.Tensor:
+    row = Encoded(context=(5, 6, 7, 8), answers=((9,), (10, 11)), first_mask=1, shortened=False)
+    prompts = embed(path.model, id_tensor([12, 13], path.device))[None]
+    return path.score(path.begin(prompts, id_tensor([], path.device)), path.prepare([row], 2, 0, 2))

@@ -1,0 +1,142 @@
+"""Fast paths for T5 and BART: the stock model's layers, called on packed rows."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bbt_ipt.models.encoding import Encoded
+from bbt_ipt.models.paths.answers import AnswerScorer
+from bbt_ipt.models.paths.base import ScoringPath, activate, rms_norm
+from bbt_ipt.models.paths.packing import Contexts, Ragged, Trees, additive, per_prompt
+
+
+class _Batch(NamedTuple):
+    contexts: Contexts
+    trees: Trees
+    scorer: AnswerScorer
+
+
+class _Memory:
+    """The encoder's states, as the decoder's cross-attention reads them.
+
+    A row has few answer tokens and many context tokens. So the key projection is moved onto the
+    queries, (q Wk) h instead of q (Wk h), and the value projection is applied after mixing:
+    neither ever runs on the context.
+    """
+
+    def __init__(self, states: Tensor, contexts: Ragged, answers: Ragged) -> None:
+        self._states = contexts.pad(states)
+        mask = contexts.key_mask(len(states), states.dtype)
+        self._mask = None if mask is None else mask[:, 0]
+        self._answers = answers
+
+    def attend(self, queries: Tensor, key: Any, value: Any, heads: int) -> Tensor:
+        hidden = self._states.shape[-1]
+        key_weight, value_weight = (layer.weight.view(heads, -1, hidden) for layer in (key, value))
+        # A key bias would add the same to all of a query's logits.
+        probes = torch.einsum("kthd,hde->kthe", queries.unflatten(-1, (heads, -1)), key_weight)
+        logits = self._answers.pad(probes).flatten(1, 2) @ self._states.mT
+        weights = (logits if self._mask is None else logits + self._mask).softmax(-1)
+        mixed = self._answers.unpad((weights @ self._states).unflatten(1, (-1, heads)))
+        values = torch.einsum("kthe,hde->kthd", mixed, value_weight).flatten(2)
+        return values if value.bias is None else values + value.bias
+
+
+class _Seq2SeqPath(ScoringPath):
+    def prepare(self, rows: Sequence[Encoded], prompt_length: int, shared: int, width: int) -> _Batch:
+        trees = Trees.grow([self.decoder_lead] * len(rows), rows, self.device)
+        contexts = Contexts(rows, prompt_length, self.device)
+        return _Batch(contexts, trees, AnswerScorer(trees.answers, width, self.device))
+
+
+class T5Path(_Seq2SeqPath):
+    def score(self, prompts: Tensor, batch: _Batch) -> Tensor:
+        trees, decoder = batch.trees, self.model.decoder
+        memory = _Memory(self._encode(prompts, batch.contexts), batch.contexts.layout, trees.layout)
+        depths = trees.layout.pad(trees.depths[None])
+        bias = self._bias(decoder, trees.layout.width)[0][:, depths[:, :, None], depths[:, None, :]]
+        mask = per_prompt(bias.transpose(0, 1).masked_fill(~trees.visible[:, None], -torch.inf), len(prompts))
+        mask = mask.contiguous()
+        x = decoder.embed_tokens(trees.ids).expand(len(prompts), -1, -1)
+        for block in decoder.block:
+            own, cross, feed_forward = block.layer
+            x = x + self._self_attention(self._project(x, own), own, trees.layout, mask)
+            attention = cross.EncDecAttention
+            queries = attention.q(rms_norm(x, cross.layer_norm))
+            x = x + attention.o(memory.attend(queries, attention.k, attention.v, attention.n_heads))
+            x = x + self._feed_forward(x, feed_forward)
+        x = rms_norm(x.index_select(1, trees.readers), decoder.final_layer_norm)
+        if getattr(self.model.config, "scale_decoder_outputs", False):
+            x = x * self.model.config.d_model**-0.5
+        return batch.scorer(x, self.model.lm_head.weight)
+
+    def _encode(self, prompts: Tensor, contexts: Contexts) -> Tensor:
+        encoder, layout = self.model.encoder, contexts.layout
+        mask, padding = self._bias(encoder, layout.width), layout.key_mask(len(prompts), prompts.dtype)
+        mask = mask if padding is None else mask + padding
+        apart = prompts, encoder.embed_tokens(contexts.ids)
+        x = contexts.join(*apart)
+        for number, (own, feed_forward) in enumerate(block.layer for block in encoder.block):
+            qkv = self._project(x, own) if number else [*map(contexts.join, *(self._project(y, own) for y in apart))]
+            x = self._self_attention(qkv, own, layout, mask).add_(x)
+            x = self._feed_forward(x, feed_forward).add_(x)
+        return rms_norm(x, encoder.final_layer_norm)
+
+    @staticmethod
+    def _bias(stack: Any, length: int) -> Tensor:
+        return stack.block[0].layer[0].SelfAttention.compute_bias(length, length).contiguous()
+
+    @staticmethod
+    def _project(x: Tensor, layer: Any) -> list[Tensor]:
+        attention, x = layer.SelfAttention, rms_norm(x, layer.layer_norm)
+        return [attention.q(x), attention.k(x), attention.v(x)]
+
+    def _self_attention(self, qkv: Sequence[Tensor], layer: Any, layout: Ragged, mask: Tensor) -> Tensor:
+        return layer.SelfAttention.o(layout.attend(qkv, self.model.config.d_kv, mask, scale=1.0))
+
+    @staticmethod
+    def _feed_forward(x: Tensor, layer: Any) -> Tensor:
+        dense, x = layer.DenseReluDense, rms_norm(x, layer.layer_norm)
+        if hasattr(dense, "wi"):
+            return dense.wo(activate(dense.wi(x), dense.act))
+        return dense.wo(activate(dense.wi_0(x), dense.act).mul_(dense.wi_1(x)))
+
+
+class BartPath(_Seq2SeqPath):
+    def score(self, prompts: Tensor, batch: _Batch) -> Tensor:
+        trees, decoder = batch.trees, self.model.model.decoder
+        memory = _Memory(self._encode(prompts, batch.contexts), batch.contexts.layout, trees.layout)
+        mask = additive(trees.visible[:, None], len(prompts), prompts.dtype)
+        x = self._position(decoder, decoder.embed_tokens(trees.ids), trees.depths).expand(len(prompts), -1, -1)
+        for layer in decoder.layers:
+            x = self._self_attention(x, layer, trees.layout, mask)
+            cross = layer.encoder_attn
+            mixed = memory.attend(cross.q_proj(x) * cross.scaling, cross.k_proj, cross.v_proj, cross.num_heads)
+            x = self._feed_forward(layer.encoder_attn_layer_norm(x + cross.out_proj(mixed)), layer)
+        states = x.index_select(1, trees.readers)
+        return batch.scorer(states, self.model.lm_head.weight, self.model.final_logits_bias[0])
+
+    def _encode(self, prompts: Tensor, contexts: Contexts) -> Tensor:
+        encoder, layout = self.model.model.encoder, contexts.layout
+        mask = layout.key_mask(len(prompts), prompts.dtype)
+        x = self._position(encoder, contexts.join(prompts, encoder.embed_tokens(contexts.ids)), layout.positions)
+        for layer in encoder.layers:
+            x = self._feed_forward(self._self_attention(x, layer, layout, mask), layer)
+        return x
+
+    @staticmethod
+    def _position(stack: Any, x: Tensor, positions: Tensor) -> Tensor:
+        table = stack.embed_positions
+        return stack.layernorm_embedding(x + table.weight[positions + table.offset])
+
+    @staticmethod
+    def _self_attention(x: Tensor, layer: Any, layout: Ragged, mask: Tensor | None) -> Tensor:
+        own = layer.self_attn
+        mixed = layout.attend((own.q_proj(x), own.k_proj(x), own.v_proj(x)), own.head_dim, mask)
+        return layer.self_attn_layer_norm(own.out_proj(mixed).add_(x))
+
+    @staticmethod
+    def _feed_forward(x: Tensor, layer: Any) -> Tensor:
+        return layer.final_layer_norm(layer.fc2(activate(layer.fc1(x), layer.activation_fn)).add_(x))

@@ -1,0 +1,1 @@
+"""Tables, pages and pictures of tasks, subspaces and runs."""

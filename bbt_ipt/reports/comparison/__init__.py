@@ -1,0 +1,56 @@
+"""Sets runs side by side. It reads their records alone, and needs no model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from bbt_ipt.core import files
+from bbt_ipt.reports.comparison import formats
+from bbt_ipt.reports.comparison.grouping import Group, group_runs
+from bbt_ipt.reports.comparison.reading import find_runs
+from bbt_ipt.reports.comparison.statistics import analyse
+from bbt_ipt.reports.comparison.tables import ReportTable, tables_of
+
+
+@dataclass
+class Comparison:
+    _groups: list[Group]
+    data: dict[str, Any]
+    """Every figure, as `compare --json` prints it."""
+
+    @classmethod
+    def of(cls, folders: Sequence[str | Path]) -> "Comparison":
+        results, unread = find_runs(folders)
+        groups, apart = group_runs(results)
+        return cls(
+            groups,
+            {"groups": [analyse(group) for group in groups], "not_comparable": apart, "unread": unread},
+        )
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"Not comparable: {note}" for note in self.data["not_comparable"]] + self.data["unread"]
+
+    @property
+    def tables(self) -> list[ReportTable]:
+        return [table for group in self.data["groups"] for table in tables_of(group)]
+
+    def write(self, form: Literal["markdown", "latex", "csv", "html"], path: str | Path) -> None:
+        files.write_text(Path(path), getattr(self, form)())
+
+    def markdown(self) -> str:
+        return formats.as_markdown(self.tables, self.notes)
+
+    def latex(self) -> str:
+        return formats.as_latex(self.tables, self.notes)
+
+    def csv(self) -> str:
+        """One row for each task and method."""
+        return formats.as_csv(self.data)
+
+    def html(self) -> str:
+        """One page that loads nothing from anywhere."""
+        from bbt_ipt.reports.comparison.page import as_html
+
+        return as_html(self._groups, self.data["groups"], self.notes)

@@ -1,0 +1,31 @@
+"""A comparison as one self-contained HTML page."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+
+from bbt_ipt.core import files
+from bbt_ipt.reports.comparison import charts
+from bbt_ipt.reports.comparison.grouping import Group
+from bbt_ipt.reports.comparison.reading import FROZEN_BACKWARD_PRICE, TRAINED_BACKWARD_PRICE
+from bbt_ipt.reports.comparison.tables import tables_of
+
+
+def as_html(groups: Sequence[Group], figures: Sequence[dict[str, Any]], notes: Sequence[str]) -> str:
+    sections = [
+        {
+            "title": group.title,
+            "tables": list(tables_of(own)),
+            "score_against_cost": charts.score_against_cost(group, own),
+            "differences": [
+                charts.differences(group, own, method)
+                for method in dict.fromkeys(pair["gradient_free"] for pair in own["paired"])
+            ],
+            "progress": [chart for task in group.tasks if (chart := charts.progress(group, task))],
+        }
+        for group, own in zip(groups, figures, strict=True)
+    ]
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(files.DATA / "pages"), autoescape=True)
+    prices = {"frozen": FROZEN_BACKWARD_PRICE, "trained": TRAINED_BACKWARD_PRICE}
+    return environment.get_template("comparison.html").render(sections=sections, notes=notes, prices=prices)

@@ -1,0 +1,196 @@
+"""The figures of a comparison. None stands for a figure that the runs can't give."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+import numpy as np
+
+from bbt_ipt.reports.comparison.grouping import Group
+from bbt_ipt.reports.comparison.reading import COSTS, ComparedRun
+
+ABOUT_ZERO = 1.0
+"""In points. A reference score or gain below this makes a ratio meaningless."""
+_DRAWS = 4000
+Cells = dict[tuple[str, str], dict[str, Any]]
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    """None if any is missing: a mean over fewer tasks would look like the others and not be."""
+    collected = list(values)
+    known = [value for value in collected if value is not None]
+    return fmean(known) if known and len(known) == len(collected) else None
+
+
+def analyse(group: Group) -> dict[str, Any]:
+    tasks = [_describe_task(group, task) for task in group.tasks]
+    cells = {(task, name): _cell(group, task, name) for task in group.tasks for name in group.methods}
+    slices = {"all": group.tasks}
+    for key, names in (
+        ("seen", {True: "seen", False: "unseen"}),
+        ("type", {"classification": "classification", "other": "other"}),
+    ):
+        slices |= {
+            label: own for value, label in names.items() if (own := [t["task"] for t in tasks if t[key] == value])
+        }
+    return {
+        "title": group.title,
+        "model": group.model,
+        "shots": group.shots,
+        "methods": list(group.methods),
+        "tasks": tasks,
+        "slices": slices,
+        "cells": list(cells.values()),
+        "summary": [
+            _summary(group, cells, name, label, own) for label, own in slices.items() for name in group.methods
+        ],
+        "paired": [pair for a, b in _pairs(group) if (pair := _paired(group, a, b))],
+        "cost": [_cost(group, name) for name in group.methods],
+        "gap": [_gap(group, *key) for key in cells if any(r.seen for r in group.cell(*key).values())],
+    }
+
+
+def _describe_task(group: Group, task: str) -> dict[str, Any]:
+    own = [result for result in group.results if result.task == task]
+    seen = {result.seen for result in own} - {None}
+    return {
+        "task": task,
+        "metric": own[0].metric,
+        "type": own[0].task_type,
+        "seen": seen.pop() if len(seen) == 1 else None,
+        "majority_score": own[0].majority_score,
+    }
+
+
+def _cell(group: Group, task: str, name: str) -> dict[str, Any]:
+    runs = group.cell(task, name)
+    scores = [run.score for run in runs.values()]
+    return {
+        "task": task,
+        "method": name,
+        "seeds": sorted(runs),
+        "missing_seeds": sorted({result.seed for result in group.results} - set(runs)),
+        "mean": _mean(scores),
+        "spread": stdev(scores) if len(scores) > 1 else None,
+        "uncalibrated": _mean(run.uncalibrated.test_score if run.uncalibrated else None for run in runs.values()),
+        "train_loss": _mean(run.train_loss for run in runs.values()),
+        **{key: _mean(run.cost.model_dump()[key] for run in runs.values()) for key in COSTS},
+    }
+
+
+def _reference(group: Group, part: str, like: ComparedRun) -> str | None:
+    """The plain run of the method that plays this part, calibrated as `like` is if there is a choice."""
+    own = [result for result in group.methods.values() if result.row.reference == part and not result.init]
+    own.sort(key=lambda result: result.config.get("calibrate") != like.config.get("calibrate"))
+    return own[0].name if own else None
+
+
+def _summary(group: Group, cells: Cells, name: str, label: str, tasks: Sequence[str]) -> dict[str, Any]:
+    def column(method: str | None, key: str = "mean") -> list[float | None]:
+        return [cells[task, method][key] if method else None for task in tasks]
+
+    scores = column(name)
+    zero, tuned, full = (column(_reference(group, part, group.methods[name])) for part in ("floor", "ceiling", "full"))
+    e_abs, floor, ceiling = _mean(scores), _mean(zero), _mean(tuned)
+    gain = None
+    if e_abs is not None and floor is not None and ceiling is not None and ceiling - floor >= ABOUT_ZERO:
+        gain = 100 * (e_abs - floor) / (ceiling - floor)
+    return {
+        "slice": label,
+        "method": name,
+        "tasks": sum(score is not None for score in scores),
+        "of_tasks": len(tasks),
+        "e_abs": e_abs,
+        "e_abs_uncalibrated": _mean(column(name, "uncalibrated")),
+        "spread": _mean(column(name, "spread")),
+        "e_rel": _relative(scores, tuned),
+        "e_rel_left_out": sum(score is not None and score < ABOUT_ZERO for score in tuned),
+        "e_rel_fine_tuning": _relative(scores, full),
+        "e_rel_fine_tuning_left_out": sum(score is not None and score < ABOUT_ZERO for score in full),
+        "gain_recovered": gain,
+    }
+
+
+def _relative(scores: Sequence[float | None], references: Sequence[float | None]) -> float | None:
+    pairs = ((s, r) for s, r in zip(scores, references, strict=True) if r is None or r >= ABOUT_ZERO)
+    return _mean(None if s is None or r is None else 100 * s / r for s, r in pairs)
+
+
+def _pairs(group: Group) -> list[tuple[str, str]]:
+    """Each gradient-free search against each gradient method, and then against the simple baselines."""
+    methods = group.methods
+    gradient = [name for name, run in methods.items() if run.row.needs == "gradients"]
+    simple = [name for name, run in methods.items() if not run.row.tunes]
+    searches = [name for name in methods if name not in gradient + simple]
+    return [(a, b) for a in searches for b in gradient + simple] or [(a, b) for a in simple for b in gradient]
+
+
+def _paired(group: Group, first: str, second: str) -> dict[str, Any] | None:
+    by_task = {}
+    for task in group.tasks:
+        ours, theirs = group.cell(task, first), group.cell(task, second)
+        if seeds := sorted(set(ours) & set(theirs)):
+            by_task[task] = [(ours[seed], theirs[seed]) for seed in seeds]
+    if not by_task:
+        return None
+    differences = {task: fmean(a.score - b.score for a, b in pairs) for task, pairs in by_task.items()}
+    interval = _interval(list(by_task.values()))
+    verdict = "no clear difference"
+    if interval and (interval[0] > 0 or interval[1] < 0):
+        verdict = f"{first if interval[0] > 0 else second} is better"
+    return {
+        "gradient_free": first,
+        "against": second,
+        "pairs": sum(map(len, by_task.values())),
+        "difference": fmean(differences.values()),
+        "interval": interval,
+        "verdict": verdict,
+        "by_task": differences,
+    }
+
+
+def _interval(tasks: Sequence[Sequence[tuple[ComparedRun, ComparedRun]]]) -> list[float] | None:
+    """A 95% bootstrap interval that draws tasks, then each task's seeds and test rows."""
+    generator = np.random.default_rng(0)
+    draws = []
+    for pairs in tasks:
+        resamples = [(a.test_resamples, b.test_resamples) for a, b in pairs]
+        if all(ours and theirs for ours, theirs in resamples):
+            table = np.array([np.subtract(ours, theirs) for ours, theirs in resamples])
+        else:
+            table = np.array([[a.score - b.score] for a, b in pairs])
+        if len(tasks) == table.size == 1:
+            return None
+        seeds = generator.integers(len(table), size=(_DRAWS, len(table)))
+        rows = generator.integers(table.shape[1], size=(_DRAWS, 1))
+        draws.append(table[seeds, rows].mean(1))
+    shape = (_DRAWS, len(tasks))
+    means = np.array(draws)[generator.integers(len(tasks), size=shape), generator.integers(_DRAWS, size=shape)].mean(1)
+    return np.percentile(means, [2.5, 97.5]).tolist()
+
+
+def _cost(group: Group, name: str) -> dict[str, Any]:
+    own = [result for result in group.results if result.name == name]
+    means = {key: fmean(result.cost.model_dump()[key] for result in own) for key in COSTS}
+    return {
+        "method": name,
+        "runs": len(own),
+        **means,
+        "peak_memory_mb": max(r.cost.peak_memory_mb for r in own),
+    }
+
+
+def _gap(group: Group, task: str, name: str) -> dict[str, Any]:
+    own = [run for run in group.cell(task, name).values() if run.seen]
+    score, reconstructed = (
+        fmean(run.score for run in own),
+        fmean(run.reconstructed_score or 0 for run in own),
+    )
+    return {
+        "task": task,
+        "method": name,
+        "reconstructed_score": reconstructed,
+        "score": score,
+        "gap": reconstructed - score,
+        "shots_seen_by_msf": fmean(run.shots_seen_by_msf or 0 for run in own),
+    }

@@ -1,0 +1,118 @@
+"""A comparison's figures as tables of plain text, which every output format then escapes."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from bbt_ipt.reports.comparison.reading import COSTS
+
+
+class ReportTable(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
+
+
+def number(value: float | None, pattern: str = "{:.1f}") -> str:
+    return "n/a" if value is None else pattern.format(value)
+
+
+def with_spread(mean: float | None, spread: float | None) -> str:
+    return "missing" if mean is None else f"{mean:.1f}" + ("" if spread is None else f" ± {spread:.1f}")
+
+
+def tables_of(group: dict[str, Any]) -> Iterator[ReportTable]:
+    yield _scores(group)
+    # A slice that holds every task says nothing new, so it only adds to the first table's title.
+    whole = [label for label, tasks in group["slices"].items() if tasks == group["slices"]["all"]]
+    yield _summary(group, "all", ", ".join(whole))
+    yield from (_summary(group, label, label) for label in group["slices"] if label not in whole)
+    if group["paired"]:
+        yield _paired(group)
+    yield _cost(group)
+    if group["gap"]:
+        yield _gap(group)
+
+
+def _scores(group: dict[str, Any]) -> ReportTable:
+    cells = {(cell["task"], cell["method"]): cell for cell in group["cells"]}
+
+    def show(cell: dict[str, Any]) -> str:
+        missing = ", ".join(map(str, cell["missing_seeds"])) if cell["seeds"] else ""
+        return with_spread(cell["mean"], cell["spread"]) + (f" (seed {missing} missing)" if missing else "")
+
+    rows = [
+        [
+            task["task"] + (" (seen)" if task["seen"] else ""),
+            task["metric"] or "",
+            number(task["majority_score"]),
+            *(show(cells[task["task"], method]) for method in group["methods"]),
+        ]
+        for task in group["tasks"]
+    ]
+    note = "Mean ± standard deviation over seeds. Majority always answers the commonest test label."
+    return ReportTable(f"Test scores: {group['title']}", ["task", "metric", "majority", *group["methods"]], rows, note)
+
+
+def _summary(group: dict[str, Any], label: str, shown: str) -> ReportTable:
+    own = [row for row in group["summary"] if row["slice"] == label]
+    rows = [
+        [
+            row["method"],
+            f"{row['tasks']}/{row['of_tasks']}",
+            with_spread(row["e_abs"], row["spread"]),
+            number(row["e_abs_uncalibrated"]),
+            *(number(row[key], "{:.0f}%") for key in ("e_rel", "e_rel_fine_tuning", "gain_recovered")),
+        ]
+        for row in own
+    ]
+    header = ["method", "tasks", "E_abs", "calibration off", "E_rel", "E_rel (fine-tuning)", "gain recovered"]
+    note = "E_rel and gain need prompt-tuning runs; gain also needs zero-shot, at least a point below them."
+    note *= label == "all" and all(row["gain_recovered"] is None for row in own)
+    for key, name in (("e_rel_left_out", "prompt tuning"), ("e_rel_fine_tuning_left_out", "fine-tuning")):
+        if left_out := max(row[key] for row in own):
+            note += f" E_rel leaves out {left_out} of the tasks, on which {name} scores about zero."
+    return ReportTable(f"Summary of tasks: {shown}", header, rows, note.strip())
+
+
+def _paired(group: dict[str, Any]) -> ReportTable:
+    rows = [
+        [
+            pair["gradient_free"],
+            pair["against"],
+            str(pair["pairs"]),
+            f"{pair['difference']:+.1f}",
+            "{:+.1f} to {:+.1f}".format(*pair["interval"]) if pair["interval"] else "too few runs",
+            pair["verdict"],
+        ]
+        for pair in group["paired"]
+    ]
+    header = ["gradient-free", "against", "pairs", "difference", "95% interval", "verdict"]
+    return ReportTable(
+        "Paired differences",
+        header,
+        rows,
+        "Pairs share their shots. The bootstrap draws tasks, seeds and test rows.",
+    )
+
+
+def _cost(group: dict[str, Any]) -> ReportTable:
+    rows = [[row["method"], *(f"{row[key]:,.0f}" for key in COSTS)] for row in group["cost"]]
+    header = ["method", "evaluations", "forward examples", "backward examples", "seconds", "peak memory (MB)"]
+    note = "Means for one run, and the highest peak. Examples count tuning and dev; seconds count testing too."
+    return ReportTable("Cost", header, rows, note)
+
+
+def _gap(group: dict[str, Any]) -> ReportTable:
+    rows = [
+        [row["task"], row["method"], number(row["reconstructed_score"]), number(row["score"]), f"{row['gap']:+.1f}",
+         f"{row['shots_seen_by_msf']:.0f}"]
+        for row in group["gap"]
+    ]  # fmt: skip
+    header = ["task", "optimizer", "MSF's prompt", "IST", "gap", "shots that MSF saw"]
+    return ReportTable(
+        "Optimization gap on seen tasks",
+        header,
+        rows,
+        "A positive gap is a prompt in the subspace that IST missed.",
+    )

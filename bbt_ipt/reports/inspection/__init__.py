@@ -1,0 +1,100 @@
+"""What was understood of a task, a subspace or a run."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from bbt_ipt.backends.compute import Compute
+from bbt_ipt.core.errors import BbtIptError, UnusableTask
+from bbt_ipt.core.progress import log
+from bbt_ipt.core.settings import DEFAULT_PROMPT_LENGTH, RunSettings
+from bbt_ipt.core.templates import default_template
+from bbt_ipt.store import folders
+from bbt_ipt.tasks.shots import draw_shots
+from bbt_ipt.tasks.task import FramedRows, Task
+
+_MOST_ROWS_TOKENIZED = 5000
+
+
+def kind_of(path: object) -> str:
+    if not isinstance(path, str | Path):
+        return "task"
+    place = Path(path) if Path(path).exists() else folders.SHIPPED / path
+    for kind, record in (("subspace", folders.SUBSPACE_RECORD), ("run", folders.RUN_RECORD)):
+        if (place / record).is_file() or (place.name == record and place.is_file()):
+            return kind
+    if folders.is_unfinished(place):
+        raise BbtIptError(f"{path} is not finished. Run its command again with --resume.")
+    return "task"
+
+
+def of_task(task: Task, settings: RunSettings, compute: Compute) -> dict[str, Any]:
+    encoder = compute.text_encoder()
+    template = settings.template or default_template(encoder, task.kind, len(task.labels))
+    framing = task.framing(template, settings.max_tokens)
+    rows = task.pool + task.dev + task.test
+    sample = rows[:: -(-len(rows) // _MOST_ROWS_TOKENIZED)]
+    train, dev = draw_shots(task, settings.shots, settings.seed)
+    counts = [Counter(row.outputs[0] for row in part) for part in (task.pool + task.dev, task.test)]
+    facts = {
+        "type": "task",
+        "name": task.name,
+        "kind": task.kind,
+        "metric": task.metric,
+        "text_columns": list(task.text_columns),
+        "label_column": task.label_column,
+        "rows": {
+            "pool": len(task.pool + task.dev),
+            "test": len(task.test),
+            "train": len(train),
+            "dev": len(dev),
+        },
+        "labels": [
+            {"label": label, "word": word, "pool": counts[0][label], "test": counts[1][label]}
+            for label, word in zip(framing.labels, framing.words, strict=True)
+        ],
+        "model": compute.name(),
+        "template": template,
+    }
+    try:
+        length = settings.prompt_length or DEFAULT_PROMPT_LENGTH
+        encoded = encoder.encode(FramedRows(framing, sample).inputs, length, framing.max_new_tokens)
+    except UnusableTask as error:
+        return facts | {"problem": str(error)}
+    return facts | {
+        "example": {"input": encoder.tokenizer.decode(encoded[0].context), "output": sample[0].outputs[0]},
+        "shortened": sum(row.shortened for row in encoded),
+        "of_rows": len(sample),
+    }
+
+
+def of_subspace(path: str | Path, runs: Sequence[str | Path], plot: Path | None) -> dict[str, Any]:
+    from bbt_ipt.reports.inspection import task_map
+    from bbt_ipt.store.subspaces import find_subspace, load_subspace
+
+    folder = find_subspace(path)
+    subspace, document = load_subspace(folder), json.loads((folder / folders.SUBSPACE_RECORD).read_bytes())
+    placed = task_map.place_runs(subspace, runs) if runs else []
+    if plot:
+        task_map.draw(subspace, placed, plot)
+    return {"type": "subspace", **document, "runs": placed, "plot": plot and str(plot)}
+
+
+def of_run(path: str | Path, plot: Path | None, task: object, compute: Compute) -> dict[str, Any]:
+    from bbt_ipt.store.runs import read_run
+
+    run = read_run(path)
+    if plot and not run.record.z:
+        log.info("A %s run has no path in a subspace, so there is no slice to draw.", run.record.method)
+        plot = None
+    if plot:
+        from bbt_ipt.reports.inspection import loss_slice
+
+        try:
+            loss_slice.draw(run.record, task, compute, plot)
+        except loss_slice.MissingIngredient as error:
+            log.warning("No slice is drawn. %s", error)
+            plot = None
+    return {"type": "run", **run.document, "plot": plot and str(plot)}

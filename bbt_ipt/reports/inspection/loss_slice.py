@@ -1,0 +1,100 @@
+"""The training loss over a plane through a run's path."""
+
+from pathlib import Path
+
+import numpy as np
+
+from bbt_ipt.backends.compute import Compute
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.markup import one_line
+from bbt_ipt.core.progress import track
+from bbt_ipt.reports import drawing
+from bbt_ipt.store.run_record import RunRecord
+from bbt_ipt.store.subspaces import load_subspace
+from bbt_ipt.subspaces.prompt import PromptSubspace
+from bbt_ipt.subspaces.subspace import RANDOM, Subspace
+from bbt_ipt.tasks.columns import ReadOptions
+from bbt_ipt.tasks.loading import load_task
+from bbt_ipt.tasks.shots import draw_shots
+from bbt_ipt.tasks.task import FramedRows
+from bbt_ipt.tuning.evaluation import Evaluator
+
+_GRID = 7
+_MOST_ROWS = 32
+
+
+class MissingIngredient(BbtIptError):
+    """A run folder holds neither its rows nor its subspace, and one of them has moved or changed."""
+
+
+def _shots(record: RunRecord, task: object) -> FramedRows:
+    source = record.rows.source or {"path": None, "test": None, "options": {}}
+    if task is None and source["path"] is None:
+        raise MissingIngredient("The run does not say where its rows are. Name them with --task.")
+    try:
+        data = source["path"] if task is None else task
+        loaded = load_task(data, source["test"], ReadOptions(**source["options"]), record.seed)
+    except BbtIptError as error:
+        raise MissingIngredient(f"{error} Name the run's task with --task.") from error
+    shots = draw_shots(loaded, record.config.shots, record.seed)
+    if shots.digest != record.rows.shots_digest:
+        raise MissingIngredient("The task's rows are not those of the run. Name the original with --task.")
+    return FramedRows(record.framing, shots.train[:_MOST_ROWS])
+
+
+def _subspace(record: RunRecord) -> Subspace:
+    used = record.subspace
+    if used is None or used.checksum == RANDOM:
+        return PromptSubspace.random(
+            record.model, dim=len(record.z), prompt_length=record.prompt_length, seed=record.seed
+        )
+    try:
+        subspace = load_subspace(used.name)
+    except BbtIptError as error:
+        raise MissingIngredient(str(error)) from error
+    if subspace.checksum != used.checksum:
+        raise MissingIngredient(f"The subspace {used.name} has changed since the run.")
+    return subspace
+
+
+def plane_through(path: np.ndarray, result: np.ndarray) -> np.ndarray:
+    """[2, d]: towards the result, and across that along the path's widest detour."""
+    spare = 1e-6 * np.random.default_rng(0).standard_normal((2, len(result)))  # for a path that never left the start
+    first = (result if result.any() else path[-1]) + spare[0]
+    first /= np.linalg.norm(first)
+    rest = np.vstack([path, spare[1]])
+    second = np.linalg.svd(rest - np.outer(rest @ first, first), full_matrices=False)[2][0]
+    return np.array([first, second * (len(result) > 1)])
+
+
+def draw(record: RunRecord, task: object, compute: Compute, path: Path) -> None:
+    drawing.check_image_path(path)
+    shots, subspace = _shots(record, task), _subspace(record)
+    backend = compute.forward_only(record.model.name)
+    subspace.check_model(backend.info)
+    centring = float(record.calibration is not None)
+    evaluator = Evaluator(
+        backend=backend, train=shots, dev=shots, metric=record.metric, loss_name=record.config.loss, centring=centring
+    )
+    visited, result = np.array([check.z for check in record.history]), np.array(record.z)
+    plane = plane_through(visited, result)
+    flat = visited @ plane.T
+    margin = max(0.5, 0.3 * np.ptp(flat, axis=0).max())
+    xs, ys = (np.linspace(side.min() - margin, side.max() + margin, _GRID) for side in flat.T)
+    losses = []
+    with track("Scoring the slice", _GRID) as update:
+        for y in ys:
+            line = subspace.decode(np.column_stack([xs, np.full(_GRID, y)]) @ plane)
+            losses.append(evaluator.evaluate(line, shots)[0])
+            update(len(losses), "")
+    with drawing.figure(7.5, 5.5) as figure:
+        axes = figure.subplots()
+        filled = axes.contourf(xs, ys, np.array(losses), levels=14, cmap="viridis_r")
+        figure.colorbar(filled, label=f"loss on {len(shots)} training rows")
+        axes.plot(*flat.T, "o-", color="white", mec="black", ms=5, label="checked points, projected")
+        axes.plot(*flat[0], "s", color="white", mec="black", ms=9, label="start")
+        axes.plot(*(plane @ result), "*", color=drawing.COLOURS[1], mec="black", ms=16, label="chosen")
+        axes.set(xlabel="along the path", ylabel="across")
+        axes.set_title(one_line(f"{record.task}, {record.method}, seed {record.seed}"), loc="left")
+        axes.legend(frameon=True, facecolor="lightgrey")
+        drawing.save(figure, path)

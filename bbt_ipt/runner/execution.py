@@ -1,0 +1,132 @@
+"""Runs a job: draws the shots, calls its method, and only then looks at the test rows."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from bbt_ipt.backends.compute import Compute
+from bbt_ipt.backends.source import ModelSource
+from bbt_ipt.core import files
+from bbt_ipt.core.memory import PeakMemory
+from bbt_ipt.core.progress import log
+from bbt_ipt.core.records import Cost
+from bbt_ipt.core.versions import versions
+from bbt_ipt.measures.selection import chosen
+from bbt_ipt.runner.job import Job
+from bbt_ipt.runner.preparing import prepare_trial
+from bbt_ipt.runner.testing import Tested, against_msf, majority_score, run_on_test_rows
+from bbt_ipt.store import folders
+from bbt_ipt.store.run_record import RowCounts, RunRecord, StartAndResult, SubspaceUsed
+from bbt_ipt.store.runs import Run, read_run
+from bbt_ipt.tasks.shots import Shots, draw_shots
+from bbt_ipt.tasks.task import Task
+from bbt_ipt.tuning.trial import Fit, ForwardTrial, Trial
+
+_COSTS_THAT_ADD = "evaluations", "dev_evaluations", "forward_examples", "backward_examples", "search_seconds", "seconds"
+
+
+def default_folder(job: Job, compute: Compute, resume: bool) -> Path:
+    name = f"{job.task.name}-{job.settings.method.replace(':', '-')}-seed{job.settings.seed}"
+    return folders.default_folder(Path("runs") / name, job.config(compute), resume)
+
+
+def run_in_folder(job: Job, compute: Compute, folder: Path, resume: bool) -> Run:
+    config = job.config(compute)
+    folders.check_usable(folder, config, resume)
+    if (folder / folders.RUN_RECORD).is_file() and not (folder / folders.WORK).exists():
+        return read_run(folder)
+    with folders.working_in(folder, config, resume) as work:
+        if not (folder / folders.RUN_RECORD).is_file():
+            execute(job, compute, work).write(folder)
+    return read_run(folder)
+
+
+def execute(job: Job, compute: Compute, work: Path | None = None) -> Run:
+    task, settings, method = job.task, job.settings, job.row.method()
+    shots = draw_shots(task, settings.shots, settings.seed)
+    if not shots.dev and job.row.uses_dev:
+        log.info("%s has too few rows for a dev set, so the result is chosen on its training rows.", task.name)
+    # numpy's own thread pool would fight torch's for the cores, over matrices too small to need it.
+    with PeakMemory() as memory, threadpool_limits({"libscipy_openblas": 1}):
+        trial = prepare_trial(job, shots, compute, work)
+        fit = method.fit(trial)
+        search_seconds = trial.meter.seconds
+
+        backend = trial.evaluator.backend if isinstance(trial, ForwardTrial) else None
+        source = ModelSource(compute, trial.info, backend)
+        solutions = {"result": fit.result} | ({} if fit.start is fit.result else {"start": fit.start})
+        predictors = {name: method.load(solution, source) for name, solution in solutions.items()}
+        tested = run_on_test_rows(predictors, task, trial.train.framing)
+        result, start = tested["result"], tested.get("start", tested["result"])
+        cost = _cost(job, trial, search_seconds, backend.traffic() if backend else {})
+        gap = against_msf(trial, fit, task)
+
+    kept = fit.result if job.keep_weights or not job.row.trains_weights else replace(fit.result, weights={})
+    best, subspace = fit.history[chosen(fit.history)], fit.subspace
+    record = RunRecord(
+        task=task.name,
+        method=settings.method,
+        label=job.label,
+        seed=settings.seed,
+        metric=task.metric,
+        start_score=start.score,
+        test_score=result.score,
+        uncalibrated=StartAndResult(start_score=start.uncalibrated_score, test_score=result.uncalibrated_score),
+        majority_score=majority_score(task),
+        notes=_notes(job, fit, start, result),
+        test_resamples=result.resamples,
+        train_loss=min(fit.lowest_loss, *(c.train_loss for c in fit.history if c.train_loss is not None)),
+        start_dev_score=fit.history[0].dev_score,
+        dev_score=best.dev_score,
+        z=best.z or [],
+        calibration=kept.calibration,
+        learning_rate=best.rate,
+        cost=replace(cost, peak_memory_mb=memory.megabytes()),
+        category=task.category,
+        rows=_row_counts(task, shots),
+        framing=trial.train.framing,
+        prompt_length=kept.adaptation.prompt_length,
+        model=trial.info,
+        subspace=SubspaceUsed.model_validate(subspace, from_attributes=True) if subspace else None,
+        init=job.init.record.method if job.init else None,
+        config=settings,
+        ran_on=compute.place,
+        versions=versions(),
+        history=fit.history,
+        checksum=files.digest_arrays(kept.arrays()),
+        loss_curve=None if fit.loss_curve is None else [[spent, round(loss, 5)] for spent, loss in fit.loss_curve],
+        **gap._asdict(),
+    )
+    return Run(record, record.model_dump(), kept, result.predictions)
+
+
+def _cost(job: Job, trial: Trial, search_seconds: float, traffic: dict[str, int]) -> Cost:
+    seconds = {"search_seconds": round(search_seconds, 2), "seconds": round(trial.meter.seconds, 2)}
+    own: dict[str, Any] = vars(trial.meter.cost) | seconds | traffic
+    earlier = {name: own[name] + getattr(job.init.record.cost, name) for name in _COSTS_THAT_ADD} if job.init else {}
+    return Cost(**own | earlier)
+
+
+def _row_counts(task: Task, shots: Shots) -> RowCounts:
+    return RowCounts(
+        pool=len(task.pool) + len(task.dev),
+        train=len(shots.train),
+        dev=len(shots.dev),
+        test=len(task.test),
+        shots_digest=shots.digest,
+        test_digest=files.digest(task.test),
+        source=task.source,
+    )
+
+
+def _notes(job: Job, fit: Fit, start: Tested, result: Tested) -> list[str]:
+    notes = []
+    if job.row.tunes and chosen(fit.history) == 0:
+        notes.append("Tuning did not help: no point beat the start on dev, so the start is kept.")
+    elif job.row.tunes and result.score <= start.score:
+        notes.append("Tuning did not help on the test rows, though it did on dev.")
+    if len(set(result.predictions)) == 1 and len({row.outputs[0] for row in job.task.test}) > 1:
+        notes.append(f"Every test prediction is the same label, {result.predictions[0]!r}.")
+    return notes

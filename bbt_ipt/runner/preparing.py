@@ -1,0 +1,64 @@
+"""Loads what a job's method needs, and hands it over as a trial."""
+
+from functools import partial
+from pathlib import Path
+
+from bbt_ipt.backends.compute import Compute
+from bbt_ipt.backends.journal import Journal
+from bbt_ipt.backends.local import LocalBackend
+from bbt_ipt.backends.protocol import Backend
+from bbt_ipt.core.meter import Meter
+from bbt_ipt.core.records import Framing, ModelInfo
+from bbt_ipt.core.settings import DEFAULT_PROMPT_LENGTH
+from bbt_ipt.optimizers.custom import Custom
+from bbt_ipt.optimizers.protocol import make_optimizer
+from bbt_ipt.runner.job import Job
+from bbt_ipt.tasks.shots import Shots
+from bbt_ipt.tasks.task import FramedRows
+from bbt_ipt.tuning.evaluation import Evaluator
+from bbt_ipt.tuning.trial import EncoderTrial, ForwardTrial, GradientTrial, Trial
+
+
+def prepare_trial(job: Job, shots: Shots, compute: Compute, work: Path | None) -> Trial:
+    """The clock starts once the model is loaded. `work` is a folder for what a resumed run needs."""
+    if job.row.needs == "encoder":
+        encoder = compute.sentence_encoder(job.settings.probe_model)
+        framing = job.task.framing("{text}", job.settings.max_tokens)
+        return EncoderTrial(**vars(_trial(job, shots, framing, encoder.info, Meter())), encoder=encoder)
+    if job.row.needs == "gradients":
+        model = compute.local(job.default_model)
+        forward = _forward_trial(job, shots, LocalBackend(model), Meter())
+        return GradientTrial(**vars(forward), model=model, checkpoint=work and work / "descent" / "state.safetensors")
+    backend, meter = compute.forward_only(job.default_model), Meter()
+    return _forward_trial(job, shots, Journal(backend, work, meter), meter)
+
+
+def _trial(job: Job, shots: Shots, framing: Framing, info: ModelInfo, meter: Meter) -> Trial:
+    train = FramedRows(framing, shots.train)
+    dev = FramedRows(framing, shots.to_choose_on(by_label=framing.kind == "classification"))
+    return Trial(settings=job.settings, train=train, dev=dev, metric=job.task.metric, meter=meter, info=info)
+
+
+def _forward_trial(job: Job, shots: Shots, backend: Backend, meter: Meter) -> ForwardTrial:
+    settings, subspace = job.settings, job.subspace_for(backend.info)
+    trial = _trial(job, shots, job.framing(backend.info, subspace), backend.info, meter)
+    calibrate = bool(settings.calibrate) and job.task.kind == "classification"
+    evaluator = Evaluator(
+        backend=backend,
+        train=trial.train,
+        dev=trial.dev,
+        metric=trial.metric,
+        loss_name=settings.loss,
+        calibrate=calibrate,
+        meter=meter,
+        score_function=job.score_function,
+        centring=float(calibrate),
+    )
+    return ForwardTrial(
+        **vars(trial),
+        evaluator=evaluator,
+        prompt_length=settings.prompt_length or (subspace.prompt_length if subspace else DEFAULT_PROMPT_LENGTH),
+        learned=subspace,
+        make_optimizer=make_optimizer if job.own_optimizer is None else partial(Custom, job.own_optimizer),
+        init=job.init.solution.adaptation if job.init else None,
+    )

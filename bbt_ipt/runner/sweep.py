@@ -1,0 +1,181 @@
+"""Runs tasks x methods x seeds, one run folder for each cell."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal
+
+from bbt_ipt.backends.compute import Compute
+from bbt_ipt.core.errors import BbtIptError, first_line, listed
+from bbt_ipt.core.progress import log, track
+from bbt_ipt.core.settings import RunSettings, check_choice
+from bbt_ipt.runner import estimate, execution
+from bbt_ipt.runner.job import Job, plan_job
+from bbt_ipt.store import folders
+from bbt_ipt.store.runs import Run
+from bbt_ipt.tasks.suites import SuiteEntry
+from bbt_ipt.tuning.methods import baseline_names, check_settings, find_method, optimizer_names
+
+
+@dataclass
+class Cell:
+    task: str
+    method: str
+    seed: int
+    folder: Path
+    status: Literal["to do", "finished", "done", "failed"] = "to do"
+    """A cell is "finished" if it was so before this sweep."""
+    error: str | None = None
+    estimated_seconds: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return f"{self.task}, {self.method}, seed {self.seed}"
+
+
+@dataclass
+class SweepResult:
+    cells: list[Cell]
+    folder: Path
+
+    @property
+    def failed(self) -> list[Cell]:
+        return [cell for cell in self.cells if cell.status == "failed"]
+
+
+def _folder_name(name: str) -> str:
+    return re.sub(r"[^\w.=+@-]|^\.", "-", name)
+
+
+class Sweep:
+    def __init__(
+        self,
+        entries: Sequence[SuiteEntry],
+        *,
+        variants: Mapping[str, Mapping[str, object]],
+        seeds: Sequence[int],
+        shared: Mapping[str, object],
+        out: Path,
+        keep_weights: bool = False,
+    ) -> None:
+        self._out, self._keep_weights = out, keep_weights
+        self._entries = {entry.name: entry for entry in entries}
+        self._settings = {name: _settings(name, own, shared) for name, own in variants.items()}
+        self._load = lru_cache(maxsize=1)(lambda task, seed: self._entries[task].load(seed))
+        for seed in seeds:
+            RunSettings.given(seed=seed)
+        self._cells = [
+            Cell(task, method, seed, self._folder(task, method, seed))
+            for task in self._entries
+            for seed in dict.fromkeys(seeds)
+            for method in variants
+        ]
+        if not self._cells or len({cell.folder for cell in self._cells}) < len(self._cells):
+            raise BbtIptError(
+                "A sweep needs tasks, methods and seeds, with names that differ in more than punctuation."
+            )
+
+    def run(self, compute: Compute) -> SweepResult:
+        with track("Sweeping", len(self._cells)) as update:
+            for wave in self._waves():
+                for cell, result in (self._run_on_cluster if compute.on_cluster else self._run_here)(wave, compute):
+                    _settle(cell, result)
+                    update(sum(cell.status != "to do" for cell in self._cells), cell.name)
+        return SweepResult(self._cells, self._out)
+
+    def estimate(self, compute: Compute) -> SweepResult:
+        """Times a few rows of each task on the model, and scales that by each cell's passes."""
+        seconds_per_row: dict[str, float] = {}
+        for cell in self._cells:
+            if (job := self._plan(cell, compute, for_estimate=True)) is None:
+                continue
+            try:
+                if cell.task not in seconds_per_row:
+                    seconds_per_row[cell.task] = estimate.seconds_per_pass(job, compute)
+                cell.estimated_seconds = seconds_per_row[cell.task] * estimate.passes(job)
+            except BbtIptError as error:
+                cell.status, cell.error = "failed", str(error)
+        return SweepResult(self._cells, self._out)
+
+    def _folder(self, task: str, method: str, seed: int) -> Path:
+        return self._out / _folder_name(task) / _folder_name(method) / f"seed-{seed}"
+
+    def _waves(self) -> list[list[Cell]]:
+        """Probes go first, so that the language model is not in their memory; cells with an init go last."""
+
+        def wave(cell: Cell) -> int:
+            settings = self._settings[cell.method]
+            return 0 if find_method(settings.method).needs == "encoder" else 2 if settings.init in self._settings else 1
+
+        return [[cell for cell in self._cells if wave(cell) == number] for number in range(3)]
+
+    def _plan(self, cell: Cell, compute: Compute, for_estimate: bool = False) -> Job | None:
+        """The cell's job, or None if it is finished or can't be run."""
+        settings = self._settings[cell.method].changed(seed=cell.seed)
+        if settings.init in self._settings:
+            source = self._folder(cell.task, settings.init, cell.seed)
+            waits = for_estimate and not (source / folders.RUN_RECORD).is_file()
+            settings = settings.changed(init=None if waits else str(source))
+        label = None if cell.method == settings.method else cell.method
+        try:
+            task = self._load(cell.task, cell.seed)
+            job = plan_job(task, settings, compute, label=label, keep_weights=self._keep_weights)
+            folders.check_usable(cell.folder, job.config(compute), resume=True)
+        except BbtIptError as error:
+            cell.status, cell.error = "failed", str(error)
+            return None
+        if (cell.folder / folders.RUN_RECORD).is_file():
+            cell.status = "finished"
+            return None
+        return job
+
+    def _run_here(self, wave: Sequence[Cell], compute: Compute) -> Iterator[tuple[Cell, Run | str]]:
+        for cell in wave:
+            if job := self._plan(cell, compute):
+                yield cell, _attempt(compute, job, cell.folder)
+
+    def _run_on_cluster(self, wave: Sequence[Cell], compute: Compute) -> Iterator[tuple[Cell, Run | str]]:
+        planned = [(cell, job) for cell in wave if (job := self._plan(cell, compute))]
+        for number, result in compute.spread(_attempt, [(job, None) for _, job in planned]):
+            cell, job = planned[number]
+            if isinstance(result, Run):
+                with folders.working_in(cell.folder, job.config(compute), resume=True):
+                    result.write(cell.folder)
+            yield cell, result
+
+
+def _settle(cell: Cell, result: Run | str) -> None:
+    if isinstance(result, Run):
+        cell.status, record = "done", result.record
+        log.info("%s: %s %.1f. %s", cell.name, record.metric, record.test_score, " ".join(record.notes))
+    else:
+        cell.status, cell.error = "failed", result
+        log.warning("%s failed. %s", cell.name, result)
+
+
+def _settings(name: str, own: Mapping[str, object], shared: Mapping[str, object]) -> RunSettings:
+    options = {**shared, "method": name, **own}
+    if unknown := set(options) - (set(RunSettings.model_fields) - {"seed"}):
+        raise BbtIptError(f"The method {name} has {listed(sorted(unknown))}, which a sweep's methods do not take.")
+    check_choice("methods", options["method"], (*optimizer_names(), *baseline_names()))
+    if (
+        find_method(str(options["method"])).needs == "gradients"
+        and shared.get("loss") == "metric"
+        and "loss" not in own
+    ):
+        del options["loss"]
+    settings = RunSettings.given(**options)
+    check_settings(settings)
+    return settings
+
+
+def _attempt(compute: Compute, job: Job, folder: Path | None) -> Run | str:
+    """The run, or why it failed: nothing that goes wrong in one cell should cost the others."""
+    try:
+        return execution.run_in_folder(job, compute, folder, resume=True) if folder else execution.execute(job, compute)
+    except BbtIptError as error:
+        return str(error)
+    except Exception as error:
+        return f"{type(error).__name__}: {first_line(error)}."

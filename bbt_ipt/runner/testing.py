@@ -1,0 +1,82 @@
+"""Scores a finished fit on the test rows. Nothing else in a run reads them."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bbt_ipt.core.meter import Meter
+from bbt_ipt.core.progress import track
+from bbt_ipt.core.records import Framing
+from bbt_ipt.measures import metrics
+from bbt_ipt.tasks.shots import row_id
+from bbt_ipt.tasks.task import FramedRows, Task
+from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, ModelPredictor, Predictor
+from bbt_ipt.tuning.trial import Fit, ForwardTrial, Trial
+
+
+@dataclass
+class Tested:
+    """One predictor's answers to the test rows."""
+
+    task: Task
+    predictions: list[str] = field(default_factory=list)
+    uncalibrated: list[str] = field(default_factory=list)
+
+    @property
+    def score(self) -> float:
+        return score_of(self.task, self.predictions)
+
+    @property
+    def uncalibrated_score(self) -> float:
+        return score_of(self.task, self.uncalibrated)
+
+    @property
+    def resamples(self) -> list[float]:
+        return metrics.resampled(self.task.metric, self.predictions, [row.outputs for row in self.task.test])
+
+
+def score_of(task: Task, predictions: list[str]) -> float:
+    return metrics.measure(task.metric, predictions, [row.outputs for row in task.test])
+
+
+def majority_score(task: Task) -> float | None:
+    commonest = Counter(row.outputs[0] for row in task.test).most_common(1)[0][0]
+    return score_of(task, [commonest] * len(task.test)) if task.labels else None
+
+
+def run_on_test_rows(predictors: Mapping[str, Predictor], task: Task, framing: Framing) -> dict[str, Tested]:
+    tested = {name: Tested(task) for name in predictors}
+    with track("Testing", len(task.test)) as update:
+        for first in range(0, len(task.test), ROWS_AT_ONCE):
+            rows = FramedRows(framing, task.test[first : first + ROWS_AT_ONCE])
+            for name, predict in predictors.items():
+                answers = predict(rows)
+                tested[name].predictions += answers.predictions
+                tested[name].uncalibrated += answers.uncalibrated
+            update(first + len(rows), "")
+    return tested
+
+
+class AgainstMsf(NamedTuple):
+    """For a seen task, the reference for the optimization gap."""
+
+    seen: bool | None = None
+    reconstructed_score: float | None = None
+    shots_seen_by_msf: int | None = None
+
+
+def against_msf(trial: Trial, fit: Fit, task: Task) -> AgainstMsf:
+    if not (isinstance(trial, ForwardTrial) and fit.subspace and fit.subspace.tasks):
+        return AgainstMsf()
+    seen = fit.subspace.seen(task.name, trial.train.framing)
+    if seen is None:
+        return AgainstMsf(seen=False)
+    evaluator = replace(trial.evaluator, meter=Meter())  # it is no part of the run's cost
+    reconstructed = fit.subspace.decode(np.array([seen.code]))
+    calibration = evaluator.evaluate_and_check(reconstructed).calibration if evaluator.calibrate else None
+    predictor = ModelPredictor(evaluator.backend, reconstructed, calibration)
+    (tested,) = run_on_test_rows({"msf": predictor}, task, trial.train.framing).values()
+    return AgainstMsf(True, tested.score, sum(row_id(row) in seen.row_hashes.split() for row in trial.train.rows))

@@ -1,0 +1,97 @@
+"""Output folders: never overwritten, used by one process at a time, and resumable."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from bbt_ipt.core import files
+from bbt_ipt.core.errors import BbtIptError
+
+CONFIG, WORK, _LOCK = "config.json", "work", ".lock"
+RUN_RECORD, SUBSPACE_RECORD = "run.json", "subspace.json"
+SHIPPED = files.DATA / "subspaces"
+_FORMAT = 1
+
+
+def _is_free(folder: Path) -> bool:
+    # A process killed at its very start leaves only hidden scratch files.
+    return not folder.exists() or (folder.is_dir() and all(p.name.startswith(".") for p in folder.iterdir()))
+
+
+def is_unfinished(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and (folder / WORK).is_dir()
+
+
+def _differences(folder: Path, config: Mapping[str, Any]) -> list[str]:
+    saved = files.read_json(folder / CONFIG, _FORMAT)
+    return [
+        f"{key.replace('_', ' ')} was {saved.get(key)!r}, now {value!r}"
+        for key, value in config.items()
+        if saved.get(key) != value
+    ]
+
+
+def default_folder(base: Path, config: Mapping[str, Any], resume: bool) -> Path:
+    """`base`, then base-2 and so on: the last with this configuration if resuming, or the first free one."""
+    match = None
+    for number in count(1):
+        folder = base if number == 1 else base.with_name(f"{base.name}-{number}")
+        if _is_free(folder):
+            break
+        if resume and (folder / CONFIG).is_file() and not _differences(folder, config):
+            match = folder
+    return match or folder
+
+
+def check_free(folder: Path) -> None:
+    if not _is_free(folder):
+        raise BbtIptError(f"{folder} already exists and holds other files. Choose another --out.")
+
+
+def check_usable(folder: Path, config: Mapping[str, Any], resume: bool) -> None:
+    if not (folder / CONFIG).is_file():
+        return check_free(folder)
+    if not resume:
+        raise BbtIptError(f"{folder} already holds a run. Add --resume to go on with it, or choose another --out.")
+    if differences := _differences(folder, config):
+        raise BbtIptError(
+            f"{folder} was started with other settings ({'; '.join(differences[:3])}). "
+            "Repeat those, or choose another --out."
+        )
+
+
+@contextmanager
+def working_in(folder: Path, config: Mapping[str, Any], resume: bool) -> Iterator[Path]:
+    """Yields the folder for checkpoints, which is removed once the block has succeeded."""
+    check_usable(folder, config, resume)
+    was_free, existed, work = _is_free(folder), folder.exists(), folder / WORK
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / _LOCK, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise BbtIptError(f"Another process is writing to {folder}. Wait for it, or choose another --out.") from error
+    try:
+        check_usable(folder, config, resume)
+        files.write_json(folder / CONFIG, {"format": _FORMAT, **config})
+        work.mkdir(exist_ok=True)
+        yield work
+        shutil.rmtree(work)
+        for scratch in folder.glob(".*.partial"):
+            scratch.unlink()
+    except BbtIptError:
+        # Refused before any work: the corrected command should find the folder free.
+        if was_free and work.is_dir() and not any(work.iterdir()):
+            work.rmdir()
+            (folder / CONFIG).unlink()
+        raise
+    finally:
+        lock.release()
+        (folder / _LOCK).unlink(missing_ok=True)
+        if not existed and not any(folder.iterdir()):
+            folder.rmdir()

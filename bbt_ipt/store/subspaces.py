@@ -1,0 +1,33 @@
+"""A learned subspace as a folder."""
+
+from pathlib import Path
+
+import torch
+
+from bbt_ipt.core import files
+from bbt_ipt.store.folders import SHIPPED, SUBSPACE_RECORD
+from bbt_ipt.store.hub import locate
+from bbt_ipt.subspaces.prompt import PromptSubspace
+from bbt_ipt.subspaces.record import FORMAT, SubspaceRecord
+from bbt_ipt.subspaces.subspace import Subspace
+
+WEIGHTS = "subspace.safetensors"
+
+
+def save_subspace(folder: Path, record: SubspaceRecord, arrays: files.Arrays) -> None:
+    files.write_arrays(folder / WEIGHTS, arrays)
+    files.write_json(folder / SUBSPACE_RECORD, record.model_dump())
+
+
+def find_subspace(name: str | Path) -> Path:
+    """From a path, the name of a shipped subspace, or a hub repository."""
+    shipped = not Path(name).exists() and (SHIPPED / name / SUBSPACE_RECORD).is_file()
+    return SHIPPED / name if shipped else locate(name, SUBSPACE_RECORD, "subspace")
+
+
+def load_subspace(name: str | Path) -> Subspace:
+    folder = find_subspace(name)
+    record = files.read_record(folder / SUBSPACE_RECORD, SubspaceRecord, FORMAT)
+    arrays, _ = files.read_arrays(folder / WEIGHTS, record.checksum)
+    weights = {key: torch.from_numpy(array) for key, array in arrays.items()}
+    return PromptSubspace(str(folder.resolve()) if Path(name).exists() else str(name), record.model, weights, record)

@@ -1,0 +1,1 @@
+"""Decoders from a few numbers to what is tuned, and the files that hold learned ones."""

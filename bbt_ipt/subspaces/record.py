@@ -1,0 +1,56 @@
+"""What subspace.json holds."""
+
+from typing import Self, get_args
+
+from pydantic import model_validator
+
+from bbt_ipt.core.records import Kind, ModelInfo
+from bbt_ipt.core.settings import MsfSettings
+from bbt_ipt.core.validation import Validated
+
+FORMAT = 1
+
+
+class TrainingTask(Validated):
+    """A task that MSF trained on. Its scores are on dev rows."""
+
+    name: str
+    kind: Kind
+    category: str
+    metric: str
+    labels: tuple[str, ...]
+    row_hashes: str
+    start_score: float
+    own_score: float
+    reconstructed_score: float
+    code: list[float]
+
+
+class TrainingCheck(Validated):
+    step: int | None
+    dev_loss: float
+    dev_score: float
+
+
+class SubspaceRecord(Validated):
+    format: int = FORMAT
+    model: ModelInfo
+    checksum: str
+    dim: int
+    prompt_length: int
+    templates: dict[Kind, str]
+    settings: MsfSettings
+    versions: dict[str, str]
+    peak_memory_mb: float
+    history: list[TrainingCheck]
+    skipped: dict[str, str]
+    """Why each was."""
+    tasks: list[TrainingTask]
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if set(self.templates) != set(get_args(Kind)):
+            raise ValueError("templates needs one for each kind of task")
+        if any(len(task.code) != self.dim for task in self.tasks):
+            raise ValueError(f"each code in tasks needs {self.dim} numbers")
+        return self

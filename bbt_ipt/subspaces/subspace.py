@@ -1,0 +1,81 @@
+"""What every subspace offers."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bbt_ipt.core.adaptation import Adaptation
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.records import Framing, ModelInfo
+from bbt_ipt.subspaces.record import SubspaceRecord, TrainingTask
+
+RANDOM = "random"
+
+
+@dataclass(frozen=True)
+class Subspace(ABC):
+    """In its coordinates, 0 is where a search starts and 1 is the spread of the training tasks' codes."""
+
+    name: str
+    model: ModelInfo
+    weights: dict[str, Tensor] = field(repr=False)
+    record: SubspaceRecord | None = field(default=None, repr=False)
+    """A random subspace has none."""
+
+    @property
+    @abstractmethod
+    def dim(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def prompt_length(self) -> int: ...
+
+    @abstractmethod
+    def _decode(self, z: Tensor) -> Adaptation: ...
+
+    def decode(self, z: Tensor | np.ndarray) -> Adaptation:
+        """z is [K, d]."""
+        device = next(iter(self.weights.values())).device
+        return self._decode(torch.as_tensor(z, dtype=torch.float32, device=device))
+
+    @property
+    def checksum(self) -> str:
+        return self.record.checksum if self.record else RANDOM
+
+    @property
+    def tasks(self) -> list[TrainingTask]:
+        return self.record.tasks if self.record else []
+
+    @property
+    def codes(self) -> np.ndarray:
+        return np.array([task.code for task in self.tasks]).reshape(-1, self.dim)
+
+    def codes_like(self, framing: Framing) -> np.ndarray:
+        """All codes: first those of tasks with labels in common, then of the same kind, best learned first."""
+        words = {word.lower() for word in framing.words}
+
+        def likeness(task: TrainingTask) -> tuple[float, bool, float]:
+            own = {label.lower() for label in task.labels}
+            gain = task.reconstructed_score - task.start_score
+            return len(own & words) / max(1, len(own | words)), task.kind == framing.kind, gain
+
+        return np.array([task.code for task in sorted(self.tasks, key=likeness, reverse=True)]).reshape(-1, self.dim)
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, weights={name: weight.to(device) for name, weight in self.weights.items()})
+
+    def seen(self, name: str, framing: Framing) -> TrainingTask | None:
+        """What MSF recorded of this task, if it trained on it."""
+        key = (name, framing.kind, sorted(framing.labels))
+        return next((task for task in self.tasks if (task.name, task.kind, sorted(task.labels)) == key), None)
+
+    def check_model(self, info: ModelInfo) -> None:
+        if info.fingerprint != self.model.fingerprint:
+            raise BbtIptError(
+                f"The subspace {self.name} was learned for {self.model.name}, and the weights of {info.name} "
+                "are not those. Use --subspace random, or learn one with `bbt-ipt msf --model`."
+            )

@@ -1,0 +1,1 @@
+"""The methods, and the search and descent loops that they share."""

@@ -1,0 +1,209 @@
+"""The one Adam loop, shared by prompt tuning, fine-tuning, gradient IST and both stages of MSF."""
+
+import json
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bbt_ipt.core import files
+from bbt_ipt.core.adaptation import Adaptation
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.meter import Meter
+from bbt_ipt.core.progress import track
+from bbt_ipt.core.records import Cost
+from bbt_ipt.core.settings import GRADIENT_BATCH_ROWS, GRADIENT_STEPS, RunSettings
+from bbt_ipt.core.validation import Validated
+from bbt_ipt.measures.losses import Loss
+from bbt_ipt.measures.selection import DevCheck, chosen
+from bbt_ipt.models.frozen import FrozenModel
+from bbt_ipt.tasks.task import FramedRows
+from bbt_ipt.tuning.evaluation import NOT_FINITE, Evaluator
+
+_SECONDS_BETWEEN_CHECKPOINTS = 5.0
+_WORK_PER_SAVE = 30  # a fine-tuned model's checkpoint is large, so it is saved less often
+_TYPICAL_TOKENS_PER_ROW = 96
+_CHECKS_PER_RATE = 3
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def batch_rows(total: int, size: int, step: int, *seed: int) -> np.ndarray:
+    """The rows of one step, going through shuffled epochs. It needs no state, so resuming is exact."""
+    size = min(size, total)
+    epoch, offset = divmod(step, total // size)
+    return np.random.default_rng([*seed, epoch]).permutation(total)[offset * size : (offset + 1) * size]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    steps: int
+    """At each rate."""
+    rates: Sequence[float]
+    batch_size: int
+    checks: int
+    seed: int
+    start_competes: bool = True
+
+    @classmethod
+    def of(cls, settings: RunSettings, grid: tuple[float, ...]) -> "Schedule":
+        return cls(
+            steps=settings.steps or GRADIENT_STEPS,
+            rates=(settings.learning_rate,) if settings.learning_rate else grid,
+            batch_size=settings.batch_rows or GRADIENT_BATCH_ROWS,
+            checks=_CHECKS_PER_RATE,
+            seed=settings.seed,
+        )
+
+    def batch(self, train: FramedRows, step: int) -> FramedRows:
+        return train.take(batch_rows(len(train), self.batch_size, step, self.seed))
+
+
+def loss_gradients(
+    model: FrozenModel, candidate: Adaptation, part: FramedRows, *, loss: Loss, meter: Meter, leaves: Sequence[Tensor]
+) -> tuple[float, list[Tensor]]:
+    """The mean loss on the rows and its gradient for each leaf. The model's own `.grad` is not touched."""
+
+    def attempt() -> tuple[float, list[Tensor]]:
+        total, sums = 0.0, [torch.zeros_like(leaf) for leaf in leaves]
+        most_rows = max(1, model.token_budget // _TYPICAL_TOKENS_PER_ROW)
+        for rows in np.array_split(np.arange(len(part)), math.ceil(len(part) / most_rows)):
+            chunk, share = part.take(rows), len(rows) / len(part)
+            scores = model.score(candidate, chunk.inputs)[0]
+            value, slope = loss(scores.detach().cpu().numpy(), chunk.targets)
+            weights = torch.as_tensor(slope * share, dtype=scores.dtype, device=scores.device)
+            for summed, own in zip(sums, torch.autograd.grad(scores, leaves, weights, allow_unused=True), strict=True):
+                summed += 0 if own is None else own
+            total += float(value) * share
+        return total, sums
+
+    meter.cost.forward_examples += len(part)
+    meter.cost.backward_examples += len(part)
+    return model.fitting_memory(attempt)
+
+
+def backpropagate(model: FrozenModel, candidate: Adaptation, batch: FramedRows, evaluator: Evaluator) -> float:
+    """Adds the gradient of the evaluator's loss to whatever the candidate was computed from."""
+    leaf = candidate.values.detach().requires_grad_()
+    value, (gradient,) = loss_gradients(
+        model, candidate.with_values(leaf), batch, loss=evaluator.smooth_loss, meter=evaluator.meter, leaves=[leaf]
+    )
+    candidate.values.backward(gradient)
+    return value
+
+
+class _Progress(Validated):
+    """A checkpoint's notes."""
+
+    done: int
+    history: list[DevCheck]
+    cost: Cost
+    seconds: float
+
+
+@dataclass(kw_only=True)
+class Descent:
+    """Runs Adam from the same start at each rate, and leaves the point chosen on dev in `parameters`."""
+
+    description: str
+    parameters: Mapping[str, Tensor]
+    backward: Callable[[int], float]
+    """Fills in the gradients for a step, and returns its loss."""
+    check: Callable[[], DevCheck]
+    schedule: Schedule
+    meter: Meter
+    checkpoint: Path | None = None
+    rate_factors: Mapping[str, float] = field(default_factory=dict)
+    history: list[DevCheck] = field(default_factory=list)
+    state: Mapping[str, Tensor] = field(default_factory=dict)
+    """What else `backward` carries from step to step. It is saved with each checkpoint."""
+
+    def __post_init__(self) -> None:
+        self._best, self._adam = self._snapshot(), self._new_adam()
+
+    def run(self) -> list[DevCheck]:
+        start, steps, rates, checks = self._best, self.schedule.steps, self.schedule.rates, self.schedule.checks
+        done = self._restore()
+        if self.schedule.start_competes and not self.history:
+            self.history.append(self.check())
+        check_after = {math.ceil(steps * (n + 1) / checks) for n in range(checks)}
+        next_save = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+        total = steps * len(rates)
+        with track(self.description, total) as update:
+            for overall in range(done, total):
+                rate, step = rates[overall // steps], overall % steps
+                if step == 0:
+                    self._assign(start)
+                    self._adam = self._new_adam()
+                loss = self._step(step, rate)
+                if step + 1 in check_after:
+                    self._judge(rate, step + 1)
+                update(overall + 1, f"loss {loss:.3f}")
+                if self.checkpoint and (began := time.monotonic()) > next_save:
+                    self._save(self.checkpoint, overall + 1)
+                    next_save = time.monotonic() + max(
+                        _SECONDS_BETWEEN_CHECKPOINTS, _WORK_PER_SAVE * (time.monotonic() - began)
+                    )
+        self._assign(self._best)
+        return self.history
+
+    def _step(self, step: int, rate: float) -> float:
+        self._adam.zero_grad()
+        with torch.enable_grad():
+            loss = self.backward(step)
+        norm = torch.nn.utils.clip_grad_norm_(list(self.parameters.values()), 1.0)
+        if not (math.isfinite(loss) and norm.isfinite()):
+            raise BbtIptError(NOT_FINITE)
+        decay = min(1.0, 2 * (1 - step / self.schedule.steps))  # level for half the steps, then down to zero
+        for name, group in zip(self.parameters, self._adam.param_groups, strict=True):
+            group["lr"] = rate * decay * self.rate_factors.get(name, 1.0)
+        self._adam.step()
+        return loss
+
+    def _judge(self, rate: float, step: int) -> None:
+        check = self.check()
+        check.rate, check.step = rate, step
+        self.history.append(check)
+        if chosen(self.history) == len(self.history) - 1:
+            self._best = self._snapshot()
+
+    def _new_adam(self) -> torch.optim.Adam:
+        return torch.optim.Adam([{"params": [parameter]} for parameter in self.parameters.values()])
+
+    def _snapshot(self) -> dict[str, Tensor]:
+        return {name: parameter.detach().to("cpu", copy=True) for name, parameter in self.parameters.items()}
+
+    @torch.no_grad()
+    def _assign(self, values: Mapping[str, Tensor]) -> None:
+        for name, parameter in self.parameters.items():
+            parameter.copy_(values[name])
+
+    def _save(self, path: Path, done: int) -> None:
+        tensors: files.Arrays = {}
+        for name, parameter in self.parameters.items():
+            own = {"value": parameter, "best": self._best[name], **self._adam.state[parameter]}
+            tensors |= {f"{part}/{name}": tensor.detach().cpu().numpy() for part, tensor in own.items()}
+        tensors |= {f"state/{name}": tensor.cpu().numpy() for name, tensor in self.state.items()}
+        progress = _Progress(done=done, history=self.history, cost=self.meter.cost, seconds=self.meter.seconds)
+        files.write_arrays(path, tensors, progress.model_dump())
+
+    def _restore(self) -> int:
+        if not (self.checkpoint and self.checkpoint.is_file()):
+            return 0
+        arrays, notes = files.read_arrays(self.checkpoint)
+        saved = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        self._assign({name: saved[f"value/{name}"] for name in self.parameters})
+        self._best = {name: saved[f"best/{name}"] for name in self.parameters}
+        for name, parameter in self.parameters.items():
+            moments = {part: saved[f"{part}/{name}"].to(parameter.device) for part in _MOMENTS}
+            self._adam.state[parameter] = {"step": saved[f"step/{name}"], **moments}
+        for name, tensor in self.state.items():
+            tensor.copy_(saved[f"state/{name}"])
+        progress = _Progress.model_validate_json(json.dumps(notes))
+        self.history, self.meter.cost = progress.history, progress.cost
+        self.meter.credit(progress.seconds - self.meter.seconds)
+        return progress.done

@@ -1,0 +1,83 @@
+"""The table of methods. A method is one file and one row, and nothing else switches on a method's name.
+
+It is light, so that `--help` and `compare` can read it.
+"""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.settings import RunSettings
+from bbt_ipt.optimizers import OPTIMIZERS
+
+if TYPE_CHECKING:
+    from bbt_ipt.tuning.methods.base import Method
+
+OWN_OPTIMIZER = "custom"
+
+
+class MethodRow(NamedTuple):
+    implementation: str
+    """As "module:class"."""
+    needs: Literal["scores", "gradients", "encoder"] = "scores"
+    """It is handed a ForwardTrial, a GradientTrial or an EncoderTrial."""
+    searches: bool = False
+    """Whether it tunes in a subspace. Those that do belong to `ist`, and the others to `baseline`."""
+    calibrates: bool | None = None
+    """None leaves it to the user."""
+    uses_dev: bool = True
+    takes_init: bool = False
+    trains_weights: bool = False
+    reference: Literal["floor", "ceiling", "full"] | None = None
+    """Its part in `compare`'s ratios."""
+
+    @property
+    def tunes(self) -> bool:
+        return self.searches or self.needs == "gradients"
+
+    def method(self) -> "Method":
+        return resolve_name(self.implementation)()
+
+
+_HERE = "bbt_ipt.tuning.methods"
+_SEARCH = MethodRow(f"{_HERE}.black_box:BlackBoxSearch", searches=True)
+
+METHODS = {
+    "zero-shot": MethodRow(f"{_HERE}.zero_shot:ZeroShot", calibrates=False, uses_dev=False, reference="floor"),
+    "calibrated": MethodRow(f"{_HERE}.zero_shot:ZeroShot", calibrates=True, uses_dev=False),
+    "embedding-probe": MethodRow(f"{_HERE}.embedding_probe:EmbeddingProbe", "encoder", calibrates=False),
+    OWN_OPTIMIZER: _SEARCH,
+    "adam": MethodRow(f"{_HERE}.adam:AdamInSubspace", "gradients", searches=True),
+    "prompt-tuning": MethodRow(
+        f"{_HERE}.prompt_tuning:PromptTuning", "gradients", takes_init=True, reference="ceiling"
+    ),
+    "fine-tuning": MethodRow(f"{_HERE}.fine_tuning:FineTuning", "gradients", trains_weights=True, reference="full"),
+}
+"""In the order of `compare`'s tables. Every row of OPTIMIZERS is a method too."""
+
+
+def optimizer_names() -> list[str]:
+    return [*OPTIMIZERS, *(name for name, row in METHODS.items() if row.searches and name != OWN_OPTIMIZER)]
+
+
+def baseline_names() -> list[str]:
+    return [name for name, row in METHODS.items() if not row.searches]
+
+
+def row_or_search(name: str) -> MethodRow:
+    """For reading records, which may name an optimizer that is not installed here."""
+    return METHODS.get(name, _SEARCH)
+
+
+def find_method(name: str) -> MethodRow:
+    if name not in METHODS and name not in OPTIMIZERS:
+        raise BbtIptError(f"There is no method {name!r} in this release. Upgrade bbt-ipt.")
+    return row_or_search(name)
+
+
+def check_settings(settings: RunSettings) -> None:
+    row = find_method(settings.method)
+    if settings.loss == "metric" and row.needs == "gradients":
+        raise BbtIptError(f"A metric has no gradient for {settings.method} to follow. Use cma, or another --loss.")
+    if settings.init is not None and not row.takes_init:
+        raise BbtIptError("--init starts prompt tuning from a run. Use it with --method prompt-tuning.")

@@ -1,0 +1,72 @@
+"""The paper's intrinsic subspace tuning: Adam on z.
+
+An evaluation is here one pass over the shots, and the whole grid of rates shares the budget.
+"""
+
+import math
+
+import torch
+
+from bbt_ipt.core.settings import GRADIENT_BATCH_ROWS, RunSettings
+from bbt_ipt.measures.selection import DevCheck
+from bbt_ipt.tuning.gradient import Descent, Schedule, backpropagate
+from bbt_ipt.tuning.methods.base import FROZEN_STEP_PASSES, TYPICAL_DEV_CHECKS, Method, RowTotals
+from bbt_ipt.tuning.methods.black_box import begin_search, fit_of
+from bbt_ipt.tuning.search import Search
+from bbt_ipt.tuning.trial import Fit, GradientTrial
+
+RATES = (0.1, 0.3, 0.03)
+"""The likeliest first, because a small budget tries only some."""
+_MOST_CHECKS = 3
+_LEAST_EVALUATIONS_PER_RATE = 10
+
+
+class AdamInSubspace(Method[GradientTrial]):
+    def fit(self, trial: GradientTrial) -> Fit:
+        search = begin_search(trial)
+        schedule = _schedule(trial.settings, len(trial.train), search.left)
+        return fit_of(search, _descend(trial, search, schedule) if schedule.steps >= 1 else search.history)
+
+    def passes(self, settings: RunSettings, rows: RowTotals) -> float:
+        return settings.budget * FROZEN_STEP_PASSES * rows.train + TYPICAL_DEV_CHECKS * (rows.dev or rows.train)
+
+
+def _schedule(settings: RunSettings, rows: int, budget: int) -> Schedule:
+    rates: tuple[float, ...] = (settings.learning_rate,) if settings.learning_rate else RATES
+    rates = rates[: max(1, budget // _LEAST_EVALUATIONS_PER_RATE)]
+    share = budget // len(rates)
+    checks = max(1, min(_MOST_CHECKS, share // 4))
+    size = min(settings.batch_rows or GRADIENT_BATCH_ROWS, rows)
+    steps = int(min((share - checks) * rows // size, settings.steps or math.inf))
+    return Schedule(steps=steps, rates=rates, batch_size=size, checks=checks, seed=settings.seed)
+
+
+def _descend(trial: GradientTrial, search: Search, schedule: Schedule) -> list[DevCheck]:
+    evaluator, meter, subspace = trial.evaluator, trial.meter, search.subspace
+    z = torch.tensor(search.best, dtype=torch.float32, device=trial.model.device, requires_grad=True)
+
+    def whole_passes() -> int:
+        return math.ceil(meter.cost.backward_examples / len(trial.train))
+
+    def backward(step: int) -> float:
+        before = whole_passes()
+        (search.prior_weight * z.square().sum() / 2).backward()
+        loss = backpropagate(trial.model, subspace.decode(z[None]), schedule.batch(trial.train, step), evaluator)
+        meter.cost.evaluations += whole_passes() - before
+        return loss
+
+    def check() -> DevCheck:
+        judged = evaluator.evaluate_and_check(subspace.decode(z.detach()[None]))
+        judged.z = z.tolist()
+        return judged
+
+    return Descent(
+        description="Descending with Adam",
+        parameters={"z": z},
+        backward=backward,
+        check=check,
+        schedule=schedule,
+        meter=meter,
+        checkpoint=trial.checkpoint,
+        history=search.history,
+    ).run()

@@ -1,0 +1,39 @@
+"""What a method offers."""
+
+from abc import ABC, abstractmethod
+from typing import Generic, NamedTuple, TypeVar
+
+from bbt_ipt.backends.source import ModelSource
+from bbt_ipt.core.settings import GRADIENT_BATCH_ROWS, GRADIENT_STEPS, RunSettings
+from bbt_ipt.store.runs import Solution
+from bbt_ipt.tuning.predictors import ModelPredictor, Predictor
+from bbt_ipt.tuning.trial import Fit, Trial
+
+OwnTrial = TypeVar("OwnTrial", bound=Trial)
+TYPICAL_DEV_CHECKS = 8
+FROZEN_STEP_PASSES = 2.3
+"""A forward and a backward pass through frozen weights, in forward passes."""
+
+
+class RowTotals(NamedTuple):
+    train: int
+    dev: int
+
+
+class Method(ABC, Generic[OwnTrial]):
+    @abstractmethod
+    def fit(self, trial: OwnTrial) -> Fit: ...
+
+    def load(self, solution: Solution, source: ModelSource) -> Predictor:
+        """The one place where a predictor is built, for a run's own test rows and for `predict` alike."""
+        return ModelPredictor(source.backend, solution.adaptation, solution.calibration)
+
+    def passes(self, settings: RunSettings, rows: RowTotals) -> float:
+        """About how many forward passes of one row `fit` takes."""
+        return rows.train + rows.dev
+
+
+def descent_passes(settings: RunSettings, rows: RowTotals, *, rates: int, step_passes: float) -> float:
+    batch = min(rows.train, settings.batch_rows or GRADIENT_BATCH_ROWS)
+    steps = (1 if settings.learning_rate else rates) * (settings.steps or GRADIENT_STEPS)
+    return TYPICAL_DEV_CHECKS * (rows.train + (rows.dev or rows.train)) + steps * batch * step_passes

@@ -1,0 +1,120 @@
+"""The one search loop: it counts the budget, and checks the best point on dev as it goes."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from bbt_ipt.core.progress import log, track
+from bbt_ipt.core.settings import RunSettings
+from bbt_ipt.measures.selection import DevCheck
+from bbt_ipt.optimizers.protocol import Generation, Optimizer, Problem, prior
+from bbt_ipt.subspaces.subspace import Subspace
+from bbt_ipt.tasks.task import FramedRows
+from bbt_ipt.tuning.evaluation import Evaluator, OnTrain
+from bbt_ipt.tuning.gradient import batch_rows
+
+_BUDGET_PER_CODE = 6
+_RANDOM_SUBSPACE_STEP = 1.0
+
+
+class SearchRules(NamedTuple):
+    """What users don't set. The experiments that choose these defaults do."""
+
+    prior_strength: float = 0.25
+    """1 would be the training tasks' own spread, taken as a Gaussian prior."""
+    dev_checks: int = 5
+
+
+class Search:
+    def __init__(
+        self, subspace: Subspace, evaluator: Evaluator, settings: RunSettings, rules: SearchRules | None = None
+    ) -> None:
+        self.subspace, self._evaluator, self._settings = subspace, evaluator, settings
+        self._rules, self._train = rules or SearchRules(), evaluator.train
+        self._batch = settings.batch_rows if (settings.batch_rows or math.inf) < len(self._train) else None
+        has_prior = bool(subspace.tasks) and evaluator.loss_name != "metric"
+        self.prior_weight = self._rules.prior_strength / len(self._train) if has_prior else 0.0
+        self.left = settings.budget
+        self.history: list[DevCheck] = []
+        self.lowest_loss = math.inf
+        """On all the training shots, without the prior."""
+        self.curve: list[tuple[int, float]] = []
+        """The lowest loss after each generation, by evaluations spent."""
+        self.best = np.zeros(subspace.dim)
+        self._best_objective = math.inf
+        self._best_on_train: OnTrain | None = None
+
+    def begin(self) -> None:
+        """Judges the centre, which is every method's start, and tries the likeliest training tasks' codes if asked."""
+        self._evaluate(self.best[None], self._train)
+        self._check_best()
+        if self._settings.start != "codes":
+            return
+        codes = self.subspace.codes_like(self._train.framing)[: self.left // _BUDGET_PER_CODE]
+        if len(codes):
+            self._evaluate(codes, self._train)
+            self._check_best()
+
+    def run(self, make_optimizer: Callable[[Problem], Optimizer]) -> None:
+        optimizer, budget = make_optimizer(self._problem()), self._settings.budget
+        number, checks_done = 0, 0
+        with track(f"Searching with {self._settings.method}", budget) as update:
+            # One evaluation stays in reserve for the optimizer's last word.
+            while self.left > 1:
+                points = optimizer.ask()
+                generation = self._evaluate(points[: self.left - 1], self._rows(number))
+                if len(generation.points) == len(points):
+                    optimizer.tell(generation)
+                elif number == 0:
+                    log.info("The budget is too small for a generation of %d, so this is random search.", len(points))
+                number += 1
+                spent = budget - self.left
+                if self.left > 1 and (due := self._rules.dev_checks * spent // budget) > checks_done:
+                    checks_done = due
+                    self._consider(optimizer.recommend())
+                update(spent, f"loss {self.lowest_loss:.3f}")
+            if self.left:
+                self._consider(optimizer.recommend())
+
+    def _problem(self) -> Problem:
+        settings = self._settings
+        return Problem(
+            optimizer=settings.method,
+            start=self.best,
+            budget=self.left - 1,
+            seed=settings.seed,
+            prior_weight=self.prior_weight,
+            step_size=settings.step_size or (None if self.subspace.tasks else _RANDOM_SUBSPACE_STEP),
+            population=settings.population,
+            rows_rotate=self._batch is not None,
+        )
+
+    def _rows(self, generation: int) -> FramedRows:
+        if self._batch is None:
+            return self._train
+        return self._train.take(batch_rows(len(self._train), self._batch, generation, self._settings.seed))
+
+    def _evaluate(self, points: np.ndarray, rows: FramedRows) -> Generation:
+        losses, scores = self._evaluator.evaluate(self.subspace.decode(points), rows)
+        self.left -= len(points)
+        objectives = losses + prior(self.prior_weight, points)
+        if rows is self._train:
+            self.lowest_loss = min(self.lowest_loss, float(losses.min()))
+            if objectives[best := int(objectives.argmin())] < self._best_objective:
+                self.best, self._best_objective = points[best], float(objectives[best])
+                self._best_on_train = OnTrain(float(losses[best]), scores[best])
+        self.curve.append((self._settings.budget - self.left, self.lowest_loss))
+        return Generation(points, objectives, scores, lambda own: self._evaluator.smooth_loss(own, rows.targets))
+
+    def _consider(self, recommended: np.ndarray) -> None:
+        if not np.array_equal(recommended, self.best):
+            self._evaluate(recommended[None], self._train)
+        self._check_best()
+
+    def _check_best(self) -> None:
+        if not self.history or self.history[-1].z != self.best.tolist():
+            check = self._evaluator.check(self.subspace.decode(self.best[None]), self._best_on_train)
+            check.z = self.best.tolist()
+            self.history.append(check)

@@ -1,0 +1,73 @@
+"""What a method is handed, and what it hands back. No trial holds a test row."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from bbt_ipt.core.adaptation import Adaptation
+from bbt_ipt.core.meter import Meter
+from bbt_ipt.core.records import ModelInfo
+from bbt_ipt.core.settings import RunSettings
+from bbt_ipt.measures.selection import DevCheck, chosen
+from bbt_ipt.models.frozen import FrozenModel
+from bbt_ipt.models.sentences import SentenceEncoder
+from bbt_ipt.optimizers.protocol import Optimizer, Problem
+from bbt_ipt.store.runs import Solution
+from bbt_ipt.subspaces.subspace import Subspace
+from bbt_ipt.tasks.task import FramedRows
+from bbt_ipt.tuning.evaluation import Evaluator
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    settings: RunSettings
+    train: FramedRows
+    dev: FramedRows
+    metric: str
+    meter: Meter
+    info: ModelInfo
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderTrial(Trial):
+    """For a method that reads sentence embeddings, and no language model."""
+
+    encoder: SentenceEncoder
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardTrial(Trial):
+    """It has a backend and no model, so a method that takes it can't use a gradient."""
+
+    evaluator: Evaluator
+    prompt_length: int
+    learned: Subspace | None
+    """The learned subspace, if there is one for this model."""
+    make_optimizer: Callable[[Problem], Optimizer]
+    init: Adaptation | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientTrial(ForwardTrial):
+    model: FrozenModel
+    checkpoint: Path | None
+    """Without one, the run can't be resumed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    history: list[DevCheck]
+    start: Solution
+    result: Solution
+    """The very same object as `start`, if that was kept."""
+    subspace: Subspace | None = None
+    lowest_loss: float = math.inf
+    """Of the points that were evaluated and never checked on dev."""
+    loss_curve: list[tuple[int, float]] | None = None
+
+
+def chosen_solutions(history: list[DevCheck], start: Adaptation, result: Adaptation) -> tuple[Solution, Solution]:
+    """The start and the point chosen on dev, each with its calibration."""
+    first, best = Solution(start, history[0].calibration), chosen(history)
+    return first, Solution(result, history[best].calibration) if best else first

@@ -1,0 +1,1 @@
+"""Chooses defaults, on seen tasks that are held out of MSF."""

@@ -1,0 +1,1 @@
+"""Reports quality on unseen tasks. Nothing here chooses anything."""

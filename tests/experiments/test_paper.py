@@ -1,0 +1,58 @@
+"""The paper's experiments, at their smallest."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+from click.testing import CliRunner
+
+from experiments.paper import __main__ as paper
+from experiments.paper import figures, neighbours
+from experiments.paper.definitions import EXPERIMENTS
+
+
+def test_every_experiment_of_the_paper_at_smoke_size(suite, model):
+    shutil.copytree(suite, "tasks")
+    tiny.write_csv(Path("tasks/new.csv"), tiny.reviews(30, ("yes", "no")))
+    Path("splits").mkdir()
+    splits = {
+        "random": (["moods", "questions", "colours"], ["new"]),
+        "cls": (["moods", "colours"], ["new"]),
+        "noncls": (["questions", "rewrites"], ["new"]),
+    }
+    for name, (seen, unseen) in splits.items():
+        Path(f"splits/{name}.json").write_text(json.dumps({"train": seen, "test": unseen}))
+    flags = ["--size", "smoke", "--suite", "tasks", "--model", model, "--results", "out"]
+    result = CliRunner().invoke(paper.main, flags, catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    for name in EXPERIMENTS:
+        rows = json.loads(Path(f"out/smoke/{name}.json").read_text())["scores"]
+        assert {"zero-shot", "adam", "cma", "surrogate"} <= {row["method"] for row in rows}
+        assert all(0 <= row["e_abs"] <= 100 for row in rows)
+        assert Path(f"out/smoke/{name}.png").stat().st_size > 1000
+    assert Path("out/smoke/limits.md").read_text().count("| reconstructed |") == 4
+    assert "| seen or unseen | 4 |" in Path("out/smoke/task-map.md").read_text()
+    assert len(list(Path("runs").glob("paper/smoke/runs/*/k1-drawn/new/zero-shot/seed-0"))) == 1
+    for rows, shared in (("msf", 2), ("drawn", 0)):
+        (run,) = Path("runs").glob(f"paper/smoke/runs/*/k1-{rows}/moods/cma@random3-k1-d2/seed-0/run.json")
+        assert json.loads(run.read_text())["shots_seen_by_msf"] == shared
+    fixed = Path("runs").glob("paper/smoke/runs/*/k1-fixed/new/zero-shot/*/run.json")
+    first, second = (json.loads(run.read_text())["train_loss"] for run in fixed)
+    assert first == pytest.approx(second, abs=1e-5)
+    finished = {path: path.stat().st_mtime_ns for path in Path("runs").rglob("*.safetensors")}
+    CliRunner().invoke(paper.main, [*flags, "stability"], catch_exceptions=False)
+    assert {path: path.stat().st_mtime_ns for path in Path("runs").rglob("*.safetensors")} == finished
+
+
+def test_a_gain_has_the_standard_error_of_its_paired_differences():
+    got = figures.over_tasks({"a": 90, "b": 14}, {"b": 10, "a": 80})
+    assert got == pytest.approx({"e_abs": 52, "gain": 7, "gain_error": 3})
+    assert figures.over_tasks({"a": 90}, {"a": 80})["gain_error"] is None
+
+
+def test_neighbours_are_counted_against_chance():
+    codes = [[0], [1], [10], [11]]
+    assert neighbours.agreement(codes, list("aabb")) == {"tasks": 4, "alike": 4, "by_chance": 4 / 3}
+    assert neighbours.agreement(codes, list("abab"))["alike"] == 0
