@@ -50,6 +50,9 @@ class _Sampling(Reading, Placement, total=False):
     max_tokens: int
     prompt_length: int
     dim: int
+    tune: str
+    layers: int
+    sentence_model: str
 
 
 class Tuning(_Sampling, total=False):
@@ -57,6 +60,7 @@ class Tuning(_Sampling, total=False):
     budget: int
     loss: str
     calibrate: bool
+    readout: bool
     start: str
     population: int
     step_size: float
@@ -75,7 +79,6 @@ class Learning(_Sampling, total=False):
     batch_size: int
     alpha: float
     recipe: str
-    sentence_model: str
 
 
 class _Keywords(NamedTuple):
@@ -140,7 +143,11 @@ def baseline(
     check_choice("method", method, method_table.baseline_names())
     row = method_table.find_method(method)
     if row.needs == "scores" and {row.calibrates, options.get("calibrate")} == {True, False}:
-        raise BbtIptError("zero-shot is never calibrated and calibrated always is. Choose with --method alone.")
+        raise BbtIptError(
+            f"{method} is {'always' if row.calibrates else 'never'} calibrated. Choose with --method alone."
+        )
+    if {row.reads_out, options.get("readout")} == {True, False}:
+        raise BbtIptError(f"{method} {'is the' if row.reads_out else 'has no'} readout. Choose with --method alone.")
     return _run(_paired(data, labels), test, {**options, "method": method}, out=out, resume=resume)
 
 
@@ -175,7 +182,7 @@ def _run(
         if out is None:
             return Tuned(execution.execute(job, compute), compute)
         folder = execution.default_folder(job, compute, resume) if out is True else Path(out)
-        return Tuned(execution.run_in_folder(job, compute, folder, resume), compute, folder)
+        return Tuned(execution.run_in_folder(job.continuing(folder), compute, folder, resume), compute, folder)
 
 
 def load(run: PathLike, **placement: Unpack[Placement]) -> "Tuned":

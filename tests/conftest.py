@@ -37,6 +37,13 @@ def float32_on_gpus_too():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def tiny_sentence_encoder(model_folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BBT_IPT_SENTENCE_MODEL", model_folder("bert"))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -8,10 +8,11 @@ import pytest
 import tiny
 import torch
 
-from bbt_ipt.core.adaptation import Prompts
+from bbt_ipt.core.adaptation import Adapters, Basis, Prompts
 from bbt_ipt.core.records import Example, Inputs
 from bbt_ipt.core.templates import default_template
 from bbt_ipt.models.loading import wrap_model
+from bbt_ipt.models.places import top_places
 
 every_architecture = pytest.mark.parametrize("name", tiny.ARCHITECTURES)
 
@@ -44,6 +45,14 @@ def inputs_for(model, case, texts=TEXTS):
 def random_prompts(model, count=3, length=4, scale=1):
     generator = torch.Generator().manual_seed(0)
     return Prompts(torch.randn(count, length, model.info.hidden_size, generator=generator) * 0.3 * scale)
+
+
+def random_adapters(model, count=3, layers=None, scale=1):
+    generator, places = torch.Generator().manual_seed(0), model.adapters.places
+    names = top_places(places, layers)
+    down = {name: torch.randn(3, places[name].inputs, generator=generator) * 0.3 for name in names}
+    up = {name: torch.randn(places[name].outputs, 2, generator=generator) * 0.3 for name in names}
+    return Adapters(torch.randn(count, len(names), 2, 3, generator=generator) * scale, Basis(down, up))
 
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

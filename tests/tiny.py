@@ -1,12 +1,14 @@
 """Tiny random models and made-up tasks. Nothing is downloaded, and nothing depends on a library's seeding."""
 
 import csv
+import json
 import re
 import zlib
 
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 WORDS = re.findall(r"\w+", "good bad fine awful great poor red green blue film meal trip was very the yes no")
@@ -87,6 +89,27 @@ def build(name):
 def save(name, folder):
     for part in build(name):
         part.save_pretrained(folder)
+    return str(folder)
+
+
+def save_sentence_encoder(folder, pooling, prefix=None, dense=False):
+    """With the files that sentence-transformers writes."""
+    save("bert", folder)
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"} | ({"2_Dense": "Dense"} if dense else {})
+    settings = {
+        "modules.json": [
+            {"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()
+        ],
+        "1_Pooling/config.json": {"pooling_mode_mean_tokens": False, f"pooling_mode_{pooling}": True},
+        "2_Dense/config.json": {"activation_function": "torch.nn.modules.activation.Tanh"},
+        "config_sentence_transformers.json": {"prompts": {"query": prefix} if prefix else {}},
+        "sentence_bert_config.json": {"max_seq_length": 32},
+    }
+    for name, content in settings.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+    weight = torch.tensor(np.random.RandomState(0).standard_normal((8, 16)) * 0.2, dtype=torch.float32)
+    save_file({"linear.weight": weight, "linear.bias": torch.full((8,), 0.1)}, folder / "2_Dense/model.safetensors")
     return str(folder)
 
 

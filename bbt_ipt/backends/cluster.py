@@ -15,10 +15,11 @@ import torch
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.backends.patience import patience
-from bbt_ipt.backends.protocol import Backend
-from bbt_ipt.backends.wire import join_rows
+from bbt_ipt.backends.protocol import Backend, Reading
+from bbt_ipt.backends.wire import join_readings, join_rows
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.errors import BbtIptError, first_line
+from bbt_ipt.core.files import Arrays
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.quiet import quietly
 from bbt_ipt.core.records import Inputs, ModelInfo
@@ -68,7 +69,7 @@ def _call_backend(device: str, dtype: str, name: str, method: str, *arguments: o
 
 
 def _portable(candidates: Adaptation) -> Adaptation:
-    return candidates.with_values(candidates.values.detach().cpu())
+    return candidates.with_values(candidates.values.detach()).to("cpu")
 
 
 def _set_variable(name: str, value: str | None) -> None:
@@ -189,6 +190,14 @@ class ClusterBackend(Backend):
         made = self._gather([("generate", _portable(candidate), inputs.take(rows), max_new_tokens) for rows in shares])
         texts = [text for share in made for text in share]
         return [texts[place] for place in np.concatenate(shares).argsort()]
+
+    def states(self, candidate: Adaptation, inputs: Inputs) -> Reading:
+        shares = self._deal(inputs)
+        parts = self._gather([("states", _portable(candidate), inputs.take(rows)) for rows in shares])
+        return Reading(*(own[np.concatenate(shares).argsort()] for own in join_readings(parts)))
+
+    def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
+        return self._gather([("survey", inputs, layers)])[0]
 
     def _deal(self, inputs: Inputs) -> list[np.ndarray]:
         """Row numbers for each worker, dealt by length so that all get about the same work."""

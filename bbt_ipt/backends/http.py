@@ -11,9 +11,10 @@ import numpy as np
 from bbt_ipt.backends import wire
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.patience import patience
-from bbt_ipt.backends.protocol import Backend
-from bbt_ipt.core.adaptation import Adaptation
-from bbt_ipt.core.errors import BbtIptError, first_line
+from bbt_ipt.backends.protocol import Backend, Reading
+from bbt_ipt.core.adaptation import Adaptation, Adapters, Prompts
+from bbt_ipt.core.errors import BbtIptError, NotOffered, first_line
+from bbt_ipt.core.files import Arrays
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Inputs, ModelInfo
 
@@ -48,13 +49,12 @@ class HttpBackend(Backend):
         """The server's time in the model, by its own account."""
         reply = self._send("model", None, min(_FIRST_PATIENCE, patience()))
         try:
-            self.info, self._limits = (
-                ModelInfo(**reply.json()["model"]),
-                wire.Limits(**reply.json()["limits"]),
-            )
+            described = reply.json()
+            self.info, self._limits = ModelInfo(**described["model"]), wire.Limits(**described["limits"])
+            self._offers = tuple(described.get("offers", ()))
         except (ValueError, KeyError, TypeError) as error:
             raise BbtIptError(f"{self._shown} is not a bbt-ipt server. Check --backend.") from error
-        if model and not self.info.name.endswith(model.removeprefix("./").rstrip("/")):
+        if model and not f"/{self.info.name}".endswith("/" + model.removeprefix("./").strip("/")):
             raise BbtIptError(f"The server holds {self.info.name}, not {model}. Leave out --model.")
 
     def score(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
@@ -71,6 +71,21 @@ class HttpBackend(Backend):
         replies = self._ask("generate", candidate, inputs, max_new_tokens, httpx.Response.json)
         return [text for reply in replies for text in reply["texts"]]
 
+    def states(self, candidate: Adaptation, inputs: Inputs) -> Reading:
+        self._require("states")
+        parts = self._ask("states", candidate, inputs, 1, lambda reply: wire.unpack(reply.content)[0])
+        return wire.join_readings([Reading(part["scores"], part["states"]) for part in parts])
+
+    def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
+        self._require("adapters")
+        request = asdict(inputs.take(range(min(len(inputs), self._limits.rows)))) | {"layers": layers}
+        body = wire.pack(Prompts.none(self.info.hidden_size).arrays(), request)
+        return wire.unpack(self._send("survey", body, patience()).content)[0]
+
+    def _require(self, offer: str) -> None:
+        if offer not in self._offers:
+            raise NotOffered(f"The server at {self._shown} is of an older release and offers no {offer}. Upgrade it.")
+
     def traffic(self) -> dict[str, int]:
         return dict(self._traffic)
 
@@ -86,6 +101,8 @@ class HttpBackend(Backend):
         read: Callable[[httpx.Response], Answer],
     ) -> list[Answer]:
         """One answer for each run of rows, halving the rows until a request fits the server's limits."""
+        if isinstance(candidates, Adapters):
+            self._require("adapters")
         rows = len(inputs)
         if rows == 1 or rows <= min(self._limits.rows, _MOST_PASSES_PER_REQUEST // len(candidates)):
             request = asdict(inputs) | {"max_new_tokens": new_tokens, "fingerprint": self.info.fingerprint}
@@ -93,7 +110,7 @@ class HttpBackend(Backend):
             if len(body) <= self._limits.body_bytes:
                 return [read(self._send(route, body, patience()))]
             if rows == 1:
-                raise BbtIptError("One prompt and one row are over the server's limit. Raise its --max-body-mb.")
+                raise BbtIptError("One candidate and one row are over the server's limit. Raise its --max-body-mb.")
         halves = (inputs.take(range(rows // 2)), inputs.take(range(rows // 2, rows)))
         return [answer for half in halves for answer in self._ask(route, candidates, half, new_tokens, read)]
 

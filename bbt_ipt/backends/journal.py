@@ -5,23 +5,37 @@ Seeded optimizers retrace their path from the same scores, so none of their stat
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from pydantic import ValidationError
 
-from bbt_ipt.backends.protocol import Backend
+from bbt_ipt.backends.protocol import Backend, Reading
 from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Adaptation, Prompts
+from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.records import Inputs
+from bbt_ipt.core.validation import Validated
 
 
 class _Answer(NamedTuple):
     arrays: files.Arrays
-    texts: list[str] | None = None
+    texts: list[str] = []
+
+    def checksum(self) -> str:
+        shapes = {name: [array.shape, str(array.dtype)] for name, array in self.arrays.items()}
+        return files.digest([files.digest_arrays(self.arrays), shapes, self.texts])
+
+
+class _Notes(Validated):
+    texts: list[str] | None
+    seconds: float
+    traffic: dict[str, int]
+    checksum: str | None = None
 
 
 class Journal(Backend):
@@ -34,38 +48,63 @@ class Journal(Backend):
         self._traffic: Counter[str] = Counter()
 
     def score(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
-        answer = self._recall(candidates, inputs, 0, lambda: _Answer({"scores": self._inner.score(candidates, inputs)}))
-        return answer.arrays["scores"]
+        keys = self._keys(candidates, inputs, 0)
+        return self._recall(keys, lambda: _Answer({"scores": self._inner.score(candidates, inputs)})).arrays["scores"]
 
     def generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[str]:
-        def ask() -> _Answer:
-            return _Answer({}, self._inner.generate(candidate, inputs, max_new_tokens))
+        keys = self._keys(candidate, inputs, max_new_tokens)
+        return self._recall(keys, lambda: _Answer({}, self._inner.generate(candidate, inputs, max_new_tokens))).texts
 
-        return self._recall(candidate, inputs, max_new_tokens, ask).texts or []
+    def states(self, candidate: Adaptation, inputs: Inputs) -> Reading:
+        keys = [self._key(candidate.digest(), inputs, "states")]
+        return Reading(**self._recall(keys, lambda: _Answer(self._inner.states(candidate, inputs)._asdict())).arrays)
+
+    def survey(self, inputs: Inputs, layers: int | None) -> files.Arrays:
+        keys = [self._key(layers, inputs, "survey")]
+        return self._recall(keys, lambda: _Answer(self._inner.survey(inputs, layers))).arrays
 
     def traffic(self) -> dict[str, int]:
         return dict(self._traffic)
 
+    def _key(self, *question: object) -> str:
+        parts = (astuple(part) if isinstance(part, Inputs) else part for part in question)
+        return files.digest([self.info.fingerprint, *parts])
+
     def _keys(self, candidates: Adaptation, inputs: Inputs, new_tokens: int) -> Iterator[str]:
         """The question's key, and then the one that release 0.1 gave it, from each prompt's first token."""
-        yield files.digest([self.info.fingerprint, candidates.digest(), astuple(inputs), new_tokens])
+        yield self._key(candidates.digest(), inputs, new_tokens)
         if self._earlier and isinstance(candidates, Prompts):
             prompts = candidates.values[0] if new_tokens else candidates.values
             marks = files.digest_arrays({"first tokens": prompts[..., :1, :].cpu().numpy()})
-            yield files.digest([self.info.fingerprint, marks, list(prompts.shape), astuple(inputs), new_tokens])
+            yield self._key(marks, list(prompts.shape), inputs, new_tokens)
 
-    def _recall(self, candidates: Adaptation, inputs: Inputs, new_tokens: int, ask: Callable[[], _Answer]) -> _Answer:
-        keys = list(self._keys(candidates, inputs, new_tokens)) if self._folder else []
-        if known := next((key for key in keys if key in self._earlier), None):
-            arrays, notes = files.read_arrays(self._earlier.pop(known))
-            self._meter.credit(notes["seconds"])
-            self._traffic.update(notes["traffic"])
-            return _Answer(arrays, notes["texts"])
+    def _recall(self, names: Iterable[str], ask: Callable[[], _Answer]) -> _Answer:
+        keys = list(names) if self._folder else []
+        for path in (self._earlier.pop(key) for key in keys if key in self._earlier):
+            if entry := _read_entry(path):
+                answer, notes = entry
+                self._meter.credit(notes.seconds)
+                self._traffic.update(notes.traffic)
+                return answer
         began, before = time.perf_counter(), self._inner.traffic()
         answer = ask()
         traffic = {name: total - before[name] for name, total in self._inner.traffic().items()}
         self._traffic.update(traffic)
         if self._folder:
-            notes = {"texts": answer.texts, "seconds": time.perf_counter() - began, "traffic": traffic}
-            files.write_arrays(self._folder / f"{keys[0]}.safetensors", answer.arrays, notes)
+            seconds = time.perf_counter() - began
+            notes = _Notes(texts=answer.texts, seconds=seconds, traffic=traffic, checksum=answer.checksum())
+            files.write_arrays(self._folder / f"{keys[0]}.safetensors", answer.arrays, notes.model_dump())
         return answer
+
+
+def _read_entry(path: Path) -> tuple[_Answer, _Notes] | None:
+    """None if it is damaged, or holds NaN, which another precision may not give. It is then asked again."""
+    try:
+        arrays, written = files.read_arrays(path)
+        notes = _Notes.model_validate(written)
+    except (BbtIptError, ValidationError):
+        return None
+    answer = _Answer(arrays, notes.texts or [])
+    # Release 0.1 wrote no checksum. No real log-probabilities are all zero.
+    whole = notes.checksum == answer.checksum() if notes.checksum else all(own.any() for own in arrays.values())
+    return (answer, notes) if whole and not any(np.isnan(own).any() for own in arrays.values()) else None

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from bbt_ipt.backends.protocol import Backend
+from bbt_ipt.backends.protocol import Backend, Reading
 from bbt_ipt.core.adaptation import Adaptation
+from bbt_ipt.core.files import Arrays
 from bbt_ipt.core.records import Inputs
 from bbt_ipt.models.frozen import FrozenModel
+from bbt_ipt.models.survey import survey
 
 if TYPE_CHECKING:
     from bbt_ipt.backends.compute import Compute
@@ -30,3 +32,10 @@ class LocalBackend(Backend):
 
     def generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[str]:
         return self._model.generate(candidate, inputs, max_new_tokens)
+
+    @torch.inference_mode()
+    def states(self, candidate: Adaptation, inputs: Inputs) -> Reading:
+        return Reading(*(own[0].float().cpu().numpy() for own in self._model.read(candidate, inputs)))
+
+    def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
+        return survey(self._model, inputs, layers)

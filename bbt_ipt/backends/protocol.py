@@ -1,12 +1,24 @@
 """What a backend offers, for K candidates, N examples and C answers."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from bbt_ipt.core.adaptation import Adaptation
+from bbt_ipt.core.errors import NotOffered
+from bbt_ipt.core.files import Arrays
 from bbt_ipt.core.records import Inputs, ModelInfo
+
+
+class Reading(NamedTuple):
+    """One pass over N rows."""
+
+    scores: np.ndarray
+    """[N, C]"""
+    states: np.ndarray
+    """[N, hidden]"""
 
 
 class Backend(ABC):
@@ -22,6 +34,13 @@ class Backend(ABC):
 
     @abstractmethod
     def generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[str]: ...
+
+    def states(self, candidate: Adaptation, inputs: Inputs) -> Reading:
+        raise NotOffered("This backend gives no hidden states. Use one that does.")
+
+    def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
+        """Where adapters can go in the top layers, as `survey.survey` describes it."""
+        raise NotOffered("This backend runs no adapters. Use one that does, or --tune prompt.")
 
     def traffic(self) -> dict[str, int]:
         """Running totals of the network fields of `Cost`."""

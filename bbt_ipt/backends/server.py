@@ -1,4 +1,4 @@
-"""An inference-only service for one frozen model: scores and generated text, never weights or gradients."""
+"""An inference-only service for one frozen model: scores, states and generated text, never weights or gradients."""
 
 import asyncio
 import ipaddress
@@ -22,16 +22,19 @@ from bbt_ipt.backends import wire
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.backends.wire import Limits, Question
-from bbt_ipt.core.adaptation import Adaptation, from_arrays
+from bbt_ipt.core.adaptation import Adaptation, Basis, from_arrays
 from bbt_ipt.core.errors import BbtIptError, first_line
+from bbt_ipt.core.files import Arrays
 from bbt_ipt.core.progress import log
+from bbt_ipt.core.records import Inputs
 from bbt_ipt.core.validation import first_problem
 
 _BODY = {
     "requestBody": {
         "required": True,
         "description": (
-            'A safetensors file with the float32 tensor "prompts" [K, L, hidden]. Its metadata holds, under '
+            'A safetensors file with the float32 tensor "prompts" [K, L, hidden]; or, for adapters, "cores" '
+            '[K, places, writes, reads] with "down/NAME" and "up/NAME" for each place. Its metadata holds, under '
             '"request", JSON such as {"kind": "classification", "template": "{text}", "examples": '
             '[{"text": "Fine.", "answers": ["good", "bad"]}]}; optionally max_tokens, max_new_tokens, fingerprint.'
         ),
@@ -45,6 +48,31 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
     422: {"description": "A wrong shape, a number that is not finite, or an unusable request"},
     429: {"description": "The queue is full"},
 }
+
+
+def _timed(question: Question, work: Callable[[Inputs], Arrays]) -> Response:
+    counts = {len(example.answers) for example in question.examples}
+    if counts != {1} if question.kind == "generation" else min(counts) < 2:
+        raise BbtIptError("To be scored, a row needs two or more answers; or exactly one for generation.")
+    began = time.perf_counter()
+    arrays = work(question.inputs())
+    timing = {wire.MODEL_SECONDS: f"{time.perf_counter() - began:.4f}"}
+    return Response(wire.pack(arrays), media_type=wire.MEDIA_TYPE, headers=timing)
+
+
+def _candidates(arrays: Arrays, hidden_size: int) -> Adaptation:
+    name = "cores" if "cores" in arrays else "prompts"
+    values = arrays[name]
+    if name == "cores":
+        if any(array.dtype != np.float32 for array in arrays.values()) or not Basis.fits(arrays, values.shape[1:]):
+            raise BbtIptError("cores must be float32 [K, places, writes, reads], with a down and an up for each place.")
+    elif values.dtype != np.float32 or values.ndim != 3 or values.shape[2] != hidden_size:
+        raise BbtIptError(f"prompts is {values.dtype} {list(values.shape)}, not float32 [K, L, {hidden_size}].")
+    if not len(values):
+        raise BbtIptError(f"{name} holds no candidate.")
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise BbtIptError(f"{name} holds NaN or infinity.")
+    return from_arrays(arrays)
 
 
 class _Service:
@@ -70,13 +98,15 @@ class _Service:
             self._waiting -= 1
 
     def score(self, prompts: Adaptation, question: Question) -> Response:
-        counts = {len(example.answers) for example in question.examples}
-        if counts != {1} if question.kind == "generation" else min(counts) < 2:
-            raise BbtIptError("To be scored, a row needs two or more answers; or exactly one for generation.")
-        began = time.perf_counter()
-        scores = self._backend.score(prompts, question.inputs())
-        timing = {wire.MODEL_SECONDS: f"{time.perf_counter() - began:.4f}"}
-        return Response(wire.pack({"scores": scores}), media_type=wire.MEDIA_TYPE, headers=timing)
+        return _timed(question, lambda inputs: {"scores": self._backend.score(prompts, inputs)})
+
+    def states(self, prompts: Adaptation, question: Question) -> Response:
+        if len(prompts) != 1:
+            raise BbtIptError("States are given for one candidate at a time.")
+        return _timed(question, lambda inputs: self._backend.states(prompts, inputs)._asdict())
+
+    def survey(self, prompts: Adaptation, question: Question) -> Response:
+        return _timed(question, lambda inputs: self._backend.survey(inputs, question.layers))
 
     def generate(self, prompts: Adaptation, question: Question) -> list[str]:
         if len(prompts) != 1 or question.kind != "generation":
@@ -99,7 +129,7 @@ class _Service:
     def _parse(self, body: bytes) -> tuple[Adaptation, Question]:
         try:
             arrays, metadata = wire.unpack(body)
-            prompts, text = arrays["prompts"], metadata["request"]
+            _, text = arrays["cores" if "cores" in arrays else "prompts"], metadata["request"]
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             cause = f'The body must be safetensors with "prompts" and "request" metadata ({first_line(error)}).'
             raise HTTPException(400, cause) from error
@@ -110,19 +140,14 @@ class _Service:
         info = self._backend.info
         if question.fingerprint not in (None, info.fingerprint):
             raise HTTPException(409, f"The server now holds another model, {info.name}. Serve the right one.")
-        if prompts.dtype != np.float32 or prompts.ndim != 3 or not len(prompts) or prompts.shape[2] != info.hidden_size:
-            raise BbtIptError(
-                f"prompts is {prompts.dtype} {list(prompts.shape)}, not float32 [K, L, {info.hidden_size}]."
-            )
+        prompts = _candidates(arrays, info.hidden_size)
         self._within("population", len(prompts))
-        self._within("prompt_length", prompts.shape[1])
+        self._within("prompt_length", prompts.prompt_length)
         self._within("rows", len(question.examples))
         self._within("max_tokens", question.max_tokens)
         self._within("max_new_tokens", question.max_new_tokens)
         self._within("answer_characters", max(sum(map(len, example.answers)) for example in question.examples))
-        if not np.isfinite(prompts).all():
-            raise BbtIptError("prompts holds NaN or infinity.")
-        return from_arrays(arrays), question
+        return prompts, question
 
 
 def make_app(backend: Backend, limits: Limits, token: str | None) -> FastAPI:
@@ -143,12 +168,22 @@ def make_app(backend: Backend, limits: Limits, token: str | None) -> FastAPI:
     @guarded.get("/model")
     async def model() -> dict[str, Any]:
         """The model's description and the server's limits."""
-        return {"model": asdict(backend.info), "limits": limits.model_dump()}
+        return {"model": asdict(backend.info), "limits": limits.model_dump(), "offers": wire.OFFERS}
 
     @guarded.post("/score", openapi_extra=_BODY, responses=_REFUSALS, response_class=Response)
     async def score(request: Request) -> Response:
         """Answers with safetensors: "scores" [K, rows, answers], each a log-probability among its row's answers."""
         return await service.answer(request, service.score)
+
+    @guarded.post("/states", openapi_extra=_BODY, responses=_REFUSALS, response_class=Response)
+    async def states(request: Request) -> Response:
+        """For one candidate, "scores" [rows, answers] and the last hidden "states" [rows, hidden]."""
+        return await service.answer(request, service.states)
+
+    @guarded.post("/survey", openapi_extra=_BODY, responses=_REFUSALS, response_class=Response)
+    async def survey(request: Request) -> Response:
+        """The places for adapters in the top "layers", each with its mean input on these rows and its scale."""
+        return await service.answer(request, service.survey)
 
     @guarded.post("/generate", openapi_extra=_BODY, responses=_REFUSALS)
     async def generate(request: Request) -> dict[str, list[str]]:

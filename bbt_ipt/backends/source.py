@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.core.records import ModelInfo
+from bbt_ipt.core.records import ModelInfo, SentenceModel, SentenceRecipe
 
 if TYPE_CHECKING:
     from bbt_ipt.models.frozen import FrozenModel
@@ -22,6 +22,8 @@ class ModelSource:
     tuned_for: ModelInfo
     connected: Backend | None = None
     """The backend of a run that is still under way, with its journal."""
+    sentences: SentenceModel | None = None
+    """The encoder that the run's head reads, if it has one."""
 
     @cached_property
     def backend(self) -> Backend:
@@ -37,9 +39,13 @@ class ModelSource:
 
     @cached_property
     def encoder(self) -> "SentenceEncoder":
-        encoder = self.compute.sentence_encoder(self.tuned_for.name)
-        self._check(encoder.info)
-        return encoder
+        used = self.sentences or SentenceModel(self.tuned_for, SentenceRecipe())
+        encoder = self.compute.sentence_encoder(used.info.name)
+        if encoder.info.fingerprint != used.info.fingerprint:
+            raise BbtIptError(
+                f"The weights of {used.info.name} have changed since this run. Restore them, or tune again."
+            )
+        return encoder.following(used.recipe)
 
     def _check(self, info: ModelInfo) -> None:
         if info.fingerprint != self.tuned_for.fingerprint:

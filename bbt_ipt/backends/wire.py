@@ -9,12 +9,15 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 from safetensors import numpy
 
+from bbt_ipt.backends.protocol import Reading
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import Example, Inputs, Kind
 
 PREFIX = "/v1"
 TOKEN_VARIABLE = "BBT_IPT_TOKEN"
 MODEL_SECONDS = "X-Model-Seconds"
+OFFERS = ("states", "adapters")
+"""What a server of release 0.1 lacks."""
 MEDIA_TYPE = "application/octet-stream"
 
 
@@ -47,6 +50,7 @@ class Question(BaseModel):
     max_tokens: int = Field(256, ge=8)
     examples: list[WireExample] = Field(min_length=1)
     max_new_tokens: int = Field(32, ge=1)
+    layers: int | None = Field(None, ge=1)
     fingerprint: str | None = None
     """If given, the server refuses to answer for any other model."""
 
@@ -79,3 +83,7 @@ def join_rows(parts: list[np.ndarray]) -> np.ndarray:
     width = max(part.shape[2] for part in parts)
     widened = (np.pad(p, ((0, 0), (0, 0), (0, width - p.shape[2])), constant_values=-np.inf) for p in parts)
     return np.concatenate(list(widened), axis=1)
+
+
+def join_readings(parts: list[Reading]) -> Reading:
+    return Reading(join_rows([part.scores[None] for part in parts])[0], np.concatenate([part.states for part in parts]))

@@ -1,7 +1,8 @@
 """What is tuned, K candidates at a time. Subspaces, backends, the wire and saved runs all pass these around."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -15,6 +16,8 @@ from bbt_ipt.core import files
 class Adaptation:
     values: Tensor
     """[K, ...]: the numbers in which the candidates differ. Gradients flow through them."""
+    origin: str | None = field(default=None, kw_only=True)
+    """Names the subspace and the codes that gave these, which is the same on any device; their bytes are not."""
 
     def __len__(self) -> int:
         return len(self.values)
@@ -24,7 +27,7 @@ class Adaptation:
         return self.with_values(self.values[number][None])
 
     def with_values(self, values: Tensor) -> Self:
-        return replace(self, values=values)
+        return replace(self, values=values, origin=None)
 
     def split(self, parts: int) -> list[Self]:
         return [self.with_values(values) for values in self.values.tensor_split(parts)]
@@ -38,14 +41,21 @@ class Adaptation:
         return 0
 
     @property
-    def is_empty(self) -> bool:
+    def changes_nothing(self) -> bool:
         return not self.values.numel()
+
+    def untouched(self) -> Self:
+        """One candidate of this kind that leaves the model as it is."""
+        raise NotImplementedError
 
     def arrays(self) -> files.Arrays:
         """All of it, as `from_arrays` reads it."""
         raise NotImplementedError
 
     def digest(self) -> str:
+        return self.origin or self._digest_of_bytes()
+
+    def _digest_of_bytes(self) -> str:
         return files.digest([files.digest_arrays(self.arrays()), list(self.values.shape)])
 
 
@@ -62,9 +72,86 @@ class Prompts(Adaptation):
     def prompt_length(self) -> int:
         return self.values.shape[1]
 
+    def untouched(self) -> Self:
+        return self.with_values(self.values.new_zeros(1, 0, self.values.shape[2]))
+
     def arrays(self) -> files.Arrays:
         return {"prompts": self.values.detach().cpu().numpy()}
 
 
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """The directions that adapters read and write, by the name of the linear layer that they are added to."""
+
+    down: Mapping[str, Tensor]
+    """[reads, the layer's inputs]"""
+    up: Mapping[str, Tensor]
+    """[the layer's outputs, writes]"""
+
+    @cached_property
+    def places(self) -> list[str]:
+        return sorted(self.down)
+
+    @property
+    def core_shape(self) -> tuple[int, int, int]:
+        return len(self.places), self.up[self.places[0]].shape[1], len(self.down[self.places[0]])
+
+    @cached_property
+    def digest(self) -> str:
+        return files.digest_arrays(self.arrays())
+
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> "Basis":
+        if all(own.device == torch.device(device) and dtype in (None, own.dtype) for own in self.up.values()):
+            return self
+        return Basis(*({name: own.to(device, dtype) for name, own in side.items()} for side in (self.down, self.up)))
+
+    def arrays(self) -> files.Arrays:
+        sides = {"down/": self.down, "up/": self.up}
+        return {side + name: own.detach().cpu().numpy() for side in sides for name, own in sides[side].items()}
+
+    @staticmethod
+    def fits(arrays: Mapping[str, np.ndarray], core_shape: tuple[int, ...]) -> bool:
+        """Whether the arrays hold a whole basis for cores of that shape."""
+        down, up = files.unnest("down/", arrays), files.unnest("up/", arrays)
+        if not down or set(down) != set(up) or any(own.ndim != 2 for own in (*down.values(), *up.values())):
+            return False
+        return all((len(down), up[name].shape[1], len(down[name])) == core_shape for name in down) and all(core_shape)
+
+    @classmethod
+    def read(cls, arrays: Mapping[str, np.ndarray]) -> "Basis":
+        sides = (files.unnest(side, arrays) for side in ("down/", "up/"))
+        return cls(*({name: torch.tensor(own) for name, own in side.items()} for side in sides))
+
+
+@dataclass(frozen=True, eq=False)
+class Adapters(Adaptation):
+    """Low-rank updates. The values are cores [K, places, writes, reads]; a weight gains up @ core @ down."""
+
+    basis: Basis
+
+    @classmethod
+    def zeros(cls, basis: Basis, count: int = 1) -> "Adapters":
+        return cls(basis.up[basis.places[0]].new_zeros(count, *basis.core_shape), basis)
+
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:
+        return replace(self, values=self.values.to(device, dtype), basis=self.basis.to(device, dtype))
+
+    @property
+    def changes_nothing(self) -> bool:
+        return not self.values.any()
+
+    def untouched(self) -> Self:
+        return self.with_values(self.values.new_zeros(1, *self.values.shape[1:]))
+
+    def arrays(self) -> files.Arrays:
+        return {"cores": self.values.detach().cpu().numpy()} | self.basis.arrays()
+
+    def _digest_of_bytes(self) -> str:
+        cores = files.digest_arrays({"cores": self.values.detach().cpu().numpy()})
+        return files.digest([cores, self.basis.digest, list(self.values.shape)])
+
+
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> Adaptation:
+    if "cores" in arrays:
+        return Adapters(torch.tensor(arrays["cores"]), Basis.read(arrays))
     return Prompts(torch.tensor(arrays["prompts"]))

@@ -11,6 +11,10 @@ class UnusableTask(BbtIptError):
     """The task is well formed, but this model cannot work on it."""
 
 
+class NotOffered(BbtIptError):
+    """The backend works, but has no such call. An older server is one."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, cut down to fit inside one of ours."""
     lines = str(error).strip().splitlines()

@@ -6,6 +6,8 @@ from typing import Literal
 
 Kind = Literal["classification", "choice", "generation"]
 Family = Literal["seq2seq", "masked", "causal"]
+PART_SEPARATOR = " [SEP] "
+"""Between the parts of a row that has several texts."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,23 @@ class ModelInfo:
     embedding_scale: float
     fingerprint: str
     chat: bool = False
+
+
+@dataclass(frozen=True)
+class SentenceRecipe:
+    """How an encoder's states become one vector. The defaults are what release 0.1 did with every encoder."""
+
+    pooling: Literal["mean", "cls", "max", "last"] = "mean"
+    prefix: str = ""
+    max_tokens: int = 256
+    dense: tuple[tuple[str, bool], ...] = ()
+    """The linear layers after pooling: each one's folder, and whether tanh follows."""
+
+
+@dataclass(frozen=True)
+class SentenceModel:
+    info: ModelInfo
+    recipe: SentenceRecipe
 
 
 @dataclass

@@ -14,12 +14,16 @@ DEFAULT_SUBSPACE = "flan-t5-small"
 DEFAULT_PROMPT_LENGTH = 10
 SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RANDOM_DIM = 500
+ADAPTER_DIM = 32
+PROMPT_BUDGET = 120
+NO_SENTENCE_MODEL = "none"
 GRADIENT_BATCH_ROWS = 16
 GRADIENT_STEPS = 60
 MOST_LEARNED_DIM = 100
 
 LOSS_NAMES = ("cross-entropy", "hinge", "metric")
 DTYPES = ("auto", "float32", "bfloat16")
+TUNED_KINDS = ("prompt", "adapter")
 STARTS = ("centre", "codes")
 
 
@@ -44,6 +48,10 @@ _SMOOTH = Recipe(
     rate=0.25, noise=0.3, centre_share=0.3, varies_labels=True, centring=0.7, whitens=True, tokens_per_row=40
 )
 RECIPES = {"smooth": _SMOOTH, "derived": _SMOOTH._replace(splits=True), "plain": Recipe()}
+
+
+BEFORE_THEY_EXISTED = {"readout": False, "tune": "prompt"}
+"""Settings that release 0.1 lacked, with the values that describe what it did."""
 
 
 def flag(name: str) -> str:
@@ -85,6 +93,9 @@ class Settings(Validated):
     max_tokens: Annotated[int, _between(8, 32_768)] = 256
     prompt_length: Annotated[int | None, _between(1, 1_000)] = None
     dim: Annotated[int | None, _between(1, 10_000)] = None
+    tune: Annotated[str | None, _one_of(TUNED_KINDS)] = None
+    layers: Annotated[int | None, _between(1, 1_000)] = None
+    """How many of the top layers an adapter acts in."""
 
     @classmethod
     def given(cls, **values: object) -> Self:
@@ -128,7 +139,7 @@ class RunSettings(Settings):
 
     method: str = "surrogate"
     subspace: _Name = None
-    budget: Annotated[int, _between(1, 10**7)] = 120
+    budget: _Steps = None
     loss: Annotated[str, _one_of(LOSS_NAMES)] = "cross-entropy"
     calibrate: _Switch = None
     start: Annotated[str, _one_of(STARTS)] = "centre"
@@ -139,3 +150,10 @@ class RunSettings(Settings):
     learning_rate: Annotated[float | None, _between(1e-12, 1e3)] = None
     init: _Name = None
     probe_model: str = SENTENCE_MODEL
+    readout: _Switch = None
+    sentence_model: _Name = None
+
+    @property
+    def evaluations(self) -> int:
+        """The budget. A planned job always has its own."""
+        return self.budget or PROMPT_BUDGET

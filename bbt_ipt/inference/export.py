@@ -1,4 +1,4 @@
-"""Writes a run as a PEFT prompt-tuning adapter, with a card that shows how to use it without us."""
+"""Writes a run as a PEFT adapter, with a card that shows how to use it without us."""
 
 import pprint
 from dataclasses import replace
@@ -8,40 +8,34 @@ import jinja2
 
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core import files, markup, templates
+from bbt_ipt.core.adaptation import Adapters
 from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.records import PART_SEPARATOR
+from bbt_ipt.inference.peft_files import peft_adapter
 from bbt_ipt.models.encoding import MOST_ANSWER_TOKENS, TextEncoder
 from bbt_ipt.models.generation import greedy_settings
 from bbt_ipt.models.loading import LOADERS
 from bbt_ipt.store import folders
 from bbt_ipt.store.runs import Run
 
-# With task_type null, PEFT would load the prompt and silently not use it.
-TASK_TYPES = {"seq2seq": "SEQ_2_SEQ_LM", "causal": "CAUSAL_LM", "masked": "FEATURE_EXTRACTION"}
-
 
 def export_adapter(run: Run, folder: Path, compute: Compute) -> Path:
-    record = run.record
-    if run.solution.adaptation.is_empty:
+    record, solution = run.record, run.solution
+    has_adapter = bool(solution.adaptation.values.numel())
+    if solution.weights or not (has_adapter or (solution.readout and not solution.readout.tuned_weight)):
         raise BbtIptError(f"A {record.method} run has no soft prompt to export. Export an ist or prompt-tuning run.")
     folders.check_free(folder)
     name = compute.name(record.model.name)
     encoder = compute.text_encoder(name)
-    card = _card(run, name, encoder)
-    config = {
-        "peft_type": "PROMPT_TUNING",
-        "task_type": TASK_TYPES[encoder.family],
-        "base_model_name_or_path": name,
-        "num_virtual_tokens": record.prompt_length,
-        "token_dim": record.model.hidden_size,
-        "num_transformer_submodules": 1,
-        "inference_mode": True,
-    }
-    files.write_arrays(folder / "adapter_model.safetensors", {"prompt_embeddings": run.solution.arrays()["prompt"]})
-    files.write_json(folder / "adapter_config.json", config)
-    files.write_text(folder / "README.md", card)
-    # The run travels along, so that `predict` reads the adapter too; the path of the user's data does not.
-    shared = run.document | {"rows": run.document["rows"] | {"source": None}}
-    replace(run, document=shared, test_predictions=[]).write(folder)
+    with folders.filling(folder) as scratch:
+        if has_adapter:
+            config, weights = peft_adapter(solution.adaptation, encoder, record.framing.template)
+            files.write_arrays(scratch / "adapter_model.safetensors", weights)
+            files.write_json(scratch / "adapter_config.json", config | {"base_model_name_or_path": name})
+        files.write_text(scratch / "README.md", _card(run, name, encoder))
+        # The run travels along, so that `predict` reads the adapter too; the path of the user's data does not.
+        shared = run.document | {"rows": run.document["rows"] | {"source": None}}
+        replace(run, document=shared, test_predictions=[]).write(scratch)
     return folder
 
 
@@ -68,6 +62,10 @@ def _card(run: Run, name: str, encoder: TextEncoder) -> str:
     return environment.get_template("adapter-card.md").render(
         record=record,
         framing=framing,
+        tuned="lora" if isinstance(run.solution.adaptation, Adapters) else "prompt" if record.prompt_length else None,
+        readout=run.solution.readout,
+        sentences=record.sentence_model,
+        separator=PART_SEPARATOR,
         model=name,
         family=encoder.family,
         loader=LOADERS[encoder.family],

@@ -18,6 +18,7 @@ from bbt_ipt.store.runs import Run, read_run
 from bbt_ipt.tasks.columns import ReadOptions
 from bbt_ipt.tasks.task import FramedRows, Row
 from bbt_ipt.tasks.unlabelled import rows_of_objects
+from bbt_ipt.tuning.loading import predictor_of
 from bbt_ipt.tuning.methods import find_method
 from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, Predictor
 
@@ -47,8 +48,8 @@ class Tuned:
 
     @property
     def prompt(self) -> np.ndarray:
-        """The soft prompt, [tokens, hidden]."""
-        return self._run.solution.arrays()["prompt"].copy()
+        """The soft prompt, [tokens, hidden]. It has no tokens if an adapter was tuned, or nothing."""
+        return self._run.solution.arrays().get("prompt", np.zeros((0, self._run.record.model.hidden_size))).copy()
 
     def predict(self, inputs: object) -> list[str | None]:
         """A prediction for each text, or for each row of a data set, data frame or list of dicts.
@@ -78,8 +79,8 @@ class Tuned:
 
     def save(self, folder: str | Path) -> Path:
         """Writes a run folder. One that holds anything already is refused."""
-        folders.check_free(Path(folder))
-        self._run.write(Path(folder))
+        with folders.filling(Path(folder)) as scratch:
+            self._run.write(scratch)
         return Path(folder)
 
     @classmethod
@@ -88,7 +89,7 @@ class Tuned:
         return cls(read_run(run), Compute(**placement), Path(run) if Path(run).is_dir() else None)
 
     def export(self, folder: str | Path) -> Path:
-        """Writes a PEFT prompt-tuning adapter, with a card whose snippet needs only peft and transformers."""
+        """Writes a PEFT adapter (prompt tuning or LoRA), with a card whose snippet needs only peft and transformers."""
         from bbt_ipt.inference.export import export_adapter
 
         return export_adapter(self._run, Path(folder), self._compute)
@@ -107,7 +108,7 @@ class Tuned:
 
     def _answer_part(self, rows: FramedRows) -> Iterable[Answer]:
         predictions, logits, _ = self._predictor(rows)
-        return zip(predictions, [None] * len(rows) if logits is None else softmax(logits, axis=-1), strict=True)
+        return zip(predictions, softmax(logits, axis=-1) if logits.size else [None] * len(rows), strict=True)
 
     @cached_property
     def _predictor(self) -> Predictor:
@@ -116,4 +117,5 @@ class Tuned:
             raise BbtIptError("This fine-tuning run kept no weights. Repeat its sweep with --keep-weights.")
         if row.trains_weights and (self._compute.backend or self._compute.workers):
             raise BbtIptError("A fine-tuned model has weights of its own and runs here. Leave out --backend.")
-        return row.method().load(solution, ModelSource(self._compute, self._run.record.model))
+        record = self._run.record
+        return predictor_of(row, solution, ModelSource(self._compute, record.model, sentences=record.sentence_model))

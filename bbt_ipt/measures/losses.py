@@ -44,6 +44,15 @@ def without_bias(scores: np.ndarray, share: float = 1.0) -> np.ndarray:
     return scores - share * scores.mean(-2, keepdims=True) if share and scores.shape[-2] > 1 else scores
 
 
+def movement(scores: np.ndarray, start: np.ndarray, centring: float) -> float:
+    """The root mean square of the changes from `start` that a loss can feel."""
+    real = np.isfinite(start)
+    moves = np.where(real, np.nan_to_num(scores - np.where(real, start, 0), posinf=0, neginf=0), 0)
+    if start.shape[-1] > 1:
+        moves -= moves.sum(-1, keepdims=True) / real.sum(-1, keepdims=True)
+    return float(np.square(without_bias(moves, centring))[..., real].mean() ** 0.5)
+
+
 def centred(loss: Loss, share: float = 1.0) -> Loss:
     """The loss on scores without their bias. Calibration will supply that, so tuning needn't spend on it."""
 

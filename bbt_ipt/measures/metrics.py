@@ -13,6 +13,7 @@ Metric = Callable[[Sequence[str], Sequence[Sequence[str]]], float]
 _OnRows = Callable[[np.ndarray], float]
 _Prepare = Callable[[Sequence[str], Sequence[Sequence[str]]], _OnRows]
 _RESAMPLES = 200
+_CONFIDENCE_BINS = 10
 
 
 def _words(text: str) -> list[str]:
@@ -103,3 +104,9 @@ def resampled(metric: str, predictions: Sequence[str], accepted: Sequence[Sequen
     generator = np.random.RandomState(0)
     samples = (generator.randint(len(predictions), size=len(predictions)) for _ in range(_RESAMPLES))
     return [round(100 * float(on_rows(rows)), 2) for rows in samples]
+
+
+def calibration_error(confidences: np.ndarray, right: np.ndarray) -> float:
+    """The expected gap between confidence and accuracy, in ten bins of equal width (Guo et al., arXiv 1706.04599)."""
+    bins = np.ceil(confidences * _CONFIDENCE_BINS).astype(int)
+    return float(np.abs(np.bincount(bins, confidences - right)).sum() / len(bins))

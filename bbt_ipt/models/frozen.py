@@ -2,23 +2,25 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from bbt_ipt.core.adaptation import Adaptation
+from bbt_ipt.core.adaptation import Adaptation, Adapters
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.quiet import quietly
 from bbt_ipt.core.records import Family, Inputs
+from bbt_ipt.models.adapting import AdapterEngine
 from bbt_ipt.models.cuda_graphs import GraphedCall
-from bbt_ipt.models.encoding import Encoded, TextEncoder
+from bbt_ipt.models.encoding import TextEncoder
 from bbt_ipt.models.generation import generate_batch
 from bbt_ipt.models.identity import describe
+from bbt_ipt.models.paths.base import Scored
 from bbt_ipt.models.paths.choosing import choose_path
 from bbt_ipt.models.paths.packing import id_tensor
 from bbt_ipt.models.paths.plain import embed
@@ -43,7 +45,7 @@ class _Plan:
 
 
 class FrozenModel:
-    """A `transformers` model that reads [prompt][tokens]. It never changes the model."""
+    """A `transformers` model that reads [prompt][tokens], or runs under an adapter. It never changes the model."""
 
     def __init__(self, model: Any, tokenizer: Any, family: Family, name: str) -> None:
         self.model = model
@@ -66,21 +68,46 @@ class FrozenModel:
         An entry is the log-probability of an answer among its row's candidates (-inf where a row
         has fewer than C). For generation it is the reference's mean log-probability per token.
         """
+        if isinstance(candidates, Adapters) or not self.cuda_graphs:
+            return self.read(candidates, inputs).scores
         prompts = candidates.values.to(self.device, self.model.dtype)
         with self._evaluating():
-            return self.fitting_memory(lambda: self._score(prompts, inputs))
+            return self.fitting_memory(lambda: self._replay(prompts, inputs))
+
+    def read(self, candidates: Adaptation, inputs: Inputs) -> Scored:
+        """The scores, with the states that they were read from."""
+        candidates = candidates.to(self.device, self.model.dtype)
+
+        def run() -> Scored:
+            if isinstance(candidates, Adapters):
+                return self.adapters.score(candidates, inputs, self.token_budget)
+            plan = self._plan(inputs, len(candidates), candidates.prompt_length, self.token_budget)
+            return self._run(plan, candidates.values)
+
+        with self._evaluating():
+            return self.fitting_memory(run)
+
+    @cached_property
+    def adapters(self) -> AdapterEngine:
+        return AdapterEngine(self.path, self.encoder)
 
     @torch.inference_mode()
     def generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[str]:
-        prompt = candidate.values[0].to(self.device, self.model.dtype)
+        candidate = candidate.to(self.device, self.model.dtype)
+        prompt = (self.path.no_prompt() if isinstance(candidate, Adapters) else candidate.values)[0]
         rows = self.encoder.encode(inputs, len(prompt), max_new_tokens)
         sizes = [len(prompt) + len(row.context) + max_new_tokens for row in rows]
 
         def run() -> list[str]:
             texts: dict[int, str] = {}
-            for group in self._group(rows, sizes, self.token_budget * _GENERATION_BUDGET_FACTOR):
+            for group in self.path.group(rows, sizes, self.token_budget * _GENERATION_BUDGET_FACTOR):
                 batch = [rows[number] for number in group]
-                made = generate_batch(self.model, self.encoder, prompt, batch, max_new_tokens)
+                with (
+                    self.adapters.generating(candidate, len(batch))
+                    if isinstance(candidate, Adapters)
+                    else nullcontext()
+                ):
+                    made = generate_batch(self.model, self.encoder, prompt, batch, max_new_tokens)
                 texts.update(zip(group, made, strict=True))
             return [texts[number] for number in range(len(rows))]
 
@@ -105,21 +132,21 @@ class FrozenModel:
             torch.cuda.empty_cache()
             log.info("Out of memory; going on with %d tokens a batch.", self.token_budget)
 
-    def _score(self, prompts: Tensor, inputs: Inputs) -> Tensor:
+    def _replay(self, prompts: Tensor, inputs: Inputs) -> Tensor:
         plan = self._plan(inputs, len(prompts), prompts.shape[1], self.token_budget)
         plan.uses += 1
         can_capture = prompts.is_cuda and not self.path.equal_lengths_only and torch.is_inference_mode_enabled()
-        if not (self.cuda_graphs and can_capture and plan.uses > 1):
-            return self._run(plan, prompts)
-        plan.graph = plan.graph or GraphedCall(partial(self._run, plan), prompts)
+        if not (can_capture and plan.uses > 1):
+            return self._run(plan, prompts).scores
+        plan.graph = plan.graph or GraphedCall(lambda own: self._run(plan, own).scores, prompts)
         return plan.graph(prompts)
 
-    def _run(self, plan: _Plan, prompts: Tensor) -> Tensor:
-        scores = []
+    def _run(self, plan: _Plan, prompts: Tensor) -> Scored:
+        chunks = []
         for chunk in prompts.split(plan.prompts_at_once):
             begun = self.path.begin(chunk, plan.shared)
-            scores.append(torch.cat([self.path.score(begun, batch) for batch in plan.batches], 1))
-        return torch.cat(scores).index_select(1, plan.original_order)
+            chunks.append(Scored.join([self.path.score(begun, batch) for batch in plan.batches], 1))
+        return Scored.join(chunks, 0).in_order(plan.original_order)
 
     @torch.inference_mode(False)  # a cached plan may later serve backprop
     def _make_plan(self, inputs: Inputs, prompts: int, prompt_length: int, budget: int) -> _Plan:
@@ -129,28 +156,13 @@ class FrozenModel:
         most = max(1, min(_MOST_PROMPTS_AT_ONCE, budget * len(sizes) // sum(sizes), 2 * budget // max(sizes)))
         chunks = -(-prompts // most)
         at_once = -(-prompts // chunks)
-        groups = self._group(rows, sizes, budget // at_once)
+        groups = self.path.group(rows, sizes, budget // at_once)
         batches = [
             self.path.prepare([rows[number] for number in group], prompt_length, len(shared), inputs.width)
             for group in groups
         ]
         order = id_tensor([number for group in groups for number in group], self.device)
         return _Plan(at_once, id_tensor(shared, self.device), batches, order.argsort())
-
-    def _group(self, rows: Sequence[Encoded], sizes: Sequence[int], budget: int) -> list[list[int]]:
-        """Row numbers in batches of similar length, each within the budget or a single row."""
-        groups: list[list[int]] = []
-        used = 0
-        for number in sorted(range(len(rows)), key=lambda number: len(rows[number].context)):
-            fits = bool(groups) and used + sizes[number] <= budget
-            if fits and self.path.equal_lengths_only:
-                fits = len(rows[groups[-1][0]].context) == len(rows[number].context)
-            if not fits:
-                groups.append([])
-                used = 0
-            groups[-1].append(number)
-            used += sizes[number]
-        return groups
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -53,7 +53,7 @@ def learn_subspace(
     contents = files.digest([[t.name, t.kind, t.metric, t.labels, t.label_words, t.pool, t.dev] for t in tasks])
     config = {"model": compute.name(), "tasks": contents, **settings.model_dump()}
     base = Path("subspaces") / f"{Path(compute.name()).name}-d{settings.dim}"
-    folder = out or folders.default_folder(base, config, resume)
+    folder = out or folders.default_folder(base, lambda _: config, resume)
     with folders.working_in(folder, config, resume) as work:
         if not (folder / folders.SUBSPACE_RECORD).is_file():
             kept = prompt_folder or stage_one.default_prompt_folder()
@@ -68,7 +68,7 @@ def _with_defaults(settings: MsfSettings, tasks: int) -> MsfSettings:
     if centre_steps is None:
         centre_steps = steps // _STEPS_PER_CENTRE_STEP if settings.recipe_parts.centre_share else 0
     hidden = settings.hidden or max(_LEAST_HIDDEN, 2 * settings.dim)
-    return settings.changed(steps=steps, centre_steps=centre_steps, hidden=hidden)
+    return settings.changed(steps=steps, centre_steps=centre_steps, hidden=hidden, tune="prompt")
 
 
 def _check_enough(count: int, skipped: dict[str, str]) -> None:
@@ -100,6 +100,7 @@ def _learn(
     ]
     arrays = {name: weight.detach().cpu().numpy() for name, weight in coder.export(scale).items()}
     record = SubspaceRecord(
+        format=1,
         model=model.info,
         checksum=files.digest_arrays(arrays),
         dim=settings.dim,

@@ -15,21 +15,22 @@ from bbt_ipt.core.records import Cost
 from bbt_ipt.core.versions import versions
 from bbt_ipt.measures.selection import chosen
 from bbt_ipt.runner.job import Job
-from bbt_ipt.runner.preparing import prepare_trial
+from bbt_ipt.runner.ladder import rungs
+from bbt_ipt.runner.preparing import fit_untuned_readout, prepare_trial, readout_encoder
 from bbt_ipt.runner.testing import Tested, against_msf, majority_score, run_on_test_rows
 from bbt_ipt.store import folders
-from bbt_ipt.store.run_record import RowCounts, RunRecord, StartAndResult, SubspaceUsed
+from bbt_ipt.store.run_record import Ladder, RowCounts, RunRecord, StartAndResult, SubspaceUsed
 from bbt_ipt.store.runs import Run, read_run
 from bbt_ipt.tasks.shots import Shots, draw_shots
 from bbt_ipt.tasks.task import Task
-from bbt_ipt.tuning.trial import Fit, ForwardTrial, Trial
+from bbt_ipt.tuning.trial import EncoderTrial, Fit, ForwardTrial, Trial
 
 _COSTS_THAT_ADD = "evaluations", "dev_evaluations", "forward_examples", "backward_examples", "search_seconds", "seconds"
 
 
 def default_folder(job: Job, compute: Compute, resume: bool) -> Path:
     name = f"{job.task.name}-{job.settings.method.replace(':', '-')}-seed{job.settings.seed}"
-    return folders.default_folder(Path("runs") / name, job.config(compute), resume)
+    return folders.default_folder(Path("runs") / name, lambda folder: job.continuing(folder).config(compute), resume)
 
 
 def run_in_folder(job: Job, compute: Compute, folder: Path, resume: bool) -> Run:
@@ -44,28 +45,36 @@ def run_in_folder(job: Job, compute: Compute, folder: Path, resume: bool) -> Run
 
 
 def execute(job: Job, compute: Compute, work: Path | None = None) -> Run:
-    task, settings, method = job.task, job.settings, job.row.method()
+    task, settings = job.task, job.settings
     shots = draw_shots(task, settings.shots, settings.seed)
     if not shots.dev and job.row.uses_dev:
         log.info("%s has too few rows for a dev set, so the result is chosen on its training rows.", task.name)
     # numpy's own thread pool would fight torch's for the cores, over matrices too small to need it.
     with PeakMemory() as memory, threadpool_limits({"libscipy_openblas": 1}):
+        encoder, notes = readout_encoder(settings, compute)
         trial = prepare_trial(job, shots, compute, work)
-        fit = method.fit(trial)
+        head = fit_untuned_readout(job, trial, encoder)
+        fit = job.row.method().fit(trial)
+        if head:  # where nothing is tuned, calibration has counted the same pass over the training rows
+            trial.meter.cost.forward_examples += head.rows - (0 if job.row.tunes else len(trial.train))
+            notes += head.notes
+        encoder = trial.encoder if isinstance(trial, EncoderTrial) else encoder
+        backend = trial.evaluator.backend if isinstance(trial, ForwardTrial) else None
+        sentence_model = encoder.used if encoder else None
+        solution, predictors = rungs(
+            job.row, trial, fit, head, ModelSource(compute, trial.info, backend, sentence_model)
+        )
         search_seconds = trial.meter.seconds
 
-        backend = trial.evaluator.backend if isinstance(trial, ForwardTrial) else None
-        source = ModelSource(compute, trial.info, backend)
-        solutions = {"result": fit.result} | ({} if fit.start is fit.result else {"start": fit.start})
-        predictors = {name: method.load(solution, source) for name, solution in solutions.items()}
         tested = run_on_test_rows(predictors, task, trial.train.framing)
-        result, start = tested["result"], tested.get("start", tested["result"])
+        start, tuned, result = tested["start"], tested["tuned"], tested.get("tuned_readout", tested["tuned"])
         cost = _cost(job, trial, search_seconds, backend.traffic() if backend else {})
         gap = against_msf(trial, fit, task)
 
-    kept = fit.result if job.keep_weights or not job.row.trains_weights else replace(fit.result, weights={})
+    kept = solution if job.keep_weights or not job.row.trains_weights else replace(solution, weights={})
     best, subspace = fit.history[chosen(fit.history)], fit.subspace
     record = RunRecord(
+        format=kept.format,
         task=task.name,
         method=settings.method,
         label=job.label,
@@ -73,9 +82,13 @@ def execute(job: Job, compute: Compute, work: Path | None = None) -> Run:
         metric=task.metric,
         start_score=start.score,
         test_score=result.score,
-        uncalibrated=StartAndResult(start_score=start.uncalibrated_score, test_score=result.uncalibrated_score),
+        uncalibrated=StartAndResult(start_score=start.uncalibrated_score, test_score=tuned.uncalibrated_score),
+        ladder=Ladder(**{rung: tested[rung].score if rung in tested else None for rung in Ladder.model_fields}),
+        tuned_resamples=None if tuned is result else tuned.resamples,
+        calibration_error=result.calibration_error,
+        sentence_model=sentence_model,
         majority_score=majority_score(task),
-        notes=_notes(job, fit, start, result),
+        notes=notes + _notes(job, fit, start, tuned, result),
         test_resamples=result.resamples,
         train_loss=min(fit.lowest_loss, *(c.train_loss for c in fit.history if c.train_loss is not None)),
         start_dev_score=fit.history[0].dev_score,
@@ -121,11 +134,11 @@ def _row_counts(task: Task, shots: Shots) -> RowCounts:
     )
 
 
-def _notes(job: Job, fit: Fit, start: Tested, result: Tested) -> list[str]:
+def _notes(job: Job, fit: Fit, start: Tested, tuned: Tested, result: Tested) -> list[str]:
     notes = []
     if job.row.tunes and chosen(fit.history) == 0:
         notes.append("Tuning did not help: no point beat the start on dev, so the start is kept.")
-    elif job.row.tunes and result.score <= start.score:
+    elif job.row.tunes and tuned.score <= start.score:
         notes.append("Tuning did not help on the test rows, though it did on dev.")
     if len(set(result.predictions)) == 1 and len({row.outputs[0] for row in job.task.test}) > 1:
         notes.append(f"Every test prediction is the same label, {result.predictions[0]!r}.")

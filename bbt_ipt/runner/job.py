@@ -1,6 +1,7 @@
 """One method on one task with one seed: all that it needs, checked before any model is loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from bbt_ipt.backends.compute import Compute
@@ -8,20 +9,25 @@ from bbt_ipt.core import files
 from bbt_ipt.core.errors import BbtIptError, UnusableTask
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Framing, ModelInfo
-from bbt_ipt.core.settings import DEFAULT_SUBSPACE, RunSettings, flag
+from bbt_ipt.core.settings import DEFAULT_SUBSPACE, PROMPT_BUDGET, RunSettings, flag
 from bbt_ipt.core.templates import MOST_LISTED_LABELS, default_template
 from bbt_ipt.measures.metrics import Metric
+from bbt_ipt.store import folders
 from bbt_ipt.store.runs import Run, read_run
-from bbt_ipt.store.subspaces import load_subspace
+from bbt_ipt.store.subspaces import load_subspace, shipped_adapters
 from bbt_ipt.subspaces.subspace import RANDOM, Subspace
 from bbt_ipt.tasks.task import Task
 from bbt_ipt.tuning.methods import MethodRow, find_method
+
+_KEPT_ON_RESUMING = ("readout",)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
     task: Task
     settings: RunSettings
+    """With the defaults that depend on the method, the task and the subspace filled in."""
+    asked: RunSettings
     subspace: Subspace | None
     """The named or shipped one, if any. Baselines take their template and prompt length from it."""
     init: Run | None = None
@@ -39,6 +45,12 @@ class Job:
         if self.init:
             return self.init.record.model.name
         return self.subspace.model.name if self.subspace else None
+
+    def continuing(self, folder: Path) -> "Job":
+        """Work goes on as it was begun, whatever the defaults have become since."""
+        begun = folders.begun_with(folder)
+        kept = {name: begun[name] for name in _KEPT_ON_RESUMING if begun and getattr(self.asked, name) is None}
+        return replace(self, settings=self.settings.changed(**kept))
 
     def config(self, compute: Compute) -> dict[str, Any]:
         """All that decides the result. Where it runs does not, so a run may resume elsewhere."""
@@ -58,6 +70,11 @@ class Job:
         subspace, searches = self.subspace, self.row.searches
         if self.init and self.init.record.model.fingerprint != info.fingerprint:
             raise BbtIptError(f"--init names a run of {self.default_model}, not of {info.name}. Leave out --model.")
+        if self.settings.tune == "adapter" and not self.settings.subspace:
+            subspace = None if self.settings.layers else shipped_adapters(info)
+            if subspace is None or self.settings.dim not in (None, subspace.dim):
+                log.info("No adapter subspace of that shape is shipped for %s, so a random one is used.", info.name)
+                return None
         if subspace is None:
             return None
         if not self.settings.subspace and subspace.model.fingerprint != info.fingerprint:
@@ -106,9 +123,22 @@ def plan_job(
         compute.refuse_server(f"--optimizer {settings.method}" if row.searches else settings.method)
     if row.needs == "encoder" and task.kind != "classification":
         raise UnusableTask(f"The embedding probe classifies, and {task.name} is a {task.kind} task.")
+    if row.reads_out and task.kind != "classification":
+        raise UnusableTask(f"The readout classifies, and {task.name} is a {task.kind} task.")
     if settings.loss == "hinge" and task.kind == "generation":
         raise UnusableTask("The hinge loss needs wrong answers, and generation has none. Use cross-entropy.")
-    subspace = None if settings.subspace == RANDOM else load_subspace(settings.subspace or DEFAULT_SUBSPACE)
+    name = settings.subspace or (RANDOM if settings.tune == "adapter" and row.searches else DEFAULT_SUBSPACE)
+    subspace = None if name == RANDOM else load_subspace(name)
+    tune = (subspace.kind if subspace else settings.tune or "prompt") if row.searches else "prompt"
+    if row.searches:
+        _check_kind(settings, tune)
+    calibrate = _calibrates(row, settings, task)
+    resolved = {
+        "tune": tune,
+        "calibrate": calibrate,
+        "readout": _reads_out(row, settings, task, calibrate),
+        "budget": settings.budget or (row.adapter_budget if tune == "adapter" else PROMPT_BUDGET),
+    }
     if subspace and settings.subspace and row.searches:
         _check_shape(subspace, settings)
     init = read_run(settings.init) if settings.init else None
@@ -116,7 +146,8 @@ def plan_job(
         raise BbtIptError(f"{settings.init} is a {init.record.method} run and has no prompt to start from.")
     return Job(
         task=task,
-        settings=settings.changed(calibrate=_calibrates(row, settings, task)),
+        settings=settings.changed(**resolved),
+        asked=settings,
         subspace=subspace,
         init=init,
         own_optimizer=own_optimizer,
@@ -124,6 +155,17 @@ def plan_job(
         label=label,
         keep_weights=keep_weights,
     )
+
+
+def _check_kind(settings: RunSettings, tune: str) -> None:
+    if settings.tune not in (None, tune):
+        raise BbtIptError(
+            f"--tune is {settings.tune}, but {settings.subspace} is a subspace of {tune}s. Leave one out."
+        )
+    if tune == "adapter" and settings.prompt_length:
+        raise BbtIptError("An adapter has no --prompt-length. Leave it out, or use --tune prompt.")
+    if settings.layers and (tune == "prompt" or settings.subspace not in (None, RANDOM)):
+        raise BbtIptError("--layers shapes a random adapter subspace. Use it with --tune adapter --subspace random.")
 
 
 def _check_shape(subspace: Subspace, settings: RunSettings) -> None:
@@ -141,3 +183,11 @@ def _calibrates(row: MethodRow, settings: RunSettings, task: Task) -> bool:
     if asked and task.kind != "classification":
         log.info("Calibration needs a fixed set of labels, so %s goes without.", task.name)
     return asked is not False
+
+
+def _reads_out(row: MethodRow, settings: RunSettings, task: Task, calibrate: bool) -> bool:
+    if row.reads_out is not None:
+        return row.reads_out
+    if settings.readout and task.kind != "classification":
+        log.warning("The readout needs a fixed set of labels, so %s goes without.", task.name)
+    return task.kind == "classification" and (calibrate if settings.readout is None else settings.readout)

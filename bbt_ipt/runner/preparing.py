@@ -1,5 +1,6 @@
 """Loads what a job's method needs, and hands it over as a trial."""
 
+import os
 from functools import partial
 from pathlib import Path
 
@@ -7,16 +8,26 @@ from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.journal import Journal
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.backends.protocol import Backend
+from bbt_ipt.backends.recent import Recent
+from bbt_ipt.core.adaptation import Adaptation, Prompts
+from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.meter import Meter
+from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Framing, ModelInfo
-from bbt_ipt.core.settings import DEFAULT_PROMPT_LENGTH
+from bbt_ipt.core.settings import DEFAULT_PROMPT_LENGTH, NO_SENTENCE_MODEL, SENTENCE_MODEL, RunSettings
+from bbt_ipt.heads.readout import LIKENESS, SENTENCE, STATE
+from bbt_ipt.models.sentences import SentenceEncoder
 from bbt_ipt.optimizers.custom import Custom
 from bbt_ipt.optimizers.protocol import make_optimizer
 from bbt_ipt.runner.job import Job
 from bbt_ipt.tasks.shots import Shots
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.evaluation import Evaluator
+from bbt_ipt.tuning.methods.black_box import subspace_of
+from bbt_ipt.tuning.reading_out import FeatureReader, UntunedFit, are_pairs
 from bbt_ipt.tuning.trial import EncoderTrial, ForwardTrial, GradientTrial, Trial
+
+_ENCODER_VARIABLE = "BBT_IPT_SENTENCE_MODEL"
 
 
 def prepare_trial(job: Job, shots: Shots, compute: Compute, work: Path | None) -> Trial:
@@ -27,10 +38,10 @@ def prepare_trial(job: Job, shots: Shots, compute: Compute, work: Path | None) -
         return EncoderTrial(**vars(_trial(job, shots, framing, encoder.info, Meter())), encoder=encoder)
     if job.row.needs == "gradients":
         model = compute.local(job.default_model)
-        forward = _forward_trial(job, shots, LocalBackend(model), Meter())
+        forward = _forward_trial(job, shots, Recent(LocalBackend(model)), Meter())
         return GradientTrial(**vars(forward), model=model, checkpoint=work and work / "descent" / "state.safetensors")
     backend, meter = compute.forward_only(job.default_model), Meter()
-    return _forward_trial(job, shots, Journal(backend, work, meter), meter)
+    return _forward_trial(job, shots, Recent(Journal(backend, work, meter)), meter)
 
 
 def _trial(job: Job, shots: Shots, framing: Framing, info: ModelInfo, meter: Meter) -> Trial:
@@ -57,8 +68,33 @@ def _forward_trial(job: Job, shots: Shots, backend: Backend, meter: Meter) -> Fo
     return ForwardTrial(
         **vars(trial),
         evaluator=evaluator,
-        prompt_length=settings.prompt_length or (subspace.prompt_length if subspace else DEFAULT_PROMPT_LENGTH),
+        prompt_length=settings.prompt_length or (subspace and subspace.prompt_length) or DEFAULT_PROMPT_LENGTH,
         learned=subspace,
         make_optimizer=make_optimizer if job.own_optimizer is None else partial(Custom, job.own_optimizer),
         init=job.init.solution.adaptation if job.init else None,
     )
+
+
+def readout_encoder(settings: RunSettings, compute: Compute) -> tuple[SentenceEncoder | None, list[str]]:
+    """The encoder, and a note if the default one can't be had. One that was named must be."""
+    name = settings.sentence_model or os.environ.get(_ENCODER_VARIABLE) or SENTENCE_MODEL
+    if not settings.readout or name == NO_SENTENCE_MODEL:
+        return None, []
+    try:
+        return compute.sentence_encoder(name), []
+    except BbtIptError:
+        if settings.sentence_model:
+            raise
+    note = f"The readout goes without sentence embeddings, as {name} can't be loaded. --sentence-model names another."
+    log.warning(note)
+    return None, [note]
+
+
+def fit_untuned_readout(job: Job, trial: Trial, encoder: SentenceEncoder | None) -> UntunedFit | None:
+    if not (job.settings.readout and isinstance(trial, ForwardTrial)):
+        return None
+    names = {STATE, *([SENTENCE] if encoder else []), *([LIKENESS] if encoder and are_pairs(trial.train.texts) else [])}
+    untouched: Adaptation = Prompts.none(trial.info.hidden_size)
+    if job.settings.tune == "adapter":  # so that the search finds these rows' contexts ready
+        untouched = subspace_of(trial).centre.untouched()
+    return UntunedFit.of(FeatureReader(trial.evaluator.backend, untouched, encoder, names), trial.train, trial.dev)

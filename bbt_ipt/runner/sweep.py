@@ -121,7 +121,9 @@ class Sweep:
         label = None if cell.method == settings.method else cell.method
         try:
             task = self._load(cell.task, cell.seed)
-            job = plan_job(task, settings, compute, label=label, keep_weights=self._keep_weights)
+            job = plan_job(task, settings, compute, label=label, keep_weights=self._keep_weights).continuing(
+                cell.folder
+            )
             folders.check_usable(cell.folder, job.config(compute), resume=True)
         except BbtIptError as error:
             cell.status, cell.error = "failed", str(error)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import track
@@ -24,6 +25,8 @@ class Tested:
     task: Task
     predictions: list[str] = field(default_factory=list)
     uncalibrated: list[str] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
+    """Generation has none."""
 
     @property
     def score(self) -> float:
@@ -32,6 +35,11 @@ class Tested:
     @property
     def uncalibrated_score(self) -> float:
         return score_of(self.task, self.uncalibrated)
+
+    @property
+    def calibration_error(self) -> float | None:
+        right = [guess in row.outputs for guess, row in zip(self.predictions, self.task.test, strict=True)]
+        return metrics.calibration_error(np.array(self.confidences), np.array(right)) if self.confidences else None
 
     @property
     def resamples(self) -> list[float]:
@@ -48,16 +56,17 @@ def majority_score(task: Task) -> float | None:
 
 
 def run_on_test_rows(predictors: Mapping[str, Predictor], task: Task, framing: Framing) -> dict[str, Tested]:
-    tested = {name: Tested(task) for name in predictors}
+    """A predictor that has several names runs once."""
+    distinct = {id(predict): (predict, Tested(task)) for predict in predictors.values()}
     with track("Testing", len(task.test)) as update:
-        for first in range(0, len(task.test), ROWS_AT_ONCE):
-            rows = FramedRows(framing, task.test[first : first + ROWS_AT_ONCE])
-            for name, predict in predictors.items():
+        for rows in FramedRows(framing, task.test).chunks(ROWS_AT_ONCE):
+            for predict, tested in distinct.values():
                 answers = predict(rows)
-                tested[name].predictions += answers.predictions
-                tested[name].uncalibrated += answers.uncalibrated
-            update(first + len(rows), "")
-    return tested
+                tested.predictions += answers.predictions
+                tested.uncalibrated += answers.uncalibrated
+                tested.confidences += softmax(answers.logits, -1).max(-1).tolist() if answers.logits.size else []
+            update(len(tested.predictions), "")
+    return {name: distinct[id(predict)][1] for name, predict in predictors.items()}
 
 
 class AgainstMsf(NamedTuple):

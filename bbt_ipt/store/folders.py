@@ -1,16 +1,18 @@
 """Output folders: never overwritten, used by one process at a time, and resumable."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from bbt_ipt.core import files
 from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.settings import BEFORE_THEY_EXISTED
 
 CONFIG, WORK, _LOCK = "config.json", "work", ".lock"
 RUN_RECORD, SUBSPACE_RECORD = "run.json", "subspace.json"
@@ -27,8 +29,13 @@ def is_unfinished(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and (folder / WORK).is_dir()
 
 
+def begun_with(folder: Path) -> dict[str, Any]:
+    """The configuration of the work in the folder, if there is any."""
+    return BEFORE_THEY_EXISTED | files.read_json(folder / CONFIG, _FORMAT) if (folder / CONFIG).is_file() else {}
+
+
 def _differences(folder: Path, config: Mapping[str, Any]) -> list[str]:
-    saved = files.read_json(folder / CONFIG, _FORMAT)
+    saved = begun_with(folder)
     return [
         f"{key.replace('_', ' ')} was {saved.get(key)!r}, now {value!r}"
         for key, value in config.items()
@@ -36,14 +43,14 @@ def _differences(folder: Path, config: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def default_folder(base: Path, config: Mapping[str, Any], resume: bool) -> Path:
+def default_folder(base: Path, config_for: Callable[[Path], Mapping[str, Any]], resume: bool) -> Path:
     """`base`, then base-2 and so on: the last with this configuration if resuming, or the first free one."""
     match = None
     for number in count(1):
         folder = base if number == 1 else base.with_name(f"{base.name}-{number}")
         if _is_free(folder):
             break
-        if resume and (folder / CONFIG).is_file() and not _differences(folder, config):
+        if resume and (folder / CONFIG).is_file() and not _differences(folder, config_for(folder)):
             match = folder
     return match or folder
 
@@ -51,6 +58,18 @@ def default_folder(base: Path, config: Mapping[str, Any], resume: bool) -> Path:
 def check_free(folder: Path) -> None:
     if not _is_free(folder):
         raise BbtIptError(f"{folder} already exists and holds other files. Choose another --out.")
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Yields a scratch folder whose files move to `folder` only if the block succeeds."""
+    check_free(folder)
+    folder.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(".partial", ".", folder if folder.is_dir() else folder.resolve().parent) as scratch:
+        yield Path(scratch)
+        folder.mkdir(exist_ok=True)
+        for made in sorted(Path(scratch).iterdir(), key=lambda made: made.name == RUN_RECORD):
+            made.replace(folder / made.name)
 
 
 def check_usable(folder: Path, config: Mapping[str, Any], resume: bool) -> None:

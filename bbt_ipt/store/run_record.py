@@ -4,19 +4,30 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from bbt_ipt.core.records import Cost, Framing, ModelInfo
+from bbt_ipt.core.records import Cost, Framing, ModelInfo, SentenceModel
 from bbt_ipt.core.settings import RunSettings
 from bbt_ipt.core.validation import Validated
 from bbt_ipt.measures.calibration import Calibration
 from bbt_ipt.measures.selection import DevCheck
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 adds the readout and adapters. A run with neither is written as 1."""
 _OMITTED_IF_NONE: Any = Field(exclude_if=lambda value: value is None)
 
 
 class StartAndResult(Validated):
     start_score: float
     test_score: float
+
+
+class Ladder(Validated):
+    """Test scores on the same rows. The first two are calibrated if the run is."""
+
+    untuned: float | None
+    """A method that reads no language model has none."""
+    tuned: float
+    untuned_readout: float | None
+    tuned_readout: float | None
 
 
 class RowCounts(Validated):
@@ -34,10 +45,11 @@ class SubspaceUsed(Validated):
     name: str
     checksum: str
     dim: int
+    unit: float = Field(default=1.0, exclude_if=lambda unit: unit == 1)
 
 
 class RunRecord(Validated):
-    format: int = FORMAT
+    format: int
     task: str
     method: str
     label: str | None
@@ -70,6 +82,11 @@ class RunRecord(Validated):
     versions: dict[str, str]
     history: list[DevCheck]
     checksum: str
+    ladder: Ladder | None = None
+    tuned_resamples: Annotated[list[float] | None, _OMITTED_IF_NONE] = None
+    """Those of `ladder.tuned`, if that is not the test score."""
+    calibration_error: float | None = None
+    sentence_model: Annotated[SentenceModel | None, _OMITTED_IF_NONE] = None
     seen: Annotated[bool | None, _OMITTED_IF_NONE] = None
     reconstructed_score: Annotated[float | None, _OMITTED_IF_NONE] = None
     shots_seen_by_msf: Annotated[int | None, _OMITTED_IF_NONE] = None

@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from bbt_ipt.core import files
-from bbt_ipt.core.adaptation import Adaptation, from_arrays
+from bbt_ipt.core.adaptation import Adaptation, Prompts, from_arrays
 from bbt_ipt.core.validation import Validated
+from bbt_ipt.heads.readout import Readout
 from bbt_ipt.measures.calibration import Calibration
 from bbt_ipt.store.folders import RUN_RECORD
 from bbt_ipt.store.hub import locate
 from bbt_ipt.store.run_record import FORMAT, RunRecord
 
 TENSORS, PREDICTIONS = "prompt.safetensors", "predictions.json"
-_WEIGHTS = "weights/"
+_WEIGHTS, _ADAPTER, _READOUT = "weights/", "adapter/", "readout/"
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,24 @@ class Solution:
     calibration: Calibration | None = None
     weights: files.Arrays = field(default_factory=dict)
     """The method's own: a probe's, or a fine-tuned model's."""
+    readout: Readout | None = None
 
     def arrays(self) -> files.Arrays:
-        return {"prompt": self.adaptation.arrays()["prompts"][0]} | files.nest(_WEIGHTS, self.weights)
+        own = self.adaptation.arrays()
+        arrays = {"prompt": own["prompts"][0]} if "prompts" in own else files.nest(_ADAPTER, own)
+        head = files.nest(_READOUT, self.readout.arrays()) if self.readout else {}
+        return arrays | files.nest(_WEIGHTS, self.weights) | head
+
+    @property
+    def format(self) -> int:
+        """The oldest that can hold it."""
+        return 1 if isinstance(self.adaptation, Prompts) and not self.readout else FORMAT
 
     @classmethod
     def read(cls, record: RunRecord, arrays: files.Arrays) -> "Solution":
-        return cls(from_arrays({"prompts": arrays["prompt"][None]}), record.calibration, files.unnest(_WEIGHTS, arrays))
+        adaptation = from_arrays(files.unnest(_ADAPTER, arrays) or {"prompts": arrays["prompt"][None]})
+        readout = Readout.read(head) if (head := files.unnest(_READOUT, arrays)) else None
+        return cls(adaptation, record.calibration, files.unnest(_WEIGHTS, arrays), readout)
 
 
 class _Predictions(Validated):

@@ -5,8 +5,10 @@ from pathlib import Path
 import torch
 
 from bbt_ipt.core import files
+from bbt_ipt.core.records import ModelInfo
 from bbt_ipt.store.folders import SHIPPED, SUBSPACE_RECORD
 from bbt_ipt.store.hub import locate
+from bbt_ipt.subspaces.adapter import AdapterSubspace
 from bbt_ipt.subspaces.prompt import PromptSubspace
 from bbt_ipt.subspaces.record import FORMAT, SubspaceRecord
 from bbt_ipt.subspaces.subspace import Subspace
@@ -29,5 +31,12 @@ def load_subspace(name: str | Path) -> Subspace:
     folder = find_subspace(name)
     record = files.read_record(folder / SUBSPACE_RECORD, SubspaceRecord, FORMAT)
     arrays, _ = files.read_arrays(folder / WEIGHTS, record.checksum)
-    weights = {key: torch.from_numpy(array) for key, array in arrays.items()}
-    return PromptSubspace(str(folder.resolve()) if Path(name).exists() else str(name), record.model, weights, record)
+    weights = {key: torch.from_numpy(array).float() for key, array in arrays.items()}
+    kind = AdapterSubspace if "cores" in weights else PromptSubspace
+    return kind(str(folder.resolve()) if Path(name).exists() else str(name), record.model, weights, record)
+
+
+def shipped_adapters(info: ModelInfo) -> Subspace | None:
+    """The one for this model's weights, whatever they are called here."""
+    shipped = (load_subspace(folder.name) for folder in sorted(SHIPPED.glob("*-adapter")))
+    return next((own for own in shipped if own.model.fingerprint == info.fingerprint), None)

@@ -22,6 +22,8 @@ def decode(weights: dict[str, Tensor], z: Tensor) -> Tensor:
 
 
 class PromptSubspace(Subspace):
+    kind = "prompt"
+
     @property
     def dim(self) -> int:
         return len(self.weights.get("hidden_weight", self.weights["output_weight"]))

@@ -8,7 +8,8 @@ from bbt_ipt.core.records import Kind, ModelInfo
 from bbt_ipt.core.settings import MsfSettings
 from bbt_ipt.core.validation import Validated
 
-FORMAT = 1
+FORMAT = 2
+"""A subspace of prompts needs nothing of format 2, and is written as 1."""
 
 
 class TrainingTask(Validated):
@@ -33,7 +34,7 @@ class TrainingCheck(Validated):
 
 
 class SubspaceRecord(Validated):
-    format: int = FORMAT
+    format: int
     model: ModelInfo
     checksum: str
     dim: int

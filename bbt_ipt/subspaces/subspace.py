@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import Self
+from functools import cached_property
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import Framing, ModelInfo
@@ -18,13 +20,16 @@ RANDOM = "random"
 
 @dataclass(frozen=True)
 class Subspace(ABC):
-    """In its coordinates, 0 is where a search starts and 1 is the spread of the training tasks' codes."""
+    """In its coordinates, 0 is where a search starts and 1 is about the spread of good solutions."""
 
     name: str
     model: ModelInfo
     weights: dict[str, Tensor] = field(repr=False)
     record: SubspaceRecord | None = field(default=None, repr=False)
     """A random subspace has none."""
+    unit: float = 1.0
+    """What a search multiplies z by, where the kind of subspace lets it choose."""
+    kind: ClassVar[str]
 
     @property
     @abstractmethod
@@ -40,7 +45,19 @@ class Subspace(ABC):
     def decode(self, z: Tensor | np.ndarray) -> Adaptation:
         """z is [K, d]."""
         device = next(iter(self.weights.values())).device
-        return self._decode(torch.as_tensor(z, dtype=torch.float32, device=device))
+        decoded = self._decode(torch.as_tensor(z, dtype=torch.float32, device=device))
+        if isinstance(z, Tensor):
+            return decoded
+        codes = files.digest_arrays({"z": z.astype(np.float32)})
+        return replace(decoded, origin=files.digest([self._identity, self.unit, codes, z.shape]))
+
+    @cached_property
+    def _identity(self) -> str:
+        return files.digest_arrays({name: weight.detach().cpu().numpy() for name, weight in self.weights.items()})
+
+    @property
+    def centre(self) -> Adaptation:
+        return self.decode(np.zeros((1, self.dim)))
 
     @property
     def checksum(self) -> str:

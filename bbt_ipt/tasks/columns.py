@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bbt_ipt.core.errors import BbtIptError, listed
-from bbt_ipt.core.records import Kind
+from bbt_ipt.core.records import PART_SEPARATOR, Kind
 from bbt_ipt.tasks.delimited import is_blank
 from bbt_ipt.tasks.tables import SourceTable
 from bbt_ipt.tasks.task import Row
@@ -55,7 +55,7 @@ def clean_text(text: str) -> str:
 def join_texts(names: Sequence[str], texts: Sequence[str]) -> str:
     if len(texts) == 1 or not any(texts):
         return texts[0]
-    return " [SEP] ".join(f"{name.strip().lower()}: {text}" for name, text in zip(names, texts, strict=True))
+    return PART_SEPARATOR.join(f"{name.strip().lower()}: {text}" for name, text in zip(names, texts, strict=True))
 
 
 def _as_text(cell: Any, where: str) -> str:

@@ -61,6 +61,9 @@ class FramedRows:
     def take(self, numbers: Sequence[int] | np.ndarray) -> "FramedRows":
         return FramedRows(self.framing, tuple(self.rows[number] for number in numbers))
 
+    def chunks(self, size: int) -> list["FramedRows"]:
+        return [FramedRows(self.framing, self.rows[first : first + size]) for first in range(0, len(self), size)]
+
     def answers(self, row: Row) -> tuple[str, ...]:
         """A row's possible predictions, in the order of its scores."""
         by_kind = {"classification": self.framing.labels, "choice": row.options, "generation": row.outputs[:1]}

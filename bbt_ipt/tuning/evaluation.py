@@ -58,19 +58,26 @@ class Evaluator:
 
     def evaluate(self, candidates: Adaptation, rows: FramedRows) -> tuple[np.ndarray, np.ndarray]:
         """Losses [K] and scores [K, N, C] on the training shots, or on some of them."""
-        self.meter.cost.evaluations += len(candidates)
-        self.meter.cost.forward_examples += len(candidates) * len(rows)
         if self.loss_name == "metric" and rows.framing.kind == "generation":
+            self._count(candidates, rows)
             texts = [generate(self.backend, candidate, rows) for candidate in candidates.split(len(candidates))]
             losses = np.array([self._metric_loss(made, rows) for made in texts])
             scores = np.broadcast_to(-losses[:, None, None], (len(candidates), len(rows), 1))
         else:
-            scores = self.backend.score(candidates, rows.inputs).astype(float)
+            scores = self.scores(candidates, rows)
             losses = self._losses(scores, rows)
         losses = np.where(np.isfinite(losses), losses, np.inf)
         if np.isinf(losses).all():
             raise BbtIptError(NOT_FINITE)
         return losses, scores
+
+    def scores(self, candidates: Adaptation, rows: FramedRows) -> np.ndarray:
+        self._count(candidates, rows)
+        return self.backend.score(candidates, rows.inputs).astype(float)
+
+    def _count(self, candidates: Adaptation, rows: FramedRows) -> None:
+        self.meter.cost.evaluations += len(candidates)
+        self.meter.cost.forward_examples += len(candidates) * len(rows)
 
     def on_train(self, candidate: Adaptation) -> OnTrain:
         losses, scores = self.evaluate(candidate, self.train)

@@ -13,12 +13,13 @@ from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.evaluation import generate
 
 ROWS_AT_ONCE = 256
+NOT_FINITE_SCORES = "The model's scores are not finite. Check its weights, or try --dtype float32."
 
 
 class Answers(NamedTuple):
     predictions: list[str]
-    logits: np.ndarray | None
-    """[N, C]; None for generation."""
+    logits: np.ndarray
+    """[N, C], where C is 0 for generation."""
     uncalibrated: list[str]
     """The predictions without a head."""
 
@@ -28,7 +29,7 @@ class Answers(NamedTuple):
 
 
 class Predictor(Protocol):
-    def __call__(self, rows: FramedRows) -> Answers: ...
+    def __call__(self, rows: FramedRows, /) -> Answers: ...
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ class ModelPredictor:
     def __call__(self, rows: FramedRows) -> Answers:
         if rows.framing.kind == "generation":
             texts = generate(self.backend, self.adaptation, rows)
-            return Answers(texts, None, texts)
+            return Answers(texts, np.zeros((len(texts), 0)), texts)
         scores = self.backend.score(self.adaptation, rows.inputs)[0].astype(float)
         if np.isnan(scores).any():
-            raise BbtIptError("The model's scores are not finite. Check its weights, or try --dtype float32.")
+            raise BbtIptError(NOT_FINITE_SCORES)
         return Answers.of(rows, self.calibration.apply(scores) if self.calibration else scores, scores)

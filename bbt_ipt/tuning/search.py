@@ -8,14 +8,18 @@ import numpy as np
 
 from bbt_ipt.core.progress import log, track
 from bbt_ipt.core.settings import RunSettings
+from bbt_ipt.measures.losses import movement
 from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.optimizers.protocol import Generation, Optimizer, Problem, prior
+from bbt_ipt.subspaces.adapter import AdapterSubspace
 from bbt_ipt.subspaces.subspace import Subspace
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.evaluation import Evaluator, OnTrain
 from bbt_ipt.tuning.gradient import batch_rows
 
 _BUDGET_PER_CODE = 6
+_UNIT_PROBES = 7
+_LEAST_MOVEMENT = 1e-3
 _RANDOM_SUBSPACE_STEP = 1.0
 
 
@@ -25,6 +29,10 @@ class SearchRules(NamedTuple):
     prior_strength: float = 0.25
     """1 would be the training tasks' own spread, taken as a Gaussian prior."""
     dev_checks: int = 5
+    adapter_prior_strength: float = 1.0
+    reach: float = 2.0
+    """In an adapter subspace, a standard normal z moves the scores by this much."""
+    generation_reach: float = 0.5
 
 
 class Search:
@@ -34,9 +42,11 @@ class Search:
         self.subspace, self._evaluator, self._settings = subspace, evaluator, settings
         self._rules, self._train = rules or SearchRules(), evaluator.train
         self._batch = settings.batch_rows if (settings.batch_rows or math.inf) < len(self._train) else None
-        has_prior = bool(subspace.tasks) and evaluator.loss_name != "metric"
-        self.prior_weight = self._rules.prior_strength / len(self._train) if has_prior else 0.0
-        self.left = settings.budget
+        self._adapts = isinstance(subspace, AdapterSubspace)
+        strength = self._rules.adapter_prior_strength if self._adapts else self._rules.prior_strength
+        has_prior = (self._adapts or bool(subspace.tasks)) and evaluator.loss_name != "metric"
+        self.prior_weight = strength / len(self._train) if has_prior else 0.0
+        self.left = settings.evaluations
         self.history: list[DevCheck] = []
         self.lowest_loss = math.inf
         """On all the training shots, without the prior."""
@@ -50,6 +60,8 @@ class Search:
         """Judges the centre, which is every method's start, and tries the likeliest training tasks' codes if asked."""
         self._evaluate(self.best[None], self._train)
         self._check_best()
+        if isinstance(self.subspace, AdapterSubspace) and self.left > _UNIT_PROBES:
+            self.subspace = self.subspace.with_unit(self._unit())
         if self._settings.start != "codes":
             return
         codes = self.subspace.codes_like(self._train.framing)[: self.left // _BUDGET_PER_CODE]
@@ -58,7 +70,7 @@ class Search:
             self._check_best()
 
     def run(self, make_optimizer: Callable[[Problem], Optimizer]) -> None:
-        optimizer, budget = make_optimizer(self._problem()), self._settings.budget
+        optimizer, budget = make_optimizer(self._problem()), self._settings.evaluations
         number, checks_done = 0, 0
         with track(f"Searching with {self._settings.method}", budget) as update:
             # One evaluation stays in reserve for the optimizer's last word.
@@ -78,6 +90,17 @@ class Search:
             if self.left:
                 self._consider(optimizer.recommend())
 
+    def _unit(self) -> float:
+        """Measures how far random codes move the scores, so that no model or task needs a step size of its own."""
+        rows, rules, evaluator = self._rows(0), self._rules, self._evaluator
+        probes = np.random.default_rng([self._settings.seed, 1]).standard_normal((_UNIT_PROBES, self.subspace.dim))
+        probes[0] = 0
+        scores = evaluator.scores(self.subspace.decode(probes), rows)
+        self.left -= len(probes)
+        reach = rules.generation_reach if rows.framing.kind == "generation" else rules.reach
+        # Three figures, so that rounding differences between backends don't send the search elsewhere.
+        return float(f"{reach / max(movement(scores[1:], scores[0], evaluator.centring), _LEAST_MOVEMENT):.3g}")
+
     def _problem(self) -> Problem:
         settings = self._settings
         return Problem(
@@ -86,8 +109,9 @@ class Search:
             budget=self.left - 1,
             seed=settings.seed,
             prior_weight=self.prior_weight,
-            step_size=settings.step_size or (None if self.subspace.tasks else _RANDOM_SUBSPACE_STEP),
+            step_size=settings.step_size or (None if self._adapts or self.subspace.tasks else _RANDOM_SUBSPACE_STEP),
             population=settings.population,
+            nearly_linear=self._adapts,
             rows_rotate=self._batch is not None,
         )
 
@@ -105,7 +129,7 @@ class Search:
             if objectives[best := int(objectives.argmin())] < self._best_objective:
                 self.best, self._best_objective = points[best], float(objectives[best])
                 self._best_on_train = OnTrain(float(losses[best]), scores[best])
-        self.curve.append((self._settings.budget - self.left, self.lowest_loss))
+        self.curve.append((self._settings.evaluations - self.left, self.lowest_loss))
         return Generation(points, objectives, scores, lambda own: self._evaluator.smooth_loss(own, rows.targets))
 
     def _consider(self, recommended: np.ndarray) -> None:

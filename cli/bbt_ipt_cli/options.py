@@ -8,7 +8,7 @@ from typing import Any, get_args
 import click
 
 from bbt_ipt.core.records import Kind
-from bbt_ipt.core.settings import DTYPES, LOSS_NAMES, STARTS, RunSettings, Settings
+from bbt_ipt.core.settings import DTYPES, LOSS_NAMES, SENTENCE_MODEL, STARTS, TUNED_KINDS, RunSettings, Settings
 
 Decorator = Callable[[Any], Any]
 PATH = click.Path(path_type=Path)
@@ -105,12 +105,21 @@ tuning = group(
     click.option("--subspace", metavar="NAME|DIR|random", help="By default the shipped one, for its model."),
     setting(RunSettings, "--loss", click.Choice(LOSS_NAMES), "What to minimize."),
     click.option("--calibrate/--no-calibrate", default=None, help="Fit label biases and a temperature.  [default: on]"),
+    click.option(
+        "--readout/--no-readout", default=None, help="Put a closed-form head on top.  [default: on, if calibrated]"
+    ),
+    click.option("--sentence-model", metavar="NAME|none", help=f"The readout's encoder.  [default: {SENTENCE_MODEL}]"),
     setting(RunSettings, "--batch-rows", int, "Rows in each evaluation or gradient step, rotating."),
     setting(RunSettings, "--learning-rate", float, "For gradient methods, in place of the grid."),
 )
+what_is_tuned = group(
+    click.option("--tune", type=click.Choice(TUNED_KINDS), help="[default: prompt, or a named subspace's kind]"),
+    click.option("--layers", type=int, help="Top layers that an adapter acts in.  [default: a quarter, at most 3]"),
+)
 search = group(
-    setting(RunSettings, "--budget", int, "Most evaluations on the training shots."),
-    setting(RunSettings, "--dim", int, "Dimensions of a random subspace.  [default: 500]"),
+    what_is_tuned,
+    setting(RunSettings, "--budget", int, "Most evaluations on the training shots.  [default: 120; more for adapters]"),
+    setting(RunSettings, "--dim", int, "Dimensions of a random subspace.  [default: 500, or 32 for adapters]"),
     setting(RunSettings, "--start", click.Choice(STARTS), "codes first tries the training tasks' codes."),
     setting(RunSettings, "--population", int, "Points in a generation."),
     setting(RunSettings, "--step-size", float, "First step, in the subspace's units."),

@@ -7,7 +7,7 @@ import click
 
 import bbt_ipt
 from bbt_ipt.core.settings import RunSettings
-from bbt_ipt.tuning.methods import baseline_names, optimizer_names
+from bbt_ipt.tuning.methods import baseline_names, optimizer_names, row_or_search
 from bbt_ipt_cli import options
 
 _shared = options.group(
@@ -65,32 +65,31 @@ def show_run(record: dict[str, Any]) -> None:
     from bbt_ipt_cli import console
 
     rows, cost = record["rows"], record["cost"]
-    scores = [
-        [
-            f"dev ({rows['dev']} rows)" if rows["dev"] else "train (no dev rows)",
-            record["start_dev_score"],
-            record["dev_score"],
-        ],
-        [f"test ({rows['test']} rows)", record["start_score"], record["test_score"]],
-    ]
-    if record["calibration"]:
-        plain = record["uncalibrated"]
-        scores.append(["test, calibration off", plain["start_score"], plain["test_score"]])
     title = f"{record['task']} ({record['framing']['kind']}) by {record['method']}, {record['model']['name']}"
-    console.print_table(
-        title, [record["metric"], "start", "result"], [[s[0], f"{s[1]:.1f}", f"{s[2]:.1f}"] for s in scores]
-    )
+    ladder = record.get("ladder") or {"tuned": record["test_score"]}
+    rungs = {
+        "untuned": [ladder.get("untuned"), ladder.get("untuned_readout")],
+        "tuned": [ladder["tuned"], ladder.get("tuned_readout")],
+    }
+    row = row_or_search(record["method"])
+    if not row.tunes:
+        rungs = {"untuned" if ladder.get("untuned") is not None else record["method"]: rungs["tuned"]}
+    header = [f"{record['metric']} on {rows['test']} test rows", "calibrated" if record["calibration"] else "alone"]
+    header += ["with the readout"] * (ladder.get("tuned_readout") is not None)
+    shown = [[name, *(f"{x:.1f}" for x in own if x is not None)] for name, own in rungs.items() if own[0] is not None]
+    console.print_table(title, header, shown)
+    console.say(f"The result scores {record['test_score']:.1f}.")
+    if row.tunes:
+        console.say(
+            f"Tuning took {'dev' if rows['dev'] else 'the training rows'} from {record['start_dev_score']:.1f} to "
+            f"{record['dev_score']:.1f}, and test from {record['start_score']:.1f} to {ladder['tuned']:.1f}"
+            + (f" ({record['uncalibrated']['test_score']:.1f} without calibration)." if record["calibration"] else ".")
+        )
     console.say(
         f"{cost['evaluations']} evaluations on {rows['train']} rows; {cost['forward_examples']:,} forward and "
         f"{cost['backward_examples']:,} backward examples; {cost['seconds']:.0f} s, {cost['peak_memory_mb']:,.0f} MB."
     )
     if (unused := rows["pool"] - rows["train"] - rows["dev"]) > 0:
         console.say(f"{unused:,} labelled rows were not used; a higher --shots uses more.")
-    if record["subspace"]:
-        untuned = "calibrated" if record["calibration"] else "zero-shot"
-        console.say(
-            "The start is the subspace's centre, which can be worse than no prompt. "
-            f"To check, run bbt-ipt baseline --method {untuned} on the same data."
-        )
     for note in record["notes"]:
         console.say(note)

@@ -41,7 +41,7 @@ def predict(
 @click.option("--out", type=options.PATH, metavar="DIR", required=True, help="A new or empty folder.")
 @options.model
 def export(run: str, out: Path, model: str | None) -> None:
-    """Write a run as a PEFT prompt-tuning adapter."""
+    """Write a run as a PEFT adapter: a soft prompt or a LoRA."""
     import bbt_ipt
 
     bbt_ipt.load(run, model=model).export(out)

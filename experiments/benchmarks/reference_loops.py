@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import Inputs
-from bbt_ipt.inference.export import TASK_TYPES
+from bbt_ipt.inference.peft_files import TASK_TYPES
 from bbt_ipt.models.frozen import FrozenModel
 
 

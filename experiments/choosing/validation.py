@@ -35,6 +35,10 @@ from bbt_ipt.tuning.search import Search, SearchRules
 
 SPLIT = Path(__file__).parent / "held_out.json"
 RESULTS = Path(__file__).parent / "results"
+HELD_OUT_CLASSIFICATION = (
+    *("ag_news", "hate_speech_offensive", "scitail", "sms_spam"),  # no task of their source is trained on
+    *("clinc-meta", "ethos-national_origin", "tweet_eval-sentiment", "tweet_eval-stance_feminist"),
+)
 _VALIDATION_ROWS = 96
 _MOST_TOKENS = 48
 

@@ -1,6 +1,8 @@
 """Exported adapters and their cards."""
 
+import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,37 +11,80 @@ import tiny
 import torch
 
 import bbt_ipt
+from bbt_ipt.core.files import digest_arrays
+from bbt_ipt.store.runs import Run
 
 AWKWARD = ["the film was <mask> </s> {text}", "yes" + " film" * 400 + " no", " café\r\ngood "]
 
 
-@pytest.mark.parametrize("name", ["flan", "bart", "pegasus", "roberta", "bert", "gpt2", "llama-chat"])
-@pytest.mark.parametrize("kind", ["classification", "choice", "generation"])
-def test_the_cards_snippet_reproduces_us_with_real_peft(name, kind, model_folder, monkeypatch):
-    if kind == "generation" and "bert" in name:
-        return pytest.skip("masked models do not generate")
-    data = {
-        "classification": tiny.reviews(30, ("very", "very `good```", "no")),
-        "choice": tiny.questions(),
-        "generation": tiny.rewrites(),
-    }
-    tuned = bbt_ipt.tune(
-        data[kind], model=model_folder(name), subspace="random", dim=3, prompt_length=3, budget=1, shots=2
-    )
+DATA = {
+    "classification": tiny.reviews(30, ("very", "very `good```", "no")),
+    "choice": tiny.questions(),
+    "generation": tiny.rewrites(),
+}
+FAMILIES = ["flan", "bart", "pegasus", "roberta", "bert", "gpt2", "llama-chat"]
+
+
+def assert_the_snippet_reproduces(tuned, kind, monkeypatch, texts=AWKWARD):
     monkeypatch.chdir(tuned.export("adapter"))
     snippet = {}
     exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.S)[1], snippet)
     options = [["red", "very blue"]] * (kind == "choice")
-    rows = [{"text": text, "options": options[0]} if options else text for text in AWKWARD]
-    assert (
-        [snippet["predict"](text, *options) for text in AWKWARD]
-        == tuned.predict(rows)
-        == bbt_ipt.load(".").predict(rows)
-    )
+    rows = [{"text": text, "options": options[0]} if options else text for text in texts]
+    assert [snippet["predict"](text, *options) for text in texts] == tuned.predict(rows)
+    assert bbt_ipt.load(".").predict(rows) == tuned.predict(rows)
     if kind != "generation":
-        scores = torch.stack([snippet["scores"](text, *options) for text in AWKWARD])
-        theirs = (scores / snippet.get("TEMPERATURE", 1) + torch.tensor(snippet.get("BIAS", 0))).log_softmax(-1)
-        np.testing.assert_allclose(theirs, np.log(tuned.predict_proba(rows)), atol=2e-4)
+        theirs = torch.stack([snippet["scores" if options else "logits"](text, *options) for text in texts])
+        np.testing.assert_allclose(theirs.log_softmax(-1), np.log(tuned.predict_proba(rows)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("kind", DATA)
+@pytest.mark.parametrize("tune", ["prompt", "adapter"])
+def test_the_cards_snippet_reproduces_us_with_real_peft(name, kind, tune, model_folder, monkeypatch):
+    if kind == "generation" and "bert" in name:
+        return pytest.skip("masked models do not generate")
+    shape = {"prompt_length": 3} if tune == "prompt" else {"layers": 2}
+    tuned = bbt_ipt.tune(
+        DATA[kind], model=model_folder(name), tune=tune, subspace="random", dim=3, budget=1, shots=2, **shape
+    )
+    # A search this short keeps its start, which would leave both the adapter and its weight in the head at zero.
+    solution = tuned._run.solution
+    moved = solution.adaptation.values
+    moved = moved + 0.02 * torch.randn(moved.shape, generator=torch.Generator().manual_seed(0))
+    readout = solution.readout and replace(solution.readout, tuned_weight=0.5)
+    solution = replace(solution, adaptation=solution.adaptation.with_values(moved), readout=readout)
+    record = tuned._run.record.model_copy(update={"checksum": digest_arrays(solution.arrays())})
+    tuned._run = Run(record, record.model_dump(), solution)
+    assert_the_snippet_reproduces(tuned, kind, monkeypatch)
+    config = json.loads(Path("adapter_config.json").read_text())
+    assert config["peft_type"] == ("LORA" if tune == "adapter" else "PROMPT_TUNING")
+    assert ("alora_invocation_tokens" in config) == (tune == "adapter" and name in ("gpt2", "llama-chat"))
+
+
+@pytest.mark.parametrize("options", [{"readout": False}, {"calibrate": False}, {"sentence_model": "none"}])
+def test_the_snippet_leaves_out_what_the_run_did(options, subspace, monkeypatch):
+    tuned = bbt_ipt.tune(DATA["classification"], subspace=subspace, budget=8, shots=2, **options)
+    assert_the_snippet_reproduces(tuned, "classification", monkeypatch)
+
+
+@pytest.mark.parametrize("pooling", ["cls_token", "max_tokens", "lasttoken"])
+def test_a_readout_alone_is_exported_with_its_encoders_recipe(pooling, model, monkeypatch):
+    encoder = tiny.save_sentence_encoder(Path("encoder").resolve(), pooling, prefix="the ", dense=True)
+    pairs = [row | {"text": row["text"].replace(" was", " [SEP] was")} for row in DATA["classification"]]
+    tuned = bbt_ipt.baseline(pairs, method="readout", model=model, sentence_model=encoder, shots=2)
+    assert "likeness" in tuned._run.solution.readout.weights
+    assert_the_snippet_reproduces(tuned, "classification", monkeypatch, [*AWKWARD, "good [SEP] bad"])
+
+
+def test_a_failed_export_leaves_nothing(run, monkeypatch):
+    def full(*arguments):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Run, "write", full)
+    with pytest.raises(OSError, match="No space"):
+        bbt_ipt.load(run).export("adapter")
+    assert not list(Path().iterdir())
 
 
 def test_export_refuses_a_run_without_a_prompt_and_a_used_folder(task, model, run, cli):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from bbt_ipt.models.paths.packing import Answers, Step, id_tensor
+from bbt_ipt.models.paths.packing import Answers, Step, fork, id_tensor
 
 _MOST_LOGITS = 2**23
 
@@ -28,6 +28,8 @@ class AnswerScorer:
         self._absent = ~is_step[..., 0]
         self._readers = id_tensor([step.reader for step in steps], device)
         self._tokens = id_tensor([step.token for step in steps], device)
+        forks = (row[0][fork([tuple(step.token for step in answer) for answer in row])] for row in answers)
+        self._forks = id_tensor([step.reader for step in forks], device)
         self._index_denominators(steps, device)
 
     def _index_denominators(self, steps: list[Step], device: torch.device) -> None:
@@ -35,6 +37,10 @@ class AnswerScorer:
         place = {reader: number + 1 for number, reader in enumerate(full)}
         self._full = id_tensor(full, device)
         self._denominator_of = id_tensor([place.get(step.reader, 0) for step in steps], device)
+
+    def at_forks(self, states: Tensor) -> Tensor:
+        """[K, readers, hidden] -> [K, rows, hidden]"""
+        return states.index_select(1, self._forks)
 
     def __call__(self, states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """states [K, readers, hidden] and the head's weights -> [K, rows, C], reduced in float32."""

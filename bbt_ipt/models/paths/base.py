@@ -1,7 +1,7 @@
 """What every way of scoring has in common."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,24 @@ from bbt_ipt.models.encoding import Encoded, Ids
 from bbt_ipt.models.paths.packing import prefixes
 
 _IN_PLACE = {"GELUActivation": torch.ops.aten.gelu_, "SiLUActivation": torch.ops.aten.silu_}
+
+
+Kept = tuple[Tensor, ...]
+"""What one row needs of the layers that an adapter leaves alone."""
+
+
+class Scored(NamedTuple):
+    scores: Tensor
+    """[K, rows, C]"""
+    states: Tensor
+    """[K, rows, hidden]: the last hidden state, at the first token in which a row's answers differ."""
+
+    @classmethod
+    def join(cls, parts: Sequence["Scored"], dim: int) -> "Scored":
+        return cls(*(torch.cat(own, dim) for own in zip(*parts, strict=True)))
+
+    def in_order(self, rows: Tensor) -> "Scored":
+        return Scored(*(own.index_select(1, rows) for own in self))
 
 
 class ScoringPath:
@@ -39,7 +57,43 @@ class ScoringPath:
         """All the work on prompts that does not depend on the batch."""
         return prompts
 
-    def score(self, begun: Any, batch: Any) -> Tensor:
+    def score(self, begun: Any, batch: Any) -> Scored:
+        raise NotImplementedError
+
+    def group(self, rows: Sequence[Encoded], sizes: Sequence[int], budget: int) -> list[list[int]]:
+        """Row numbers in batches of similar length, each within the budget or a single row."""
+        groups: list[list[int]] = []
+        used = 0
+        for number in sorted(range(len(rows)), key=lambda number: len(rows[number].context)):
+            fits = bool(groups) and used + sizes[number] <= budget
+            if fits and self.equal_lengths_only:
+                fits = len(rows[groups[-1][0]].context) == len(rows[number].context)
+            if not fits:
+                groups.append([])
+                used = 0
+            groups[-1].append(number)
+            used += sizes[number]
+        return groups
+
+    def no_prompt(self) -> Tensor:
+        table = self.model.get_input_embeddings().weight
+        return torch.zeros(1, 0, table.shape[1], dtype=self.model.dtype, device=self.device)
+
+
+class StagedPath(ScoringPath):
+    """A path that can stop below the layer `first`, and later go on from there for a whole population."""
+
+    def below(self, rows: Sequence[Encoded], first: int) -> list[Kept]:
+        raise NotImplementedError
+
+    def size_above(self, row: Encoded) -> int:
+        """What a row takes from the token budget, for one candidate."""
+        return len(prefixes(row.answers))
+
+    def prepare_above(self, rows: Sequence[Encoded], width: int) -> Any:
+        return self.prepare(rows, 0, 0, width)
+
+    def above(self, kept: Sequence[Kept], batch: Any, first: int, candidates: int) -> Scored:
         raise NotImplementedError
 
 

@@ -10,16 +10,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 from bbt_ipt.models.encoding import Encoded, Ids
 from bbt_ipt.models.paths.answers import AnswerScorer
-from bbt_ipt.models.paths.base import ScoringPath, activate, rms_norm
-from bbt_ipt.models.paths.packing import Ragged, Trees, additive, common_length
+from bbt_ipt.models.paths.base import Kept, Scored, StagedPath, activate, rms_norm
+from bbt_ipt.models.paths.packing import Trees, additive, common_length, id_tensor
 
 
 class _Batch(NamedTuple):
     trees: Trees
     scorer: AnswerScorer
+
+
+class _Above(NamedTuple):
+    """Each row's last token and the tree of its answers."""
+
+    batch: _Batch
+    positions: Tensor
+    visible: Tensor
+    """[rows, 1, 1, tree, text + tree]"""
 
 
 class _Prefix(NamedTuple):
@@ -28,7 +38,7 @@ class _Prefix(NamedTuple):
     keys_and_values: list[tuple[Tensor, Tensor]]
 
 
-class _CausalPath(ScoringPath):
+class _CausalPath(StagedPath):
     layers: Any
     head_size: int
 
@@ -59,19 +69,77 @@ class _CausalPath(ScoringPath):
         q, k, v = (x.unflatten(-1, (-1, self.head_size)).transpose(1, 2) for x in qkv)
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)
 
-    def score(self, prefix: _Prefix, batch: _Batch) -> Tensor:
-        trees = batch.trees
-        layout: Ragged = trees.layout
+    def score(self, prefix: _Prefix, batch: _Batch) -> Scored:
+        return self._scored(self._layers(prefix, batch.trees, lambda number, x, qkv: None), batch)
+
+    def _layers(self, prefix: _Prefix, trees: Trees, watch: Callable[[int, Tensor, Sequence[Tensor]], None]) -> Tensor:
+        """The last layer's output at the positions that are read."""
         x = self.model.get_input_embeddings()(trees.ids).expand(prefix.prompts, -1, -1)
         mask = additive(F.pad(trees.visible, (prefix.length, 0), value=True)[:, None], prefix.prompts, x.dtype)
         x, project = self._enter(x, trees.depths + prefix.length)
         for number, layer in enumerate(self.layers):
             shared = prefix.keys_and_values[number] if prefix.length else None
-            mixed = layout.attend(project(x, layer), self.head_size, mask, prefix=shared)
+            watch(number, x, qkv := project(x, layer))
+            mixed = trees.layout.attend(qkv, self.head_size, mask, prefix=shared)
             if layer is self.layers[-1]:
                 x, mixed = x.index_select(1, trees.readers), mixed.index_select(1, trees.readers)
             x = self._finish(x, mixed, layer)
-        return batch.scorer(self._leave(x), self.model.lm_head.weight, self.model.lm_head.bias)
+        return x
+
+    def _scored(self, x: Tensor, batch: _Batch) -> Scored:
+        states, head = self._leave(x), self.model.lm_head
+        return Scored(batch.scorer(states, head.weight, head.bias), batch.scorer.at_forks(states))
+
+    def below(self, rows: Sequence[Encoded], first: int) -> list[Kept]:
+        """For each row: what enters `first` from its last token on, and the text's [S, layers, 2, keys]."""
+        shared = self.shared_tokens(rows)
+        prefix = self.begin(self.no_prompt(), id_tensor(shared, self.device))
+        trees = Trees.grow([row.context[len(shared) :] for row in rows], rows, self.device)
+        entering, pairs = [], []
+
+        def watch(number: int, x: Tensor, qkv: Sequence[Tensor]) -> None:
+            if number >= first:
+                entering.append(x[0])
+                pairs.append(torch.stack(list(qkv[1:]), -2)[0])
+
+        self._layers(prefix, trees, watch)
+        common = [torch.stack(pair, -2)[0] for pair in prefix.keys_and_values[first:]]
+        lead, lengths = [torch.stack(common, 1)] if common else [], trees.layout.lengths
+        kept: list[Kept] = []
+        for row, x, own in zip(rows, entering[0].split(lengths), torch.stack(pairs, 1).split(lengths), strict=True):
+            text = len(row.context) - len(shared) - 1
+            kept.append((x[text:].clone(), torch.cat([*lead, own[:text]])))
+        return kept
+
+    def prepare_above(self, rows: Sequence[Encoded], width: int) -> _Above:
+        trees = Trees.grow([row.context[-1:] for row in rows], rows, self.device)
+        lengths = [len(row.context) - 1 for row in rows]
+        offsets = [length for length, nodes in zip(lengths, trees.layout.lengths, strict=True) for _ in range(nodes)]
+        in_text = torch.arange(max(lengths), device=self.device) < id_tensor(lengths, self.device)[:, None, None]
+        visible = torch.cat([in_text.expand(-1, trees.layout.width, -1), trees.visible], -1)
+        batch = _Batch(trees, AnswerScorer(trees.answers, width, self.device))
+        return _Above(batch, trees.depths + id_tensor(offsets, self.device), visible[:, None, None])
+
+    def above(self, kept: Sequence[Kept], batch: _Above, first: int, candidates: int) -> Scored:
+        x = torch.cat([own for own, _ in kept]).expand(candidates, -1, -1)
+        texts = pad_sequence([text for _, text in kept], batch_first=True).unflatten(-1, (-1, self.head_size))
+        _, project = self._enter(x, batch.positions)
+        for layer, text in zip(self.layers[first:], texts.unbind(2), strict=True):
+            x = self._finish(x, self._attend_beside(project(x, layer), text, batch), layer)
+        return self._scored(x, batch.batch)
+
+    def _attend_beside(self, qkv: Sequence[Tensor], text: Tensor, batch: _Above) -> Tensor:
+        """Every candidate attends to its own tree, and to the one copy of its row's text."""
+        layout, (text_keys, text_values) = batch.batch.trees.layout, text.unbind(2)
+        shape = (-1, layout.rows, layout.width, text_keys.shape[2])
+        q = layout.pad(qkv[0]).reshape(*shape, qkv[0].shape[-1] // qkv[1].shape[-1], self.head_size)
+        k, v = (layout.pad(x).reshape(*shape, self.head_size) for x in qkv[1:])
+        logits = [torch.einsum("krthgd,rshd->krhgts", q, text_keys), torch.einsum("krthgd,krshd->krhgts", q, k)]
+        weights = (torch.cat(logits, -1) * self.head_size**-0.5).masked_fill(~batch.visible, -torch.inf).softmax(-1)
+        to_text, to_tree = weights.split([text.shape[1], layout.width], -1)
+        mixed = torch.einsum("krhgts,rshd->krthgd", to_text, text_values)
+        mixed = mixed + torch.einsum("krhgts,krshd->krthgd", to_tree, v)
+        return layout.unpad(mixed.flatten(3).flatten(0, 1))
 
     def _enter(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Callable[[Tensor, Any], Sequence[Tensor]]]:
         """The first layer's input, and a function for any layer's queries, keys and values."""

@@ -61,4 +61,4 @@ def _depends_on_length(config: Any) -> bool:
 def _probe(path: ScoringPath) -> torch.Tensor:
     row = Encoded(context=(5, 6, 7, 8), answers=((9,), (10, 11)), first_mask=1, shortened=False)
     prompts = embed(path.model, id_tensor([12, 13], path.device))[None]
-    return path.score(path.begin(prompts, id_tensor([], path.device)), path.prepare([row], 2, 0, 2))
+    return path.score(path.begin(prompts, id_tensor([], path.device)), path.prepare([row], 2, 0, 2)).scores

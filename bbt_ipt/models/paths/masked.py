@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from bbt_ipt.models.encoding import Encoded
 from bbt_ipt.models.paths.answers import AnswerScorer
-from bbt_ipt.models.paths.base import ScoringPath, activate
+from bbt_ipt.models.paths.base import Kept, Scored, StagedPath, activate
 from bbt_ipt.models.paths.packing import Answers, Contexts, Step, id_tensor
 
 
@@ -18,7 +19,7 @@ class _Batch(NamedTuple):
     scorer: AnswerScorer
 
 
-class BertPath(ScoringPath):
+class BertPath(StagedPath):
     def size(self, row: Encoded, prompt_length: int, shared: int) -> int:
         return prompt_length + len(row.context)
 
@@ -37,30 +38,52 @@ class BertPath(ScoringPath):
             readers += [start + prompt_length + row.first_mask + i for i in range(max(lengths))]
         return _Batch(contexts, id_tensor(readers, self.device), AnswerScorer(answers, width, self.device))
 
-    def score(self, prompts: Tensor, batch: _Batch) -> Tensor:
-        embeddings, layers = self.model.base_model.embeddings, self.model.base_model.encoder.layer
-        contexts, layout = batch.contexts, batch.contexts.layout
+    def score(self, prompts: Tensor, batch: _Batch) -> Scored:
+        apart = self._embed(prompts, batch.contexts)
+        return self._leave(self._layers(batch.contexts.join(*apart), batch, slice(None), apart), batch)
+
+    def below(self, rows: Sequence[Encoded], first: int) -> list[Kept]:
+        batch = self.prepare(rows, 0, 0, max(len(row.answers) for row in rows))
+        x = self._layers(batch.contexts.join(*self._embed(self.no_prompt(), batch.contexts)), batch, slice(first))
+        return [(own,) for own in batch.contexts.layout.apart(x)]
+
+    def size_above(self, row: Encoded) -> int:
+        return len(row.context)
+
+    def above(self, kept: Sequence[Kept], batch: _Batch, first: int, candidates: int) -> Scored:
+        x = torch.cat([own for (own,) in kept]).expand(candidates, -1, -1)
+        return self._leave(self._layers(x, batch, slice(first, None)), batch)
+
+    def _embed(self, prompts: Tensor, contexts: Contexts) -> tuple[Tensor, Tensor]:
+        embeddings = self.model.base_model.embeddings
         first_position = getattr(embeddings, "padding_idx", -1) + 1  # RoBERTa counts from after its padding id
-        offsets = embeddings.position_embeddings.weight[first_position : first_position + layout.width]
+        offsets = embeddings.position_embeddings.weight[first_position : first_position + contexts.layout.width]
         offsets = offsets + embeddings.token_type_embeddings.weight[0]
-        apart = (
+        return (
             embeddings.LayerNorm(prompts + offsets[: prompts.shape[1]]),
             embeddings.LayerNorm(embeddings.word_embeddings(contexts.ids) + offsets[contexts.token_positions]),
         )
-        x, mask = contexts.join(*apart), layout.key_mask(len(prompts), prompts.dtype)
-        for number, layer in enumerate(layers):
+
+    def _layers(self, x: Tensor, batch: _Batch, which: slice, apart: Sequence[Tensor] = ()) -> Tensor:
+        """`apart` is x as prompts and tokens. The model's last layer goes on with the masks alone."""
+        layers, contexts = self.model.base_model.encoder.layer, batch.contexts
+        mask = contexts.layout.key_mask(len(x), x.dtype)
+        for layer in layers[which]:
             own, out = layer.attention.self, layer.attention.output
-            qkv = [part(x) if number else contexts.join(*map(part, apart)) for part in (own.query, own.key, own.value)]
-            mixed = layout.attend(qkv, own.attention_head_size, mask)
+            qkv = [contexts.join(*map(part, apart)) if apart else part(x) for part in (own.query, own.key, own.value)]
+            mixed, apart = contexts.layout.attend(qkv, own.attention_head_size, mask), ()
             if layer is layers[-1]:
                 x, mixed = x.index_select(1, batch.readers), mixed.index_select(1, batch.readers)
             x = out.LayerNorm(out.dense(mixed).add_(x))
             wide = activate(layer.intermediate.dense(x), layer.intermediate.intermediate_act_fn)
             x = layer.output.LayerNorm(layer.output.dense(wide).add_(x))
+        return x
+
+    def _leave(self, states: Tensor, batch: _Batch) -> Scored:
         if hasattr(self.model, "cls"):
             head = self.model.cls.predictions
-            x = head.transform(x)
+            x = head.transform(states)
         else:
             head = self.model.lm_head
-            x = head.layer_norm(F.gelu(head.dense(x)))
-        return batch.scorer(x, head.decoder.weight, head.decoder.bias)
+            x = head.layer_norm(F.gelu(head.dense(states)))
+        return Scored(batch.scorer(x, head.decoder.weight, head.decoder.bias), batch.scorer.at_forks(states))

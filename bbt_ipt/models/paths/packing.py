@@ -24,7 +24,7 @@ class Ragged:
     """Converts between packed states [K, T, ...] and the padded rows that attention needs."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self.rows, self.width = len(lengths), max(lengths)
+        self.lengths, self.rows, self.width = list(lengths), len(lengths), max(lengths)
         self.starts = [0, *accumulate(lengths)][:-1]
         self.uniform = min(lengths) == self.width
         real = torch.arange(self.width) < torch.tensor(lengths)[:, None]
@@ -40,6 +40,10 @@ class Ragged:
     def unpad(self, padded: Tensor) -> Tensor:
         flat = padded.reshape(-1, self.rows * self.width, *padded.shape[2:])
         return flat if self.uniform else flat.index_select(1, self._pick)
+
+    def apart(self, packed: Tensor) -> list[Tensor]:
+        """[1, T, ...] -> a copy of each row's own, which keeps no other row's memory alive."""
+        return [own.clone() for own in packed[0].split(self.lengths)]
 
     def key_mask(self, prompts: int, dtype: torch.dtype) -> Tensor | None:
         return None if self.uniform else additive(self.real[:, None, None, :], prompts, dtype)
@@ -147,7 +151,7 @@ class Trees:
 
 def _tree_steps(answers: Sequence[Ids], tree: dict[Ids, int], first_reader: int) -> list[list[Step]]:
     alone = len(answers) == 1
-    common = -1 if alone else min(common_length(answers), min(map(len, answers)) - 1)
+    common = -1 if alone else fork(answers)
     return [
         [
             Step(first_reader + tree[answer[:depth]], token, 1 / len(answer) if alone else 1, depth > common)
@@ -155,6 +159,11 @@ def _tree_steps(answers: Sequence[Ids], tree: dict[Ids, int], first_reader: int)
         ]
         for answer in answers
     ]
+
+
+def fork(answers: Sequence[Ids]) -> int:
+    """The first token in which the answers differ. For a lone answer, its first."""
+    return min(common_length(answers), min(map(len, answers)) - 1) if len(answers) > 1 else 0
 
 
 def common_length(sequences: Sequence[Ids]) -> int:

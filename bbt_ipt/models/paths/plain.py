@@ -11,8 +11,8 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from bbt_ipt.models.encoding import Encoded, Ids, outer_scale
 from bbt_ipt.models.paths.answers import normalize
-from bbt_ipt.models.paths.base import ScoringPath
-from bbt_ipt.models.paths.packing import id_tensor
+from bbt_ipt.models.paths.base import Scored, ScoringPath
+from bbt_ipt.models.paths.packing import fork, id_tensor
 
 
 def embed(model: Any, ids: Tensor) -> Tensor:
@@ -33,18 +33,30 @@ class PlainPath(ScoringPath):
     def prepare(self, rows: Sequence[Encoded], prompt_length: int, shared: int, width: int) -> Any:
         return rows, width
 
-    def score(self, prompts: Tensor, batch: Any) -> Tensor:
+    def score(self, prompts: Tensor, batch: Any) -> Scored:
         rows, width = batch
+        all_logits, all_states = (self._by_answer(rows, own) for own in self._outputs(prompts, rows))
         scores = []
-        for row, logits in zip(rows, self._logits(prompts, rows), strict=True):
+        for row, logits in zip(rows, all_logits, strict=True):
             reduce = torch.mean if self.averages_tokens or width == 1 else torch.sum
             totals = [reduce(_pick(x, answer), -1) for x, answer in zip(logits, row.answers, strict=True)]
             scores.append(F.pad(torch.stack(totals, -1), (0, width - len(totals)), value=-torch.inf))
-        return normalize(torch.stack(scores, 1))
+        states = [own[0][:, fork(row.answers)] for row, own in zip(rows, all_states, strict=True)]
+        return Scored(normalize(torch.stack(scores, 1)), torch.stack(states, 1))
 
-    def _logits(self, prompts: Tensor, rows: Sequence[Encoded]) -> list[list[Tensor]]:
-        """By row and answer, the logits [K, positions, vocabulary] that begin at the answer's first token."""
+    def adapted_positions(self, rows: Sequence[Encoded]) -> tuple[int, int] | None:
+        """If an adapter acts on only some: the sequences in the batch, and how many of their last positions."""
+        return None
+
+    def _outputs(self, prompts: Tensor, rows: Sequence[Encoded]) -> list[Tensor]:
+        """The logits and the last hidden states, each [sequences * K, positions, ...]."""
         raise NotImplementedError
+
+    def _by_answer(self, rows: Sequence[Encoded], outputs: Tensor) -> list[list[Tensor]]:
+        """By row and answer, the outputs [K, positions, ...] that begin at the answer's first token."""
+        stems = _stems(rows)
+        of_stem = dict(zip(stems, outputs.unflatten(0, (len(stems), -1)), strict=True))
+        return [[of_stem[n, answer[:-1]] for answer in row.answers] for n, row in enumerate(rows)]
 
     def _pad(self, sequences: Sequence[Ids]) -> Tensor:
         return pad_sequence([id_tensor(ids, self.device) for ids in sequences], batch_first=True)
@@ -60,45 +72,42 @@ def _stems(rows: Sequence[Encoded]) -> list[tuple[int, Ids]]:
     return list(dict.fromkeys((n, answer[:-1]) for n, row in enumerate(rows) for answer in row.answers))
 
 
-def _by_answer(rows: Sequence[Encoded], logits: Tensor) -> list[list[Tensor]]:
-    stems = _stems(rows)
-    of_stem = dict(zip(stems, logits.unflatten(0, (len(stems), -1)), strict=True))
-    return [[of_stem[n, answer[:-1]] for answer in row.answers] for n, row in enumerate(rows)]
-
-
 class PlainSeq2Seq(PlainPath):
     def size(self, row: Encoded, prompt_length: int, shared: int) -> int:
         return (prompt_length + len(row.context) + max(map(len, row.answers))) * len(_stems([row]))
 
-    def _logits(self, prompts: Tensor, rows: Sequence[Encoded]) -> list[list[Tensor]]:
+    def _outputs(self, prompts: Tensor, rows: Sequence[Encoded]) -> list[Tensor]:
         stems = _stems(rows)
         embeds = self._prompted(prompts, [row.context for row in rows])
         encoded = self.model.get_encoder()(inputs_embeds=embeds)[0].unflatten(0, (len(rows), -1))
-        states = encoded[[number for number, _ in stems]].flatten(0, 1)
+        memory = BaseModelOutput(last_hidden_state=encoded[[number for number, _ in stems]].flatten(0, 1))
         ids = self._pad([self.decoder_lead + stem for _, stem in stems]).repeat_interleave(len(prompts), 0)
-        logits = self.model(
-            encoder_outputs=BaseModelOutput(last_hidden_state=states), decoder_input_ids=ids, use_cache=False
-        ).logits
-        return _by_answer(rows, logits[:, len(self.decoder_lead) - 1 :])
+        made = self.model(encoder_outputs=memory, decoder_input_ids=ids, use_cache=False, output_hidden_states=True)
+        return [own[:, len(self.decoder_lead) - 1 :] for own in (made.logits, made.decoder_hidden_states[-1])]
 
 
 class PlainCausal(PlainPath):
     size = PlainSeq2Seq.size
 
-    def _logits(self, prompts: Tensor, rows: Sequence[Encoded]) -> list[list[Tensor]]:
+    def adapted_positions(self, rows: Sequence[Encoded]) -> tuple[int, int]:
+        return len(_stems(rows)), max(len(answer) for row in rows for answer in row.answers)
+
+    def _outputs(self, prompts: Tensor, rows: Sequence[Encoded]) -> list[Tensor]:
         embeds = self._prompted(prompts, [rows[number].context + stem for number, stem in _stems(rows)])
-        needed = embeds.shape[1] - prompts.shape[1] - len(rows[0].context) + 1
+        _, needed = self.adapted_positions(rows)
+        made = self.model(inputs_embeds=embeds, use_cache=False, logits_to_keep=needed, output_hidden_states=True)
         # Some models ignore logits_to_keep, so the slice is taken again.
-        logits = self.model(inputs_embeds=embeds, use_cache=False, logits_to_keep=needed).logits
-        return _by_answer(rows, logits[:, -needed:])
+        return [own[:, -needed:] for own in (made.logits, made.hidden_states[-1])]
 
 
 class PlainMasked(PlainPath):
     averages_tokens = True
 
-    def _logits(self, prompts: Tensor, rows: Sequence[Encoded]) -> list[list[Tensor]]:
-        logits = self.model(inputs_embeds=self._prompted(prompts, [row.context for row in rows])).logits
-        return [
-            [own[:, prompts.shape[1] + row.first_mask :]] * len(row.answers)
-            for row, own in zip(rows, logits.unflatten(0, (len(rows), -1)), strict=True)
-        ]
+    def _outputs(self, prompts: Tensor, rows: Sequence[Encoded]) -> list[Tensor]:
+        embeds = self._prompted(prompts, [row.context for row in rows])
+        made = self.model(inputs_embeds=embeds, output_hidden_states=True)
+        return [own[:, prompts.shape[1] :] for own in (made.logits, made.hidden_states[-1])]
+
+    def _by_answer(self, rows: Sequence[Encoded], outputs: Tensor) -> list[list[Tensor]]:
+        by_row = zip(rows, outputs.unflatten(0, (len(rows), -1)), strict=True)
+        return [[own[:, row.first_mask :]] * len(row.answers) for row, own in by_row]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bbt_ipt.models.encoding import Encoded
 from bbt_ipt.models.paths.answers import AnswerScorer
-from bbt_ipt.models.paths.base import ScoringPath, activate, rms_norm
+from bbt_ipt.models.paths.base import Kept, Scored, StagedPath, activate, rms_norm
 from bbt_ipt.models.paths.packing import Contexts, Ragged, Trees, additive, per_prompt
 
 
@@ -23,7 +23,7 @@ class _Memory:
 
     A row has few answer tokens and many context tokens. So the key projection is moved onto the
     queries, (q Wk) h instead of q (Wk h), and the value projection is applied after mixing:
-    neither ever runs on the context.
+    neither ever runs on the context. The states are [K, T, hidden], or [1, T, hidden] if all candidates share them.
     """
 
     def __init__(self, states: Tensor, contexts: Ragged, answers: Ragged) -> None:
@@ -37,40 +37,76 @@ class _Memory:
         key_weight, value_weight = (layer.weight.view(heads, -1, hidden) for layer in (key, value))
         # A key bias would add the same to all of a query's logits.
         probes = torch.einsum("kthd,hde->kthe", queries.unflatten(-1, (heads, -1)), key_weight)
-        logits = self._answers.pad(probes).flatten(1, 2) @ self._states.mT
+        # Candidates that share a row's states become more queries of that row, so the states are never copied.
+        probes = self._answers.pad(probes).unflatten(0, (-1, len(self._states))).transpose(0, 1)
+        logits = probes.flatten(1, 3) @ self._states.mT
         weights = (logits if self._mask is None else logits + self._mask).softmax(-1)
-        mixed = self._answers.unpad((weights @ self._states).unflatten(1, (-1, heads)))
+        mixed = self._answers.unpad((weights @ self._states).view(probes.shape).transpose(0, 1).flatten(0, 1))
         values = torch.einsum("kthe,hde->kthd", mixed, value_weight).flatten(2)
         return values if value.bias is None else values + value.bias
 
 
-class _Seq2SeqPath(ScoringPath):
+class _Seq2SeqPath(StagedPath):
     def prepare(self, rows: Sequence[Encoded], prompt_length: int, shared: int, width: int) -> _Batch:
         trees = Trees.grow([self.decoder_lead] * len(rows), rows, self.device)
         contexts = Contexts(rows, prompt_length, self.device)
         return _Batch(contexts, trees, AnswerScorer(trees.answers, width, self.device))
 
+    def score(self, prompts: Tensor, batch: _Batch) -> Scored:
+        x = self._enter(batch.trees).expand(len(prompts), -1, -1)
+        return self._leave(self._decode(x, self._encode(prompts, batch.contexts), batch, slice(None)), batch)
+
+    def below(self, rows: Sequence[Encoded], first: int) -> list[Kept]:
+        batch = self.prepare(rows, 0, 0, max(len(row.answers) for row in rows))
+        encoded = self._encode(self.no_prompt(), batch.contexts)
+        x = self._decode(self._enter(batch.trees), encoded, batch, slice(first))
+        return list(zip(batch.trees.layout.apart(x), batch.contexts.layout.apart(encoded), strict=True))
+
+    def above(self, kept: Sequence[Kept], batch: _Batch, first: int, candidates: int) -> Scored:
+        x, encoded = (torch.cat(parts)[None] for parts in zip(*kept, strict=True))
+        return self._leave(self._decode(x.expand(candidates, -1, -1), encoded, batch, slice(first, None)), batch)
+
+    def _encode(self, prompts: Tensor, contexts: Contexts) -> Tensor:
+        raise NotImplementedError
+
+    def _enter(self, trees: Trees) -> Tensor:
+        """The decoder's input, [1, T, hidden]."""
+        raise NotImplementedError
+
+    def _decode(self, x: Tensor, encoded: Tensor, batch: _Batch, layers: slice) -> Tensor:
+        raise NotImplementedError
+
+    def _leave(self, x: Tensor, batch: _Batch) -> Scored:
+        raise NotImplementedError
+
 
 class T5Path(_Seq2SeqPath):
-    def score(self, prompts: Tensor, batch: _Batch) -> Tensor:
+    def _enter(self, trees: Trees) -> Tensor:
+        return self.model.decoder.embed_tokens(trees.ids)[None]
+
+    def _decode(self, x: Tensor, encoded: Tensor, batch: _Batch, layers: slice) -> Tensor:
         trees, decoder = batch.trees, self.model.decoder
-        memory = _Memory(self._encode(prompts, batch.contexts), batch.contexts.layout, trees.layout)
+        memory = _Memory(encoded, batch.contexts.layout, trees.layout)
         depths = trees.layout.pad(trees.depths[None])
         bias = self._bias(decoder, trees.layout.width)[0][:, depths[:, :, None], depths[:, None, :]]
-        mask = per_prompt(bias.transpose(0, 1).masked_fill(~trees.visible[:, None], -torch.inf), len(prompts))
-        mask = mask.contiguous()
-        x = decoder.embed_tokens(trees.ids).expand(len(prompts), -1, -1)
-        for block in decoder.block:
+        mask = per_prompt(bias.transpose(0, 1).masked_fill(~trees.visible[:, None], -torch.inf), len(x)).contiguous()
+        for block in decoder.block[layers]:
             own, cross, feed_forward = block.layer
-            x = x + self._self_attention(self._project(x, own), own, trees.layout, mask)
+            if trees.layout.width == 1:  # a lone token can only attend to itself
+                x = x + own.SelfAttention.o(own.SelfAttention.v(rms_norm(x, own.layer_norm)))
+            else:
+                x = x + self._self_attention(self._project(x, own), own, trees.layout, mask)
             attention = cross.EncDecAttention
             queries = attention.q(rms_norm(x, cross.layer_norm))
             x = x + attention.o(memory.attend(queries, attention.k, attention.v, attention.n_heads))
             x = x + self._feed_forward(x, feed_forward)
-        x = rms_norm(x.index_select(1, trees.readers), decoder.final_layer_norm)
-        if getattr(self.model.config, "scale_decoder_outputs", False):
-            x = x * self.model.config.d_model**-0.5
-        return batch.scorer(x, self.model.lm_head.weight)
+        return x
+
+    def _leave(self, x: Tensor, batch: _Batch) -> Scored:
+        states = rms_norm(x.index_select(1, batch.trees.readers), self.model.decoder.final_layer_norm)
+        config = self.model.config
+        x = states * config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else states
+        return Scored(batch.scorer(x, self.model.lm_head.weight), batch.scorer.at_forks(states))
 
     def _encode(self, prompts: Tensor, contexts: Contexts) -> Tensor:
         encoder, layout = self.model.encoder, contexts.layout
@@ -105,18 +141,25 @@ class T5Path(_Seq2SeqPath):
 
 
 class BartPath(_Seq2SeqPath):
-    def score(self, prompts: Tensor, batch: _Batch) -> Tensor:
-        trees, decoder = batch.trees, self.model.model.decoder
-        memory = _Memory(self._encode(prompts, batch.contexts), batch.contexts.layout, trees.layout)
-        mask = additive(trees.visible[:, None], len(prompts), prompts.dtype)
-        x = self._position(decoder, decoder.embed_tokens(trees.ids), trees.depths).expand(len(prompts), -1, -1)
-        for layer in decoder.layers:
+    def _enter(self, trees: Trees) -> Tensor:
+        decoder = self.model.model.decoder
+        return self._position(decoder, decoder.embed_tokens(trees.ids), trees.depths)[None]
+
+    def _decode(self, x: Tensor, encoded: Tensor, batch: _Batch, layers: slice) -> Tensor:
+        trees = batch.trees
+        memory = _Memory(encoded, batch.contexts.layout, trees.layout)
+        mask = additive(trees.visible[:, None], len(x), x.dtype)
+        for layer in self.model.model.decoder.layers[layers]:
             x = self._self_attention(x, layer, trees.layout, mask)
             cross = layer.encoder_attn
             mixed = memory.attend(cross.q_proj(x) * cross.scaling, cross.k_proj, cross.v_proj, cross.num_heads)
             x = self._feed_forward(layer.encoder_attn_layer_norm(x + cross.out_proj(mixed)), layer)
-        states = x.index_select(1, trees.readers)
-        return batch.scorer(states, self.model.lm_head.weight, self.model.final_logits_bias[0])
+        return x
+
+    def _leave(self, x: Tensor, batch: _Batch) -> Scored:
+        states = x.index_select(1, batch.trees.readers)
+        scores = batch.scorer(states, self.model.lm_head.weight, self.model.final_logits_bias[0])
+        return Scored(scores, batch.scorer.at_forks(states))
 
     def _encode(self, prompts: Tensor, contexts: Contexts) -> Tensor:
         encoder, layout = self.model.model.encoder, contexts.layout

@@ -99,9 +99,15 @@ def _keep_majority(
     group.results = kept
 
 
+def _values(key: str, results: Sequence[ComparedRun]) -> set[Hashable]:
+    """A task that can have no readout does not make its method another."""
+    values = {result.settings().get(key) for result in results}
+    return values - {None} if key == "readout" else values
+
+
 def _name_methods(group: Group, notes: list[str]) -> None:
     for base, own in split_by(group.results, lambda r: r.label or r.method).items():
-        varying = [key for key in own[0].settings() if len({r.settings().get(key) for r in own}) > 1]
+        varying = [key for key in own[0].settings() if len(_values(key, own)) > 1]
         for result in own:
             marks = [_show(key, result) for key in varying if result.settings().get(key) is not None]
             result.name = f"{base} ({', '.join(marks)})" if marks else base
@@ -124,6 +130,10 @@ def _show(key: str, result: ComparedRun) -> str:
     value, used = result.settings()[key], result.subspace
     if key == "subspace" and used:
         return f"random d={used.dim}" if used.checksum == "random" else f"{Path(used.name).name} {used.checksum[:4]}"
+    if key == "readout":
+        return "readout" if value else "no readout"
+    if key == "tune":
+        return str(value)
     if key == "calibrate":
         return "calibrated" if value else "not calibrated"
     return f"{key.replace('_', ' ')} {value}"

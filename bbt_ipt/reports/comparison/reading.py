@@ -9,7 +9,7 @@ from bbt_ipt.core import files
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.store import folders
-from bbt_ipt.store.run_record import FORMAT, StartAndResult, SubspaceUsed
+from bbt_ipt.store.run_record import FORMAT, Ladder, StartAndResult, SubspaceUsed
 from bbt_ipt.tuning.methods import MethodRow, row_or_search
 
 _SEARCH_SETTINGS = ("budget", "start", "population", "step_size", "batch_rows", "loss")
@@ -32,6 +32,7 @@ class _Cost(BaseModel):
     peak_memory_mb: float
 
 
+RUNGS = tuple(Ladder.model_fields)
 COSTS = tuple(_Cost.model_fields)
 
 
@@ -75,6 +76,9 @@ class ComparedRun(BaseModel):
     uncalibrated: StartAndResult | None = None
     majority_score: float | None = None
     test_resamples: list[float] = []
+    ladder: Ladder | None = None
+    tuned_resamples: list[float] | None = None
+    calibration_error: float | None = None
     seen: bool | None = None
     reconstructed_score: float | None = None
     shots_seen_by_msf: int | None = None
@@ -85,6 +89,20 @@ class ComparedRun(BaseModel):
     @property
     def row(self) -> MethodRow:
         return row_or_search(self.method)
+
+    @property
+    def tuned(self) -> float:
+        """The score without the readout."""
+        return self.ladder.tuned if self.ladder else self.score
+
+    def rung(self, name: str) -> float | None:
+        return self.tuned if name == "tuned" else getattr(self.ladder, name, None)
+
+    def judged(self, on: str) -> tuple[float, list[float]]:
+        """The score and its resamples, for "tuned" or for "result"."""
+        if on == "tuned":
+            return self.tuned, self.tuned_resamples or self.test_resamples
+        return self.score, self.test_resamples
 
     @property
     def task_type(self) -> str:
@@ -102,9 +120,14 @@ class ComparedRun(BaseModel):
             "subspace": self.subspace and (self.subspace.checksum, self.subspace.dim),
             "prompt_length": self.prompt_length,
             "init": self.init,
+            "tune": self.config.get("tune") or "prompt",
+            "readout": bool(self.config.get("readout")) if self.framing.kind == "classification" else None,
             "probe": self.model.name if self.row.needs == "encoder" else None,
         }
-        return own | {key: self.config.get(key) for key in (*keys, "calibrate", "template", "max_tokens")}
+        return own | {
+            key: self.config.get(key)
+            for key in (*keys, "calibrate", "template", "max_tokens", "sentence_model", "layers")
+        }
 
     def priced(self, spent: dict[str, float]) -> float:
         price = TRAINED_BACKWARD_PRICE if self.row.trains_weights else FROZEN_BACKWARD_PRICE

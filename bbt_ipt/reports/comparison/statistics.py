@@ -1,13 +1,14 @@
 """The figures of a comparison. None stands for a figure that the runs can't give."""
 
 from collections.abc import Iterable, Sequence
+from itertools import combinations
 from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
 
 from bbt_ipt.reports.comparison.grouping import Group
-from bbt_ipt.reports.comparison.reading import COSTS, ComparedRun
+from bbt_ipt.reports.comparison.reading import COSTS, RUNGS, ComparedRun
 
 ABOUT_ZERO = 1.0
 """In points. A reference score or gain below this makes a ratio meaningless."""
@@ -73,6 +74,8 @@ def _cell(group: Group, task: str, name: str) -> dict[str, Any]:
         "mean": _mean(scores),
         "spread": stdev(scores) if len(scores) > 1 else None,
         "uncalibrated": _mean(run.uncalibrated.test_score if run.uncalibrated else None for run in runs.values()),
+        **{rung: _mean(run.rung(rung) for run in runs.values()) for rung in RUNGS},
+        "calibration_error": _mean(run.calibration_error for run in runs.values()),
         "train_loss": _mean(run.train_loss for run in runs.values()),
         **{key: _mean(run.cost.model_dump()[key] for run in runs.values()) for key in COSTS},
     }
@@ -86,21 +89,23 @@ def _reference(group: Group, part: str, like: ComparedRun) -> str | None:
 
 
 def _summary(group: Group, cells: Cells, name: str, label: str, tasks: Sequence[str]) -> dict[str, Any]:
-    def column(method: str | None, key: str = "mean") -> list[float | None]:
+    def column(method: str | None, key: str = "tuned") -> list[float | None]:
         return [cells[task, method][key] if method else None for task in tasks]
 
     scores = column(name)
     zero, tuned, full = (column(_reference(group, part, group.methods[name])) for part in ("floor", "ceiling", "full"))
-    e_abs, floor, ceiling = _mean(scores), _mean(zero), _mean(tuned)
+    own, floor, ceiling = _mean(scores), _mean(zero), _mean(tuned)
     gain = None
-    if e_abs is not None and floor is not None and ceiling is not None and ceiling - floor >= ABOUT_ZERO:
-        gain = 100 * (e_abs - floor) / (ceiling - floor)
+    if own is not None and floor is not None and ceiling is not None and ceiling - floor >= ABOUT_ZERO:
+        gain = 100 * (own - floor) / (ceiling - floor)
     return {
         "slice": label,
         "method": name,
         "tasks": sum(score is not None for score in scores),
         "of_tasks": len(tasks),
-        "e_abs": e_abs,
+        "e_abs": _mean(column(name, "mean")),
+        "ladder": {rung: _mean(column(name, rung)) for rung in RUNGS},
+        "calibration_error": _mean(column(name, "calibration_error")),
         "e_abs_uncalibrated": _mean(column(name, "uncalibrated")),
         "spread": _mean(column(name, "spread")),
         "e_rel": _relative(scores, tuned),
@@ -117,12 +122,13 @@ def _relative(scores: Sequence[float | None], references: Sequence[float | None]
 
 
 def _pairs(group: Group) -> list[tuple[str, str]]:
-    """Each gradient-free search against each gradient method, and then against the simple baselines."""
+    """Each gradient-free search against each gradient method, the simple baselines and the other searches."""
     methods = group.methods
     gradient = [name for name, run in methods.items() if run.row.needs == "gradients"]
     simple = [name for name, run in methods.items() if not run.row.tunes]
     searches = [name for name in methods if name not in gradient + simple]
-    return [(a, b) for a in searches for b in gradient + simple] or [(a, b) for a in simple for b in gradient]
+    pairs = [(a, b) for a in searches for b in gradient + simple] + list(combinations(searches, 2))
+    return pairs or [(a, b) for a in simple for b in gradient] or list(combinations(simple[::-1], 2))
 
 
 def _paired(group: Group, first: str, second: str) -> dict[str, Any] | None:
@@ -133,14 +139,17 @@ def _paired(group: Group, first: str, second: str) -> dict[str, Any] | None:
             by_task[task] = [(ours[seed], theirs[seed]) for seed in seeds]
     if not by_task:
         return None
-    differences = {task: fmean(a.score - b.score for a, b in pairs) for task, pairs in by_task.items()}
-    interval = _interval(list(by_task.values()))
+    # A head could hide a weak search, so it counts only against a method that is itself a head.
+    on = "result" if any(group.methods[name].row.is_head for name in (first, second)) else "tuned"
+    differences = {task: fmean(a.judged(on)[0] - b.judged(on)[0] for a, b in own) for task, own in by_task.items()}
+    interval = _interval(list(by_task.values()), on)
     verdict = "no clear difference"
     if interval and (interval[0] > 0 or interval[1] < 0):
         verdict = f"{first if interval[0] > 0 else second} is better"
     return {
         "gradient_free": first,
         "against": second,
+        "on": on,
         "pairs": sum(map(len, by_task.values())),
         "difference": fmean(differences.values()),
         "interval": interval,
@@ -149,16 +158,16 @@ def _paired(group: Group, first: str, second: str) -> dict[str, Any] | None:
     }
 
 
-def _interval(tasks: Sequence[Sequence[tuple[ComparedRun, ComparedRun]]]) -> list[float] | None:
+def _interval(tasks: Sequence[Sequence[tuple[ComparedRun, ComparedRun]]], on: str) -> list[float] | None:
     """A 95% bootstrap interval that draws tasks, then each task's seeds and test rows."""
     generator = np.random.default_rng(0)
     draws = []
     for pairs in tasks:
-        resamples = [(a.test_resamples, b.test_resamples) for a, b in pairs]
+        resamples = [(a.judged(on)[1], b.judged(on)[1]) for a, b in pairs]
         if all(ours and theirs for ours, theirs in resamples):
             table = np.array([np.subtract(ours, theirs) for ours, theirs in resamples])
         else:
-            table = np.array([[a.score - b.score] for a, b in pairs])
+            table = np.array([[a.judged(on)[0] - b.judged(on)[0]] for a, b in pairs])
         if len(tasks) == table.size == 1:
             return None
         seeds = generator.integers(len(table), size=(_DRAWS, len(table)))
@@ -183,7 +192,7 @@ def _cost(group: Group, name: str) -> dict[str, Any]:
 def _gap(group: Group, task: str, name: str) -> dict[str, Any]:
     own = [run for run in group.cell(task, name).values() if run.seen]
     score, reconstructed = (
-        fmean(run.score for run in own),
+        fmean(run.tuned for run in own),
         fmean(run.reconstructed_score or 0 for run in own),
     )
     return {

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from bbt_ipt.reports.comparison.reading import COSTS
+from bbt_ipt.reports.comparison.reading import COSTS, RUNGS
 
 
 class ReportTable(NamedTuple):
@@ -27,6 +27,8 @@ def tables_of(group: dict[str, Any]) -> Iterator[ReportTable]:
     whole = [label for label, tasks in group["slices"].items() if tasks == group["slices"]["all"]]
     yield _summary(group, "all", ", ".join(whole))
     yield from (_summary(group, label, label) for label in group["slices"] if label not in whole)
+    if any(row["ladder"]["untuned"] is not None for row in group["summary"]):
+        yield _ladder(group)
     if group["paired"]:
         yield _paired(group)
     yield _cost(group)
@@ -75,11 +77,29 @@ def _summary(group: dict[str, Any], label: str, shown: str) -> ReportTable:
     return ReportTable(f"Summary of tasks: {shown}", header, rows, note.strip())
 
 
+def _ladder(group: dict[str, Any]) -> ReportTable:
+    """Only classification has a readout, so among other tasks it gets rows of its own."""
+    labels = ["all"] + ["classification"] * ({"classification", "other"} <= set(group["slices"]))
+    rows = [
+        [
+            row["method"] + ("" if row["slice"] == "all" else f", {row['slice']}"),
+            *(number(row["ladder"][rung]) for rung in RUNGS),
+            number(row["calibration_error"], "{:.3f}"),
+        ]
+        for row in group["summary"]
+        if row["slice"] in labels
+    ]
+    header = ["method", "untuned", "tuned", "untuned + readout", "tuned + readout", "calibration error"]
+    note = "Means over the tasks. Searches are compared on tuned, and so are E_rel and the gain recovered."
+    return ReportTable("What each part bought", header, rows, note)
+
+
 def _paired(group: dict[str, Any]) -> ReportTable:
     rows = [
         [
             pair["gradient_free"],
             pair["against"],
+            pair["on"],
             str(pair["pairs"]),
             f"{pair['difference']:+.1f}",
             "{:+.1f} to {:+.1f}".format(*pair["interval"]) if pair["interval"] else "too few runs",
@@ -87,7 +107,7 @@ def _paired(group: dict[str, Any]) -> ReportTable:
         ]
         for pair in group["paired"]
     ]
-    header = ["gradient-free", "against", "pairs", "difference", "95% interval", "verdict"]
+    header = ["method", "against", "on", "pairs", "difference", "95% interval", "verdict"]
     return ReportTable(
         "Paired differences",
         header,
@@ -105,10 +125,15 @@ def _cost(group: dict[str, Any]) -> ReportTable:
 
 def _gap(group: dict[str, Any]) -> ReportTable:
     rows = [
-        [row["task"], row["method"], number(row["reconstructed_score"]), number(row["score"]), f"{row['gap']:+.1f}",
-         f"{row['shots_seen_by_msf']:.0f}"]
+        [
+            row["task"],
+            row["method"],
+            *(number(row[key]) for key in ("reconstructed_score", "score")),
+            f"{row['gap']:+.1f}",
+            f"{row['shots_seen_by_msf']:.0f}",
+        ]
         for row in group["gap"]
-    ]  # fmt: skip
+    ]
     header = ["task", "optimizer", "MSF's prompt", "IST", "gap", "shots that MSF saw"]
     return ReportTable(
         "Optimization gap on seen tasks",

@@ -1,16 +1,19 @@
 """The training loss over a plane through a run's path."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from bbt_ipt.backends.compute import Compute
+from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.markup import one_line
 from bbt_ipt.core.progress import track
 from bbt_ipt.reports import drawing
 from bbt_ipt.store.run_record import RunRecord
 from bbt_ipt.store.subspaces import load_subspace
+from bbt_ipt.subspaces.adapter import SURVEYED_ROWS, AdapterSubspace
 from bbt_ipt.subspaces.prompt import PromptSubspace
 from bbt_ipt.subspaces.subspace import RANDOM, Subspace
 from bbt_ipt.tasks.columns import ReadOptions
@@ -20,7 +23,6 @@ from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.evaluation import Evaluator
 
 _GRID = 7
-_MOST_ROWS = 32
 
 
 class MissingIngredient(BbtIptError):
@@ -39,11 +41,14 @@ def _shots(record: RunRecord, task: object) -> FramedRows:
     shots = draw_shots(loaded, record.config.shots, record.seed)
     if shots.digest != record.rows.shots_digest:
         raise MissingIngredient("The task's rows are not those of the run. Name the original with --task.")
-    return FramedRows(record.framing, shots.train[:_MOST_ROWS])
+    return FramedRows(record.framing, shots.train[:SURVEYED_ROWS])
 
 
-def _subspace(record: RunRecord) -> Subspace:
+def _subspace(record: RunRecord, shots: FramedRows, backend: Backend) -> Subspace:
     used = record.subspace
+    if used and used.checksum == RANDOM and record.config.tune == "adapter":
+        survey = backend.survey(shots.chunks(SURVEYED_ROWS)[0].inputs, record.config.layers)
+        return AdapterSubspace.random(record.model, survey, dim=used.dim, seed=record.seed).with_unit(used.unit)
     if used is None or used.checksum == RANDOM:
         return PromptSubspace.random(
             record.model, dim=len(record.z), prompt_length=record.prompt_length, seed=record.seed
@@ -54,7 +59,7 @@ def _subspace(record: RunRecord) -> Subspace:
         raise MissingIngredient(str(error)) from error
     if subspace.checksum != used.checksum:
         raise MissingIngredient(f"The subspace {used.name} has changed since the run.")
-    return subspace
+    return replace(subspace, unit=used.unit)
 
 
 def plane_through(path: np.ndarray, result: np.ndarray) -> np.ndarray:
@@ -69,8 +74,8 @@ def plane_through(path: np.ndarray, result: np.ndarray) -> np.ndarray:
 
 def draw(record: RunRecord, task: object, compute: Compute, path: Path) -> None:
     drawing.check_image_path(path)
-    shots, subspace = _shots(record, task), _subspace(record)
-    backend = compute.forward_only(record.model.name)
+    shots, backend = _shots(record, task), compute.forward_only(record.model.name)
+    subspace = _subspace(record, shots, backend)
     subspace.check_model(backend.info)
     centring = float(record.calibration is not None)
     evaluator = Evaluator(

@@ -25,6 +25,12 @@ class MethodRow(NamedTuple):
     """Whether it tunes in a subspace. Those that do belong to `ist`, and the others to `baseline`."""
     calibrates: bool | None = None
     """None leaves it to the user."""
+    reads_out: bool | None = None
+    """Whether the readout goes on top. None leaves it to the user."""
+    is_head: bool = False
+    """Whether it is nothing but a head. `compare` sets such a method against others with theirs."""
+    adapter_budget: int = 2000
+    """The default, for a search in an adapter subspace."""
     uses_dev: bool = True
     takes_init: bool = False
     trains_weights: bool = False
@@ -43,11 +49,17 @@ _HERE = "bbt_ipt.tuning.methods"
 _SEARCH = MethodRow(f"{_HERE}.black_box:BlackBoxSearch", searches=True)
 
 METHODS = {
-    "zero-shot": MethodRow(f"{_HERE}.zero_shot:ZeroShot", calibrates=False, uses_dev=False, reference="floor"),
-    "calibrated": MethodRow(f"{_HERE}.zero_shot:ZeroShot", calibrates=True, uses_dev=False),
-    "embedding-probe": MethodRow(f"{_HERE}.embedding_probe:EmbeddingProbe", "encoder", calibrates=False),
+    "zero-shot": MethodRow(
+        f"{_HERE}.zero_shot:ZeroShot", calibrates=False, reads_out=False, uses_dev=False, reference="floor"
+    ),
+    "calibrated": MethodRow(f"{_HERE}.zero_shot:ZeroShot", calibrates=True, reads_out=False, uses_dev=False),
+    "embedding-probe": MethodRow(
+        f"{_HERE}.embedding_probe:EmbeddingProbe", "encoder", calibrates=False, reads_out=False, is_head=True
+    ),
+    "readout": MethodRow(f"{_HERE}.zero_shot:ZeroShot", calibrates=True, reads_out=True, is_head=True, uses_dev=False),
+    "surrogate": _SEARCH._replace(adapter_budget=200),
     OWN_OPTIMIZER: _SEARCH,
-    "adam": MethodRow(f"{_HERE}.adam:AdamInSubspace", "gradients", searches=True),
+    "adam": MethodRow(f"{_HERE}.adam:AdamInSubspace", "gradients", searches=True, adapter_budget=150),
     "prompt-tuning": MethodRow(
         f"{_HERE}.prompt_tuning:PromptTuning", "gradients", takes_init=True, reference="ceiling"
     ),
@@ -57,7 +69,8 @@ METHODS = {
 
 
 def optimizer_names() -> list[str]:
-    return [*OPTIMIZERS, *(name for name, row in METHODS.items() if row.searches and name != OWN_OPTIMIZER)]
+    others = (name for name, row in METHODS.items() if row.searches and name != OWN_OPTIMIZER)
+    return list(dict.fromkeys([*OPTIMIZERS, *others]))
 
 
 def baseline_names() -> list[str]:

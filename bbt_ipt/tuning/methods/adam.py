@@ -28,7 +28,7 @@ class AdamInSubspace(Method[GradientTrial]):
         return fit_of(search, _descend(trial, search, schedule) if schedule.steps >= 1 else search.history)
 
     def passes(self, settings: RunSettings, rows: RowTotals) -> float:
-        return settings.budget * FROZEN_STEP_PASSES * rows.train + TYPICAL_DEV_CHECKS * (rows.dev or rows.train)
+        return settings.evaluations * FROZEN_STEP_PASSES * rows.train + TYPICAL_DEV_CHECKS * (rows.dev or rows.train)
 
 
 def _schedule(settings: RunSettings, rows: int, budget: int) -> Schedule:

@@ -25,7 +25,7 @@ class Method(ABC, Generic[OwnTrial]):
     def fit(self, trial: OwnTrial) -> Fit: ...
 
     def load(self, solution: Solution, source: ModelSource) -> Predictor:
-        """The one place where a predictor is built, for a run's own test rows and for `predict` alike."""
+        """What the method found, without the readout."""
         return ModelPredictor(source.backend, solution.adaptation, solution.calibration)
 
     def passes(self, settings: RunSettings, rows: RowTotals) -> float:

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from bbt_ipt.core.settings import RANDOM_DIM, RunSettings
+from bbt_ipt.core.settings import ADAPTER_DIM, RANDOM_DIM, RunSettings
 from bbt_ipt.measures.selection import DevCheck, chosen
+from bbt_ipt.subspaces.adapter import SURVEYED_ROWS, AdapterSubspace
 from bbt_ipt.subspaces.prompt import PromptSubspace
 from bbt_ipt.subspaces.subspace import Subspace
 from bbt_ipt.tuning.methods.base import TYPICAL_DEV_CHECKS, Method, RowTotals
@@ -13,12 +14,20 @@ from bbt_ipt.tuning.search import Search
 from bbt_ipt.tuning.trial import Fit, ForwardTrial, chosen_solutions
 
 
-def begin_search(trial: ForwardTrial) -> Search:
+def subspace_of(trial: ForwardTrial) -> Subspace:
+    """The learned one, or else a random one."""
     settings = trial.settings
-    subspace: Subspace = trial.learned or PromptSubspace.random(
-        trial.info, dim=settings.dim or RANDOM_DIM, prompt_length=trial.prompt_length, seed=settings.seed
-    )
-    search = Search(subspace.to(trial.evaluator.backend.device), trial.evaluator, settings)
+    if trial.learned:
+        return trial.learned
+    if settings.tune == "adapter":
+        survey = trial.evaluator.backend.survey(trial.train.chunks(SURVEYED_ROWS)[0].inputs, settings.layers)
+        return AdapterSubspace.random(trial.info, survey, dim=settings.dim or ADAPTER_DIM, seed=settings.seed)
+    dim = settings.dim or RANDOM_DIM
+    return PromptSubspace.random(trial.info, dim=dim, prompt_length=trial.prompt_length, seed=settings.seed)
+
+
+def begin_search(trial: ForwardTrial) -> Search:
+    search = Search(subspace_of(trial).to(trial.evaluator.backend.device), trial.evaluator, trial.settings)
     search.begin()
     return search
 
@@ -43,5 +52,5 @@ class BlackBoxSearch(Method[ForwardTrial]):
         return fit_of(search, search.history, search.curve)
 
     def passes(self, settings: RunSettings, rows: RowTotals) -> float:
-        searching = settings.budget * min(rows.train, settings.batch_rows or math.inf)
+        searching = settings.evaluations * min(rows.train, settings.batch_rows or math.inf)
         return searching + TYPICAL_DEV_CHECKS * (rows.dev or rows.train)

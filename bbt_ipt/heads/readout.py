@@ -1,0 +1,110 @@
+"""The readout: label probabilities from the label scores, the frozen model's state and a sentence embedding."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+
+from bbt_ipt.core import files
+from bbt_ipt.heads.evidence import Prior, regress
+from bbt_ipt.measures.losses import cross_entropy
+
+SCORES, STATE, SENTENCE = "scores", "state", "sentence"
+LIKENESS, CONTRAST = "likeness", "contrast"
+"""Of a text in two parts: the cosine of their embeddings, and the difference."""
+Features = Mapping[str, np.ndarray]
+"""By those names, each [N, ...]. Any of them may be absent."""
+
+_USUAL_SHARPNESS, _SHARPNESS_PULL = 2.0, 2.0
+_TUNED_PULL = 12.0
+_MOST_TUNED_WEIGHT = 1.0
+
+
+def _level(scores: np.ndarray) -> np.ndarray:
+    return scores - scores.mean(-1, keepdims=True)
+
+
+def _standard(features: np.ndarray, mean: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """Vectors get unit length, so that their kernel is the cosine."""
+    moved = (features - mean) / spread
+    return moved / (np.linalg.norm(moved, axis=1, keepdims=True) + 1e-6) if moved.shape[1] > 1 else moved
+
+
+def _spread(name: str, features: np.ndarray) -> np.ndarray:
+    """A state has a few huge coordinates, which would drown the rest. An embedding is made to be used as it is."""
+    spread = np.ones(features.shape[1]) if name == SENTENCE else features.std(0)
+    return spread + np.median(spread) + 1e-6
+
+
+@dataclass(frozen=True)
+class Readout:
+    bias: np.ndarray
+    score_weight: float
+    means: files.Arrays
+    spreads: files.Arrays
+    weights: files.Arrays
+    tuned_weight: float = 0.0
+    """Of the tuned model's logits, which are added to the head's."""
+
+    def apply(self, features: Features) -> np.ndarray:
+        logits = self.bias + (self.score_weight * _level(features[SCORES]) if self.score_weight else 0)
+        for name, weights in self.weights.items():
+            logits = logits + _standard(features[name], self.means[name], self.spreads[name]) @ weights
+        return np.broadcast_to(logits, (len(next(iter(features.values()))), len(self.bias)))
+
+    @classmethod
+    def fit(
+        cls, features: Features, targets: np.ndarray, *, labels: int, prior: Prior | None = None
+    ) -> tuple["Readout", np.ndarray]:
+        """The head, and each row's logits from the other rows alone."""
+        own = {name: np.asarray(values, dtype=float) for name, values in features.items() if name != SCORES}
+        means, spreads = {n: x.mean(0) for n, x in own.items()}, {n: _spread(n, x) for n, x in own.items()}
+        blocks = [_standard(values, means[name], spreads[name]) for name, values in own.items()]
+        scores = _level(features[SCORES].astype(float)) if SCORES in features else np.zeros((len(targets), labels))
+        wanted = _level(np.eye(labels)[targets]) * labels**0.5
+        score_spread = float((scores - scores.mean(0)).std()) + 1e-6
+        offsets, *centred = (x - x.mean(0) for x in (scores / score_spread, *blocks))
+        fit = regress(centred, offsets, wanted - wanted.mean(0), prior or Prior())
+        bias = wanted.mean(0) - fit.slope * scores.mean(0) / score_spread
+        bias -= sum(block.mean(0) @ weights for block, weights in zip(blocks, fit.weights, strict=True))
+        left_out = fit.left_out + wanted.mean(0)
+        sharpness = _sharpness(left_out, targets)
+        weights = {name: sharpness * values for name, values in zip(own, fit.weights, strict=True)}
+        score_weight = sharpness * fit.slope / score_spread if SCORES in features else 0.0
+        return cls(sharpness * bias, score_weight, means, spreads, weights), sharpness * left_out
+
+    def joined(self, left_out: np.ndarray, tuned: np.ndarray, targets: np.ndarray) -> "Readout":
+        """Weighs the tuned model on rows that it was not fitted to. The weight stays 0 unless they speak for it."""
+
+        def objective(weight: float) -> float:
+            mixed = (1 - weight) * left_out + weight * tuned
+            return len(targets) * float(cross_entropy(mixed, targets)[0]) + _TUNED_PULL * weight**2 / 2
+
+        weight = round(float(minimize_scalar(objective, bounds=(0, _MOST_TUNED_WEIGHT), method="bounded").x), 2)
+        return replace(self, tuned_weight=weight)
+
+    def mix(self, logits: np.ndarray, tuned: np.ndarray) -> np.ndarray:
+        return (1 - self.tuned_weight) * logits + self.tuned_weight * tuned
+
+    def arrays(self) -> files.Arrays:
+        numbers = {"bias": self.bias, "mixing": np.array([self.score_weight, self.tuned_weight])}
+        parts = {"mean/": self.means, "spread/": self.spreads, "weights/": self.weights}
+        return numbers | {prefix + name: array for prefix, own in parts.items() for name, array in own.items()}
+
+    @classmethod
+    def read(cls, arrays: files.Arrays) -> "Readout":
+        score_weight, tuned_weight = arrays["mixing"].tolist()
+        means, spreads, weights = (files.unnest(prefix, arrays) for prefix in ("mean/", "spread/", "weights/"))
+        return cls(arrays["bias"], score_weight, means, spreads, weights, tuned_weight)
+
+
+def _sharpness(left_out: np.ndarray, targets: np.ndarray) -> float:
+    """What turns regression outputs into logits. It is fitted on predictions that did not see their row."""
+    usual = np.log(_USUAL_SHARPNESS)
+
+    def objective(log: float) -> float:
+        loss = float(cross_entropy(np.exp(log) * left_out, targets)[0])
+        return len(targets) * loss + _SHARPNESS_PULL * (log - usual) ** 2
+
+    return float(np.exp(minimize_scalar(objective, bounds=(usual - 4, usual + 2), method="bounded").x))

@@ -1,0 +1,127 @@
+"""Scores adapters. What they leave alone is computed once a row, and a whole population shares it."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from bbt_ipt.core.adaptation import Adapters, Basis
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.records import Inputs
+from bbt_ipt.models.encoding import Encoded, TextEncoder
+from bbt_ipt.models.paths.base import Kept, Scored, ScoringPath, StagedPath
+from bbt_ipt.models.paths.packing import id_tensor
+from bbt_ipt.models.paths.plain import PlainPath
+from bbt_ipt.models.places import Hook, Place, find_places, hooked, updating
+
+_LIMIT_VARIABLE, _DEFAULT_MEGABYTES = "BBT_IPT_CONTEXT_MB", 256
+_MOST_AT_ONCE = 32
+_TEXT_TOKENS_PER_TOKEN = 8  # a text's token is only attended to, which takes a small part of a token's memory
+
+
+def context_limit() -> float:
+    """In bytes."""
+    try:
+        return max(0.0, float(os.environ.get(_LIMIT_VARIABLE, _DEFAULT_MEGABYTES))) * 1e6
+    except ValueError as error:
+        raise BbtIptError(f"{_LIMIT_VARIABLE} must be a number of megabytes.") from error
+
+
+def _bytes(kept: Kept) -> int:
+    return sum(part.nbytes for part in kept)
+
+
+class _Plan(NamedTuple):
+    at_once: int
+    batches: list[tuple[list[Encoded], Any]]
+    original_order: Tensor
+
+
+class AdapterEngine:
+    def __init__(self, path: ScoringPath, encoder: TextEncoder) -> None:
+        self._path, self._encoder = path, encoder
+        self.places = find_places(path.model)
+        self.contexts: LRUCache[tuple[int, Encoded], Kept] = LRUCache(context_limit(), getsizeof=_bytes)
+        self._lock = threading.Lock()
+        self._watch: Hook | None = None
+        self._plan = lru_cache(maxsize=4)(self._make_plan)
+
+    def score(self, candidates: Adapters, inputs: Inputs, budget: int) -> Scored:
+        places = self.places_of(candidates.basis)
+        first = min(place.layer for place in places.values())
+        plan, by_batch = self._plan(inputs, len(candidates), budget), []
+        for rows, batch in plan.batches:
+            kept, by_chunk = self._kept(rows, first, budget), []
+            for values in candidates.values.split(plan.at_once):
+                by_chunk.append(self._score_batch(candidates.with_values(values), rows, batch, kept, first))
+            by_batch.append(Scored.join(by_chunk, 0))
+        return Scored.join(by_batch, 1).in_order(plan.original_order)
+
+    def generating(self, candidate: Adapters, rows: int) -> AbstractContextManager[None]:
+        """A causal model's rows are padded on the left, so at every step the adapted position is the last."""
+        positions = (rows, 1) if self._encoder.family == "causal" else None
+        return hooked(self.places_of(candidate.basis), updating(candidate, positions))
+
+    @contextmanager
+    def watched(self, watch: Hook) -> Iterator[None]:
+        """Shows `watch` each adapted place while candidates are scored, but not while contexts are made."""
+        self._watch = watch
+        try:
+            yield
+        finally:
+            self._watch = None
+
+    def places_of(self, basis: Basis) -> dict[str, Place]:
+        for name in basis.places:
+            place = self.places.get(name)
+            if place is None or (basis.down[name].shape[1], len(basis.up[name])) != (place.inputs, place.outputs):
+                raise BbtIptError(f"The adapter does not fit this model at {name[:200]!r}. Use the model it is for.")
+        return {name: self.places[name] for name in basis.places}
+
+    def _score_batch(self, chunk: Adapters, rows: list[Encoded], batch: Any, kept: list[Kept], first: int) -> Scored:
+        path, places = self._path, {name: self.places[name] for name in chunk.basis.places}
+        update = updating(chunk, path.adapted_positions(rows) if isinstance(path, PlainPath) else None)
+        with hooked(places, update), hooked(places if self._watch else {}, self._watch or update):
+            if isinstance(path, StagedPath):
+                return path.above(kept, batch, first, len(chunk))
+            return path.score(path.no_prompt(), batch)
+
+    @torch.inference_mode(False)  # what is kept may later serve backprop
+    def _kept(self, rows: Sequence[Encoded], first: int, budget: int) -> list[Kept]:
+        if not isinstance(path := self._path, StagedPath):
+            return []
+        with self._lock:
+            found = {row: own for row in rows if (own := self.contexts.get((first, row)))}
+        missing = [row for row in dict.fromkeys(rows) if row not in found]
+        for group in path.group(missing, [path.size(row, 0, 0) for row in missing], budget):
+            batch = [missing[number] for number in group]
+            with torch.no_grad():
+                made = dict(zip(batch, path.below(batch, first), strict=True))
+            found |= made
+            with self._lock:
+                fitting = (row for row in made if _bytes(made[row]) <= self.contexts.maxsize)
+                self.contexts.update({(first, row): made[row] for row in fitting})
+        return [found[row] for row in rows]
+
+    @torch.inference_mode(False)
+    def _make_plan(self, inputs: Inputs, candidates: int, budget: int) -> _Plan:
+        path, rows = self._path, self._encoder.encode(inputs, 0)
+        if isinstance(path, StagedPath):
+            own = [path.size_above(row) for row in rows]
+            chunks = -(-candidates // max(1, min(_MOST_AT_ONCE, budget // max(own))))
+            at_once = -(-candidates // chunks)
+            sizes = [at_once * n + len(row.context) // _TEXT_TOKENS_PER_TOKEN for n, row in zip(own, rows, strict=True)]
+        else:
+            at_once, sizes = 1, [path.size(row, 0, 0) for row in rows]
+        groups, batches = path.group(rows, sizes, budget), []
+        for group in groups:
+            members = [rows[number] for number in group]
+            staged = isinstance(path, StagedPath) and path.prepare_above(members, inputs.width)
+            batches.append((members, staged or path.prepare(members, 0, 0, inputs.width)))
+        return _Plan(at_once, batches, id_tensor([n for group in groups for n in group], path.device).argsort())

@@ -1,0 +1,70 @@
+"""Subspaces of adapters. They are linear, and z = 0 is the untouched model."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bbt_ipt.core import files
+from bbt_ipt.core.adaptation import Adapters, Basis
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.records import ModelInfo
+from bbt_ipt.subspaces.subspace import RANDOM, Subspace
+
+WRITES, READS = 16, 64
+SURVEYED_ROWS = 32
+FIRST_SIZE = 0.2
+"""Before a search sets the unit, a standard normal z writes about this share of a layer's output."""
+_MOST_RANDOM_WEIGHTS = 500_000_000
+
+
+class AdapterSubspace(Subspace):
+    """Its weights are a basis, and "cores" [d, places, writes, reads]."""
+
+    kind = "adapter"
+
+    @property
+    def dim(self) -> int:
+        return len(self.weights["cores"])
+
+    @property
+    def prompt_length(self) -> int:
+        return 0
+
+    @cached_property
+    def basis(self) -> Basis:
+        def side(prefix: str) -> dict[str, Tensor]:
+            return {name.removeprefix(prefix): own for name, own in self.weights.items() if name.startswith(prefix)}
+
+        return Basis(side("down/"), side("up/"))
+
+    def _decode(self, z: Tensor) -> Adapters:
+        return Adapters(torch.tensordot(z * self.unit, self.weights["cores"], 1), self.basis)
+
+    def with_unit(self, unit: float) -> Self:
+        return replace(self, unit=unit)
+
+    @classmethod
+    def random(cls, info: ModelInfo, survey: files.Arrays, *, dim: int, seed: int) -> "AdapterSubspace":
+        """Random directions, scaled to what `Backend.survey` saw.
+
+        A layer's input is mostly its mean, which moves all rows alike. So one direction reads that, and no other.
+        """
+        means, sizes = files.unnest("mean/", survey), files.unnest("sizes/", survey)
+        shape = (dim, len(means), WRITES, READS)
+        if np.prod(shape) > _MOST_RANDOM_WEIGHTS:
+            raise BbtIptError("That random subspace would take over 2 GB. Lower --dim or --layers.")
+        generator, weights = np.random.default_rng([seed, dim]), {}
+        written = FIRST_SIZE * max(own[2] for own in sizes.values())
+        for name in sorted(means):
+            mean, (outputs, spread, _) = means[name], sizes[name]
+            along = mean / (mean @ mean + 1e-12)
+            down = generator.standard_normal((READS, len(mean)))
+            down = (down - np.outer(down @ mean, along)) / (max(spread, 1e-3 * mean.std(), 1e-12) * len(mean) ** 0.5)
+            weights[f"down/{name}"] = np.vstack([along, down[1:]])
+            weights[f"up/{name}"] = generator.standard_normal((int(outputs), WRITES)) * written
+        weights["cores"] = generator.standard_normal(shape) / np.prod(shape) ** 0.5
+        return cls(RANDOM, info, {name: torch.tensor(own, dtype=torch.float32) for name, own in weights.items()})
