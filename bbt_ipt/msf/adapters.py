@@ -3,21 +3,104 @@
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
+from statistics import fmean, median
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Basis
+from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import track
+from bbt_ipt.core.records import ModelInfo
 from bbt_ipt.core.settings import MsfSettings
+from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.msf import slopes
-from bbt_ipt.msf.stage_one import SeenTask
+from bbt_ipt.msf.episodes import Episodes, learn_cores, two_stage_cores
+from bbt_ipt.msf.linearized import LinearTask, fit
+from bbt_ipt.msf.seen import Learned, SeenTask
+from bbt_ipt.subspaces.adapter import AdapterSubspace
+from bbt_ipt.subspaces.record import TrainingCheck
 from bbt_ipt.tasks.task import FramedRows
+from bbt_ipt.tuning.search import SearchRules
 
 MOST_LABELS = 4
 _ROWS_PER_SHOT = 1.5
 _RENAMED_SHARE = 3
+_STEPS_PER_TASK = 10
+_CHECKED_ROWS = 16
+_USUAL_UNIT = 2.0
+
+
+def with_defaults(settings: MsfSettings, tasks: int) -> MsfSettings:
+    return settings.changed(steps=settings.steps or _STEPS_PER_TASK * tasks)
+
+
+def learn(seen: Sequence[SeenTask], settings: MsfSettings, compute: Compute, kept: Path) -> Learned:
+    parts = framed_parts(seen, settings)
+    basis, tasks = linearize(parts, settings, compute, kept)
+    size: dict[str, Any] = {"dim": settings.dim, "steps": settings.steps, "seed": settings.seed}
+    if settings.recipe == "plain":
+        cores = two_stage_cores(tasks, alpha=settings.alpha, **size)
+    else:
+        cores = learn_cores(tasks, episodes=Episodes(), rules=SearchRules(), **size)
+    model = compute.local()
+    arrays = {name: as_saved(own) for name, own in {"cores": scaled(cores, tasks).numpy(), **basis.arrays()}.items()}
+    subspace, by_task, losses = subspace_of(arrays, model.info), [], []
+    with track("Checking on the real model", len(seen)) as update:
+        for task, part, linear in zip(seen, parts, tasks, strict=False):
+            figures, loss = _check(model, subspace, _on_part(task, part), linear, settings)
+            by_task.append(figures)
+            losses.append(loss)
+            update(len(by_task), task.name)
+    score = fmean(own["reconstructed_score"] for own in by_task)
+    return Learned(arrays, [TrainingCheck(step=settings.steps, dev_loss=fmean(losses), dev_score=score)], by_task)
+
+
+def linearize(
+    parts: Sequence[FramedRows], settings: MsfSettings, compute: Compute, kept: Path
+) -> tuple[Basis, list[LinearTask]]:
+    encoder = compute.sentence_encoder(settings.sentence_model) if settings.recipe_parts.splits else None
+    basis = kept_basis(parts, settings.layers, compute, kept)
+    return basis, [
+        LinearTask.of(
+            part.framing.kind,
+            arrays,
+            part.targets,
+            encoder.embed(part.texts) if encoder and part.framing.labels else None,
+        )
+        for part, arrays in zip(parts, kept_slopes(parts, basis, compute, kept), strict=True)
+    ]
+
+
+def scaled(cores: Tensor, tasks: Sequence[LinearTask]) -> Tensor:
+    """So that the probes which set a search's unit move the scores about as far as the search will."""
+    return cores * median(float(fit(task.within(cores), len(task), SearchRules()).unit) for task in tasks) / _USUAL_UNIT
+
+
+def subspace_of(arrays: files.Arrays, info: ModelInfo) -> AdapterSubspace:
+    return AdapterSubspace("learned", info, {name: torch.from_numpy(own).float() for name, own in arrays.items()})
+
+
+def _on_part(task: SeenTask, part: FramedRows) -> SeenTask:
+    """The task with the labels that its slopes were taken for."""
+    labels = part.framing.labels
+    dev = tuple(row for row in task.dev.rows if not labels or row.outputs[0] in labels) or part.rows
+    return replace(task, train=part, dev=FramedRows(part.framing, dev[:_CHECKED_ROWS]))
+
+
+def _check(
+    model: FrozenModel, subspace: AdapterSubspace, task: SeenTask, linear: LinearTask, settings: MsfSettings
+) -> tuple[dict[str, Any], float]:
+    """Fits the task's code on the linearized model, and judges it on the real one."""
+    found = fit(linear.within(subspace.weights["cores"]), len(linear), SearchRules())
+    evaluator, own = task.evaluator(model, settings.recipe_parts, Meter()), subspace.with_unit(float(found.unit))
+    start, result = evaluator.check(own.centre), evaluator.check(own.decode(found.z[None]))
+    scores = {"start_score": start.dev_score, "reconstructed_score": result.dev_score}
+    return {**scores, "unit": own.unit, "code": [round(x, 3) for x in found.z.tolist()]}, result.dev_loss
 
 
 def framed_parts(seen: Sequence[SeenTask], settings: MsfSettings) -> list[FramedRows]:

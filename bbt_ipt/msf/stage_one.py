@@ -1,51 +1,23 @@
 """MSF's first stage: a prompt for each task, kept on disk by what it depends on."""
 
-import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
-from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.core import files
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.records import ModelInfo
-from bbt_ipt.core.settings import MsfSettings, Recipe
+from bbt_ipt.core.settings import MsfSettings
 from bbt_ipt.measures.selection import chosen
 from bbt_ipt.models.frozen import FrozenModel
-from bbt_ipt.tasks.task import FramedRows
-from bbt_ipt.tuning.evaluation import Evaluator
+from bbt_ipt.msf.seen import SeenTask
 from bbt_ipt.tuning.gradient import Schedule
 from bbt_ipt.tuning.methods.prompt_tuning import initial_prompt, tune_prompt
 
 _RATE = 0.15
 _STEPS_PER_CHECK = 30
 _MOST_CHECKS = 3
-
-
-@dataclass(frozen=True)
-class SeenTask:
-    name: str
-    category: str
-    metric: str
-    train: FramedRows
-    dev: FramedRows
-
-    def evaluator(self, model: FrozenModel, recipe: Recipe, meter: Meter) -> Evaluator:
-        centring = recipe.centring if self.train.framing.kind == "classification" else 0
-        return Evaluator(
-            backend=LocalBackend(model),
-            train=self.train,
-            dev=self.dev,
-            metric=self.metric,
-            meter=meter,
-            centring=centring,
-        )
-
-
-def default_prompt_folder() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("BBT_IPT_CACHE") or caches / "bbt-ipt") / "prompts"
 
 
 def _schedule(settings: MsfSettings) -> Schedule:

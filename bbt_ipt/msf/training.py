@@ -18,7 +18,7 @@ from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.msf.autoencoder import AutoEncoder
 from bbt_ipt.msf.derived import Splits, varied_batch
-from bbt_ipt.msf.stage_one import SeenTask
+from bbt_ipt.msf.seen import SeenTask
 from bbt_ipt.msf.whitening import Whitener
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.gradient import Descent, Schedule, batch_rows, loss_gradients

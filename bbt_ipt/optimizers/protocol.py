@@ -26,8 +26,6 @@ class Problem:
     """The objective is the loss plus this times half the squared length of z."""
     step_size: float | None = None
     population: int | None = None
-    nearly_linear: bool = False
-    """Whether scores follow z almost linearly over long steps, as an adapter's do."""
     rows_rotate: bool = False
     """If so, scores from different generations are of different rows and can't be compared."""
 

@@ -84,7 +84,7 @@ def against_msf(trial: Trial, fit: Fit, task: Task) -> AgainstMsf:
     if seen is None:
         return AgainstMsf(seen=False)
     evaluator = replace(trial.evaluator, meter=Meter())  # it is no part of the run's cost
-    reconstructed = fit.subspace.decode(np.array([seen.code]))
+    reconstructed = fit.subspace.with_unit(seen.unit).decode(np.array([seen.code]))
     calibration = evaluator.evaluate_and_check(reconstructed).calibration if evaluator.calibrate else None
     predictor = ModelPredictor(evaluator.backend, reconstructed, calibration)
     (tested,) = run_on_test_rows({"msf": predictor}, task, trial.train.framing).values()

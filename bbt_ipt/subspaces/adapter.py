@@ -1,8 +1,6 @@
 """Subspaces of adapters. They are linear, and z = 0 is the untouched model."""
 
-from dataclasses import replace
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 import torch
@@ -43,9 +41,6 @@ class AdapterSubspace(Subspace):
 
     def _decode(self, z: Tensor) -> Adapters:
         return Adapters(torch.tensordot(z * self.unit, self.weights["cores"], 1), self.basis)
-
-    def with_unit(self, unit: float) -> Self:
-        return replace(self, unit=unit)
 
     @classmethod
     def random(cls, info: ModelInfo, survey: files.Arrays, *, dim: int, seed: int) -> "AdapterSubspace":

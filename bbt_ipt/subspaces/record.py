@@ -2,7 +2,7 @@
 
 from typing import Self, get_args
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from bbt_ipt.core.records import Kind, ModelInfo
 from bbt_ipt.core.settings import MsfSettings
@@ -22,9 +22,11 @@ class TrainingTask(Validated):
     labels: tuple[str, ...]
     row_hashes: str
     start_score: float
-    own_score: float
+    own_score: float | None = None
+    """With its own prompt. Nothing is tuned for a task alone in a subspace of adapters."""
     reconstructed_score: float
     code: list[float]
+    unit: float = Field(default=1.0, gt=0, exclude_if=lambda unit: unit == 1)
 
 
 class TrainingCheck(Validated):

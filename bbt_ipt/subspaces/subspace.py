@@ -82,6 +82,9 @@ class Subspace(ABC):
 
         return np.array([task.code for task in sorted(self.tasks, key=likeness, reverse=True)]).reshape(-1, self.dim)
 
+    def with_unit(self, unit: float) -> Self:
+        return replace(self, unit=unit)
+
     def to(self, device: torch.device) -> Self:
         return replace(self, weights={name: weight.to(device) for name, weight in self.weights.items()})
 

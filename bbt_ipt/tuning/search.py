@@ -60,7 +60,7 @@ class Search:
         """Judges the centre, which is every method's start, and tries the likeliest training tasks' codes if asked."""
         self._evaluate(self.best[None], self._train)
         self._check_best()
-        if isinstance(self.subspace, AdapterSubspace) and self.left > _UNIT_PROBES:
+        if self._adapts and self.left > _UNIT_PROBES:
             self.subspace = self.subspace.with_unit(self._unit())
         if self._settings.start != "codes":
             return
@@ -111,7 +111,6 @@ class Search:
             prior_weight=self.prior_weight,
             step_size=settings.step_size or (None if self._adapts or self.subspace.tasks else _RANDOM_SUBSPACE_STEP),
             population=settings.population,
-            nearly_linear=self._adapts,
             rows_rotate=self._batch is not None,
         )
 

@@ -13,9 +13,10 @@ from bbt_ipt_cli.options import setting
 @click.command()
 @click.argument("suite", default="samples")
 @click.option("--split", type=options.PATH, metavar="FILE", help='JSON whose "train" list names the tasks to use.')
+@options.what_is_tuned
 @setting(MsfSettings, "--dim", int, "Dimensions of the subspace.")
 @setting(MsfSettings, "--prompt-steps", int, "Steps for each task's own prompt.")
-@setting(MsfSettings, "--steps", int, "Steps for the auto-encoder.  [default: 30 a task]")
+@setting(MsfSettings, "--steps", int, "Steps for the decoder.  [default: 30 a task; 10 for adapters]")
 @setting(MsfSettings, "--centre-steps", int, "Further steps, mostly at the centre.  [default: a sixth of --steps]")
 @setting(MsfSettings, "--recipe", click.Choice(RECIPES), "plain is the paper's; derived pays in long runs.")
 @setting(MsfSettings, "--sentence-model", str, "The embedding model that the derived recipe makes new tasks with.")
@@ -23,7 +24,9 @@ from bbt_ipt_cli.options import setting
 @setting(MsfSettings, "--alpha", float, "Weight of the reconstruction loss.")
 @setting(MsfSettings, "--batch-size", int, "Rows of a task in one step.")
 @setting(MsfSettings, "--seed", int, "Picks the shots and the initial weights.")
-@click.option("--prompt-dir", type=options.PATH, metavar="DIR", help="Where task prompts are kept for reuse.")
+@click.option(
+    "--prompt-dir", type=options.PATH, metavar="DIR", help="Where tasks' prompts or slopes are kept for reuse."
+)
 @options.sampling(MsfSettings)
 @options.reading
 @options.placement
@@ -48,11 +51,15 @@ def msf(suite: str, as_json: bool, **flags: Any) -> None:
 def show_subspace(record: dict[str, Any]) -> None:
     from bbt_ipt_cli import console
 
-    keys = ("start_score", "own_score", "reconstructed_score")
+    if length := record["prompt_length"]:
+        keys = {"start_score": "start", "own_score": "own prompt", "reconstructed_score": "reconstructed"}
+    else:
+        keys = {"start_score": "untuned", "reconstructed_score": "with its code"}
     tasks = record["tasks"]
     rows = [[task["name"], task["metric"], *(f"{task[key]:.1f}" for key in keys)] for task in tasks]
     rows.append(["mean", "", *(f"{sum(task[key] for task in tasks) / len(tasks):.1f}" for key in keys)])
-    title = f"{record['model']['name']}: {record['dim']} dimensions, {record['prompt_length']} prompt tokens"
-    console.print_table(f"{title} (dev scores)", ["task", "metric", "start", "own prompt", "reconstructed"], rows)
+    decoded = f"{length} prompt tokens" if length else "adapters"
+    title = f"{record['model']['name']}: {record['dim']} dimensions, {decoded}"
+    console.print_table(f"{title} (dev scores)", ["task", "metric", *keys.values()], rows)
     for name, why in record["skipped"].items():
         console.say(f"Skipped {name}. {why}")

@@ -92,11 +92,13 @@ def _load(case: Case, gym: Path) -> Task:
     return replace(task, pool=pool, labels=("false", "true"))
 
 
-def evaluator_for(name: str, gym: Path, compute: Compute, calibrate: bool = True, centring: float = 1) -> Evaluator:
+def evaluator_for(
+    name: str, gym: Path, compute: Compute, calibrate: bool = True, centring: float = 1, seed: int = 0
+) -> Evaluator:
     """Its dev rows are the validation rows, as evenly spread over the labels as the pool allows."""
     case, backend = CASES[name], _backend_of(compute.local())
     task = _load(case, gym)
-    train = draw_shots(task, case.shots, seed=0).train
+    train = draw_shots(task, case.shots, seed).train
     rest = replace(task, pool=tuple(row for row in task.pool if row not in train))
     validation = draw_shots(rest, _VALIDATION_ROWS // (len(task.labels) or 2), seed=0).train
     framing = task.framing(default_template(backend.info, task.kind, len(task.labels)), _MOST_TOKENS)
