@@ -9,14 +9,30 @@ from typing import TYPE_CHECKING, Any
 from bbt_ipt.core.errors import BbtIptError
 
 if TYPE_CHECKING:
-    from bbt_ipt.api import baseline, compare, inspect, learn_subspace, load, serve, sweep, sweep_file, tune
+    from bbt_ipt.api.classifier import Classifier
+    from bbt_ipt.api.functions import (
+        baseline,
+        compare,
+        estimate,
+        evaluate,
+        inspect,
+        learn_subspace,
+        load,
+        serve,
+        sweep,
+        sweep_file,
+        tune,
+    )
     from bbt_ipt.inference.tuned import Tuned
 
 __all__ = [
     "BbtIptError",
+    "Classifier",
     "Tuned",
     "baseline",
     "compare",
+    "estimate",
+    "evaluate",
     "inspect",
     "learn_subspace",
     "load",
@@ -25,10 +41,11 @@ __all__ = [
     "sweep_file",
     "tune",
 ]
+_HOMES = {"Tuned": "bbt_ipt.inference.tuned", "Classifier": "bbt_ipt.api.classifier"}
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `bbt-ipt --help` should not wait for.
     if name in __all__:
-        return getattr(import_module("bbt_ipt.inference.tuned" if name == "Tuned" else "bbt_ipt.api"), name)
+        return getattr(import_module(_HOMES.get(name, "bbt_ipt.api.functions")), name)
     raise AttributeError(f"module 'bbt_ipt' has no attribute {name!r}")

@@ -15,7 +15,7 @@ import tiny
 from peft import PeftModel
 
 import bbt_ipt
-from bbt_ipt import api
+from bbt_ipt.api import keywords
 from bbt_ipt.backends import server
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.models import loading
@@ -61,7 +61,9 @@ def test_exported_names_keep_their_arguments():
 
 @pytest.mark.parametrize("name", SURFACE["keywords"])
 def test_functions_keep_their_keywords(name):
-    typed = {"load": api.Placement, "serve": api.Placement, "learn_subspace": api.Learning}.get(name, api.Tuning)
+    typed = {"load": keywords.Placement, "serve": keywords.Placement, "learn_subspace": keywords.Learning}.get(
+        name, keywords.Tuning
+    )
     assert set(SURFACE["keywords"][name]) <= set(get_type_hints(typed))
 
 

@@ -2,10 +2,11 @@
 
 import logging
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from bbt_ipt.core.errors import BbtIptError, first_line
 from bbt_ipt.core.files import Arrays
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.quiet import quietly
-from bbt_ipt.core.records import Inputs, ModelInfo
+from bbt_ipt.core.records import Inputs, ModelInfo, Spelling
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.loading import load_model, model_name
 
@@ -78,6 +79,19 @@ def _set_variable(name: str, value: str | None) -> None:
         os.environ[name] = value
 
 
+@contextmanager
+def _deaf_children() -> Iterator[None]:
+    """Ctrl-C reaches the whole process group. Workers started in here ignore it, and the client ends them."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
 class Cluster:
     def __init__(self, address: str | None, workers: int | None, device: str, dtype: str) -> None:
         self._device, self._dtype = device, dtype
@@ -101,7 +115,7 @@ class Cluster:
         environment = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
         for name in (*environment, "PYTHONHASHSEED"):  # Dask writes these into this process's environment too
             stack.callback(_set_variable, name, os.environ.get(name))
-        with dask.config.set({"distributed.nanny.pre-spawn-environ": environment}):
+        with dask.config.set({"distributed.nanny.pre-spawn-environ": environment}), _deaf_children():
             # Left to itself, Dask puts its HTTP ports on every interface.
             cluster = distributed.LocalCluster(
                 n_workers=workers,
@@ -173,7 +187,7 @@ class ClusterBackend(Backend):
         self._parts = parts or len(cluster.workers())
         with track(f"Loading {name} on {self._parts} workers"):
             infos: list[ModelInfo] = self._gather([("info",)] * self._parts)
-        if len({info.fingerprint for info in infos}) > 1:
+        if len({info.weights for info in infos}) > 1:
             raise BbtIptError(f"The workers hold different weights under the name {name}. Give all the same copy.")
         self.info = infos[0]
 
@@ -198,6 +212,9 @@ class ClusterBackend(Backend):
 
     def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
         return self._gather([("survey", inputs, layers)])[0]
+
+    def spell(self, texts: Sequence[str]) -> Spelling:
+        return self._gather([("spell", texts)])[0]
 
     def _deal(self, inputs: Inputs) -> list[np.ndarray]:
         """Row numbers for each worker, dealt by length so that all get about the same work."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from bbt_ipt.backends import BACKENDS, DASK, LOCAL
 from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.progress import log
 from bbt_ipt.core.settings import DEFAULT_MODEL, DTYPES, check_choice
 
 if TYPE_CHECKING:
@@ -46,6 +47,13 @@ class Compute:
             raise BbtIptError(f"--workers is {self.workers}. Give a number from 1 to 256.")
         if (self.backend or self.workers) and not isinstance(self.model, str | None):
             raise BbtIptError("A model loaded here cannot run on a server or cluster. Pass its name.")
+        by_name = isinstance(self.model, str | None)
+        if self.tokenizer is not None and by_name:
+            log.warning("tokenizer goes with a loaded model. A model that is named brings its own.")
+        if self.dtype != "auto" and (not by_name or BACKENDS[self._scheme].scores_only):
+            log.warning("--dtype has no effect: a loaded model, or a server's, stays in its own precision.")
+        if self.cuda_graphs and self.remote_place:
+            log.warning("--cuda-graphs has no effect on a server or cluster.")
 
     @property
     def _scheme(self) -> str:
@@ -56,8 +64,8 @@ class Compute:
         return self._scheme == DASK
 
     @property
-    def place(self) -> str:
-        return BACKENDS[self._scheme].place or self.device
+    def remote_place(self) -> str | None:
+        return BACKENDS[self._scheme].place
 
     @property
     def requested_model(self) -> str | None:

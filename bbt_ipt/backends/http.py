@@ -1,12 +1,13 @@
 """Forward passes on a `bbt-ipt serve` process. No model, not even its tokenizer, is loaded here."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import TypeVar
 
 import httpx
 import numpy as np
+from pydantic import TypeAdapter
 
 from bbt_ipt.backends import wire
 from bbt_ipt.backends.compute import Compute
@@ -16,7 +17,7 @@ from bbt_ipt.core.adaptation import Adaptation, Adapters, Prompts
 from bbt_ipt.core.errors import BbtIptError, NotOffered, first_line
 from bbt_ipt.core.files import Arrays
 from bbt_ipt.core.progress import log
-from bbt_ipt.core.records import Inputs, ModelInfo
+from bbt_ipt.core.records import Example, Inputs, ModelInfo, Spelling
 
 Answer = TypeVar("Answer")
 _TIMEOUT = httpx.Timeout(600, connect=10)
@@ -50,7 +51,8 @@ class HttpBackend(Backend):
         reply = self._send("model", None, min(_FIRST_PATIENCE, patience()))
         try:
             described = reply.json()
-            self.info, self._limits = ModelInfo(**described["model"]), wire.Limits(**described["limits"])
+            self.info = TypeAdapter(ModelInfo).validate_python(described["model"] | described.get("more", {}))
+            self._limits = wire.Limits(**described["limits"])
             self._offers = tuple(described.get("offers", ()))
         except (ValueError, KeyError, TypeError) as error:
             raise BbtIptError(f"{self._shown} is not a bbt-ipt server. Check --backend.") from error
@@ -82,6 +84,13 @@ class HttpBackend(Backend):
         body = wire.pack(Prompts.none(self.info.hidden_size).arrays(), request)
         return wire.unpack(self._send("survey", body, patience()).content)[0]
 
+    def spell(self, texts: Sequence[str]) -> Spelling:
+        if "spelling" not in self._offers:
+            return super().spell(texts)
+        inputs = Inputs("generation", "{text}", 8, tuple(map(Example, texts)))
+        parts = self._ask("spell", Prompts.none(self.info.hidden_size), inputs, 1, httpx.Response.json)
+        return Spelling(*([own for part in parts for own in part[name]] for name in Spelling._fields))
+
     def _require(self, offer: str) -> None:
         if offer not in self._offers:
             raise NotOffered(f"The server at {self._shown} is of an older release and offers no {offer}. Upgrade it.")
@@ -105,7 +114,8 @@ class HttpBackend(Backend):
             self._require("adapters")
         rows = len(inputs)
         if rows == 1 or rows <= min(self._limits.rows, _MOST_PASSES_PER_REQUEST // len(candidates)):
-            request = asdict(inputs) | {"max_new_tokens": new_tokens, "fingerprint": self.info.fingerprint}
+            known_by = {"fingerprint": self.info.fingerprint, "weights": self.info.weights}
+            request = asdict(inputs) | {"max_new_tokens": new_tokens} | known_by
             body = wire.pack(candidates.arrays(), request)
             if len(body) <= self._limits.body_bytes:
                 return [read(self._send(route, body, patience()))]

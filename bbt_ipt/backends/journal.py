@@ -5,8 +5,7 @@ Seeded optimizers retrace their path from the same scores, so none of their stat
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import astuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +15,9 @@ from pydantic import ValidationError
 from bbt_ipt.backends.protocol import Backend, Reading
 from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Adaptation, Prompts
-from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.meter import Meter
-from bbt_ipt.core.records import Inputs
+from bbt_ipt.core.progress import log
+from bbt_ipt.core.records import Inputs, Spelling
 from bbt_ipt.core.validation import Validated
 
 
@@ -26,16 +25,13 @@ class _Answer(NamedTuple):
     arrays: files.Arrays
     texts: list[str] = []
 
-    def checksum(self) -> str:
-        shapes = {name: [array.shape, str(array.dtype)] for name, array in self.arrays.items()}
-        return files.digest([files.digest_arrays(self.arrays), shapes, self.texts])
-
 
 class _Notes(Validated):
     texts: list[str] | None
     seconds: float
     traffic: dict[str, int]
-    checksum: str | None = None
+    dtype: str | None = None
+    weights: str | None = None
 
 
 class Journal(Backend):
@@ -63,11 +59,20 @@ class Journal(Backend):
         keys = [self._key(layers, inputs, "survey")]
         return self._recall(keys, lambda: _Answer(self._inner.survey(inputs, layers))).arrays
 
+    def spell(self, texts: Sequence[str]) -> Spelling:
+        return self._inner.spell(texts)
+
     def traffic(self) -> dict[str, int]:
         return dict(self._traffic)
 
+    def _is_of_this_model(self, notes: _Notes) -> bool:
+        same = notes.dtype in (None, self.info.dtype) and notes.weights in (None, self.info.weights)
+        if not same:
+            log.warning("The work so far was done in another precision or with other weights, so it is done again.")
+        return same
+
     def _key(self, *question: object) -> str:
-        parts = (astuple(part) if isinstance(part, Inputs) else part for part in question)
+        parts = (part.key if isinstance(part, Inputs) else part for part in question)
         return files.digest([self.info.fingerprint, *parts])
 
     def _keys(self, candidates: Adaptation, inputs: Inputs, new_tokens: int) -> Iterator[str]:
@@ -81,7 +86,7 @@ class Journal(Backend):
     def _recall(self, names: Iterable[str], ask: Callable[[], _Answer]) -> _Answer:
         keys = list(names) if self._folder else []
         for path in (self._earlier.pop(key) for key in keys if key in self._earlier):
-            if entry := _read_entry(path):
+            if (entry := _read_entry(path)) and self._is_of_this_model(entry[1]):
                 answer, notes = entry
                 self._meter.credit(notes.seconds)
                 self._traffic.update(notes.traffic)
@@ -92,19 +97,20 @@ class Journal(Backend):
         self._traffic.update(traffic)
         if self._folder:
             seconds = time.perf_counter() - began
-            notes = _Notes(texts=answer.texts, seconds=seconds, traffic=traffic, checksum=answer.checksum())
+            notes = _Notes(
+                texts=answer.texts, seconds=seconds, traffic=traffic, dtype=self.info.dtype, weights=self.info.weights
+            )
             files.write_arrays(self._folder / f"{keys[0]}.safetensors", answer.arrays, notes.model_dump())
         return answer
 
 
 def _read_entry(path: Path) -> tuple[_Answer, _Notes] | None:
-    """None if it is damaged, or holds NaN, which another precision may not give. It is then asked again."""
-    try:
-        arrays, written = files.read_arrays(path)
-        notes = _Notes.model_validate(written)
-    except (BbtIptError, ValidationError):
+    """None if it is damaged. It is then asked again."""
+    if not files.is_whole(path):
         return None
-    answer = _Answer(arrays, notes.texts or [])
-    # Release 0.1 wrote no checksum. No real log-probabilities are all zero.
-    whole = notes.checksum == answer.checksum() if notes.checksum else all(own.any() for own in arrays.values())
-    return (answer, notes) if whole and not any(np.isnan(own).any() for own in arrays.values()) else None
+    arrays, written = files.read_arrays(path)
+    try:
+        notes = _Notes.model_validate(written)
+    except ValidationError:
+        return None
+    return _Answer(arrays, notes.texts or []), notes

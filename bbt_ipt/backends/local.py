@@ -1,5 +1,6 @@
 """Forward passes in this process."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from bbt_ipt.backends.protocol import Backend, Reading
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.files import Arrays
-from bbt_ipt.core.records import Inputs
+from bbt_ipt.core.records import Inputs, Spelling
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.survey import survey
 
@@ -39,3 +40,9 @@ class LocalBackend(Backend):
 
     def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
         return survey(self._model, inputs, layers)
+
+    def spell(self, texts: Sequence[str]) -> Spelling:
+        return self._model.encoder.spell(texts)
+
+    def forget(self) -> None:
+        self._model.forget()

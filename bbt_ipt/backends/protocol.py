@@ -1,6 +1,7 @@
 """What a backend offers, for K candidates, N examples and C answers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.errors import NotOffered
 from bbt_ipt.core.files import Arrays
-from bbt_ipt.core.records import Inputs, ModelInfo
+from bbt_ipt.core.records import Inputs, ModelInfo, Spelling
 
 
 class Reading(NamedTuple):
@@ -41,6 +42,13 @@ class Backend(ABC):
     def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
         """Where adapters can go in the top layers, as `survey.survey` describes it."""
         raise NotOffered("This backend runs no adapters. Use one that does, or --tune prompt.")
+
+    def spell(self, texts: Sequence[str]) -> Spelling:
+        """Without a tokenizer, only an upper bound is known."""
+        return Spelling([len(text.encode()) + 1 for text in texts], [True] * len(texts))
+
+    def forget(self) -> None:  # noqa: B027
+        """The rows so far won't be asked about again."""
 
     def traffic(self) -> dict[str, int]:
         """Running totals of the network fields of `Cost`."""

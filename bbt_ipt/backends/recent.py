@@ -1,12 +1,14 @@
 """Keeps the last few answers for single candidates, so that parts of a run that ask the same share one pass."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from cachetools import LRUCache
 
 from bbt_ipt.backends.protocol import Backend, Reading
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.files import Arrays
-from bbt_ipt.core.records import Inputs
+from bbt_ipt.core.records import Inputs, Spelling
 
 _KEPT = 32
 
@@ -33,6 +35,9 @@ class Recent(Backend):
 
     def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
         return self._inner.survey(inputs, layers)
+
+    def spell(self, texts: Sequence[str]) -> Spelling:
+        return self._inner.spell(texts)
 
     def traffic(self) -> dict[str, int]:
         return self._inner.traffic()

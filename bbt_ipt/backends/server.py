@@ -1,31 +1,24 @@
 """An inference-only service for one frozen model: scores, states and generated text, never weights or gradients."""
 
 import asyncio
-import ipaddress
-import secrets
-import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-import uvicorn
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi import FastAPI, HTTPException, Request, Response
 from pydantic import ValidationError
 from safetensors import SafetensorError
-from starlette.requests import ClientDisconnect
 
-from bbt_ipt.backends import wire
+from bbt_ipt.backends import serving, wire
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.backends.wire import Limits, Question
 from bbt_ipt.core.adaptation import Adaptation, Basis, from_arrays
 from bbt_ipt.core.errors import BbtIptError, first_line
 from bbt_ipt.core.files import Arrays
-from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Inputs
 from bbt_ipt.core.validation import first_problem
 
@@ -79,23 +72,12 @@ class _Service:
     """Checks requests, and lets them at the model one at a time."""
 
     def __init__(self, backend: Backend, limits: Limits) -> None:
-        self._backend, self._limits = backend, limits
+        self._backend, self._gate = backend, serving.Gate(limits)
         self._model_thread = ThreadPoolExecutor(1)
-        self._waiting = 0
 
     async def answer(self, request: Request, work: Callable[[Adaptation, Question], Any]) -> Any:
-        if self._waiting >= self._limits.queue:
-            raise HTTPException(429, f"The queue of {self._limits.queue} is full. Try again.", {"Retry-After": "1"})
-        self._waiting += 1
-        try:
-            prompts, question = self._parse(await self._read(request))
-            return await asyncio.wrap_future(self._model_thread.submit(work, prompts, question))
-        except BbtIptError as error:
-            raise HTTPException(422, str(error)) from error
-        except (ClientDisconnect, TimeoutError) as error:
-            raise HTTPException(408, "The body did not arrive in time.") from error
-        finally:
-            self._waiting -= 1
+        async with self._gate.body(request) as body:
+            return await asyncio.wrap_future(self._model_thread.submit(work, *self._parse(body)))
 
     def score(self, prompts: Adaptation, question: Question) -> Response:
         return _timed(question, lambda inputs: {"scores": self._backend.score(prompts, inputs)})
@@ -113,18 +95,8 @@ class _Service:
             raise BbtIptError('Generation takes one prompt, shaped [1, L, hidden], and the kind "generation".')
         return self._backend.generate(prompts, question.inputs(), question.max_new_tokens)
 
-    async def _read(self, request: Request) -> bytes:
-        self._within("body_bytes", int(request.headers.get("content-length", 0)))
-        body = bytearray()
-        async with asyncio.timeout(120):  # a stalled upload must not hold its place in the queue
-            async for chunk in request.stream():
-                body += chunk
-                self._within("body_bytes", len(body))
-        return bytes(body)
-
-    def _within(self, limit: str, amount: int) -> None:
-        if amount > (most := getattr(self._limits, limit)):
-            raise HTTPException(413, f"The request has {amount:,} for {limit}, over the limit of {most:,}.")
+    def spell(self, prompts: Adaptation, question: Question) -> dict[str, Any]:
+        return self._backend.spell([example.text for example in question.examples])._asdict()
 
     def _parse(self, body: bytes) -> tuple[Adaptation, Question]:
         try:
@@ -138,37 +110,27 @@ class _Service:
         except ValidationError as error:
             raise BbtIptError(f"request.{first_problem(error)}.") from error
         info = self._backend.info
-        if question.fingerprint not in (None, info.fingerprint):
+        if question.fingerprint not in (None, info.fingerprint) or question.weights not in (None, info.weights):
             raise HTTPException(409, f"The server now holds another model, {info.name}. Serve the right one.")
         prompts = _candidates(arrays, info.hidden_size)
-        self._within("population", len(prompts))
-        self._within("prompt_length", prompts.prompt_length)
-        self._within("rows", len(question.examples))
-        self._within("max_tokens", question.max_tokens)
-        self._within("max_new_tokens", question.max_new_tokens)
-        self._within("answer_characters", max(sum(map(len, example.answers)) for example in question.examples))
+        self._gate.within("population", len(prompts))
+        self._gate.within("prompt_length", prompts.prompt_length)
+        self._gate.within("rows", len(question.examples))
+        self._gate.within("max_tokens", question.max_tokens)
+        self._gate.within("max_new_tokens", question.max_new_tokens)
+        self._gate.within("answer_characters", max(sum(map(len, example.answers)) for example in question.examples))
         return prompts, question
 
 
 def make_app(backend: Backend, limits: Limits, token: str | None) -> FastAPI:
-    service, bearer = _Service(backend, limits), HTTPBearer(auto_error=False)
-
-    async def authorize(given: Annotated[HTTPAuthorizationCredentials | None, Depends(bearer)]) -> None:
-        if token and not (given and secrets.compare_digest(given.credentials.encode(), token.encode())):
-            cause = f"The token is missing or wrong. Set {wire.TOKEN_VARIABLE} to the server's."
-            raise HTTPException(401, cause, {"WWW-Authenticate": "Bearer"})
-
-    app = FastAPI(title="bbt-ipt", description=__doc__ or "", version="1", redoc_url=None)
-    guarded = APIRouter(prefix=wire.PREFIX, dependencies=[Depends(authorize)])
-
-    @app.get(f"{wire.PREFIX}/health")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
+    service, guarded = _Service(backend, limits), serving.guarded_router(token)
 
     @guarded.get("/model")
     async def model() -> dict[str, Any]:
         """The model's description and the server's limits."""
-        return {"model": asdict(backend.info), "limits": limits.model_dump(), "offers": wire.OFFERS}
+        described = asdict(backend.info)
+        more = {name: described.pop(name) for name in wire.LATER_FIELDS}
+        return {"model": described, "more": more, "limits": limits.model_dump(), "offers": wire.OFFERS}
 
     @guarded.post("/score", openapi_extra=_BODY, responses=_REFUSALS, response_class=Response)
     async def score(request: Request) -> Response:
@@ -190,32 +152,17 @@ def make_app(backend: Backend, limits: Limits, token: str | None) -> FastAPI:
         """Greedy text for each row, under one prompt."""
         return {"texts": await service.answer(request, service.generate)}
 
-    app.include_router(guarded)
-    return app
+    @guarded.post("/spell", openapi_extra=_BODY, responses=_REFUSALS)
+    async def spell(request: Request) -> dict[str, Any]:
+        """For each row's text, its number of "tokens", and whether the tokenizer finds it "readable"."""
+        return await service.answer(request, service.spell)
 
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
+    return serving.app_with(guarded, __doc__)
 
 
 def serve(compute: Compute, host: str, port: int, limits: Limits) -> None:
-    host, token = "127.0.0.1" if host == "localhost" else host, wire.read_token()
-    if not token and not _is_loopback(host):
-        raise BbtIptError(f"Serving on {host!r} would let anyone in. Set {wire.TOKEN_VARIABLE}, or keep 127.0.0.1.")
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.socket(family) as listener:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        try:
-            listener.bind((host, port))  # before the model loads, so that a taken port fails at once
-        except OSError as error:
-            raise BbtIptError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from error
+    def load(token: str | None) -> tuple[str, FastAPI]:
         backend = compute.forward_only()
-        app = make_app(backend, limits, token)
-        listener.listen()
-        shown = f"[{host}]" if ":" in host else host
-        log.info("Serving %s at http://%s:%d", backend.info.name, shown, listener.getsockname()[1])
-        uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off")).run([listener])
+        return backend.info.name, make_app(backend, limits, token)
+
+    serving.listen(host, port, load)

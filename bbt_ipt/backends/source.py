@@ -41,14 +41,14 @@ class ModelSource:
     def encoder(self) -> "SentenceEncoder":
         used = self.sentences or SentenceModel(self.tuned_for, SentenceRecipe())
         encoder = self.compute.sentence_encoder(used.info.name)
-        if encoder.info.fingerprint != used.info.fingerprint:
+        if not encoder.info.same_weights(used.info):
             raise BbtIptError(
                 f"The weights of {used.info.name} have changed since this run. Restore them, or tune again."
             )
         return encoder.following(used.recipe)
 
     def _check(self, info: ModelInfo) -> None:
-        if info.fingerprint != self.tuned_for.fingerprint:
+        if not info.same_weights(self.tuned_for):
             raise BbtIptError(
                 f"This run was tuned for {self.tuned_for.name}, and the weights of {info.name} are "
                 "not those. Name the right model with --model."

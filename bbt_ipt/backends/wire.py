@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -16,8 +16,10 @@ from bbt_ipt.core.records import Example, Inputs, Kind
 PREFIX = "/v1"
 TOKEN_VARIABLE = "BBT_IPT_TOKEN"
 MODEL_SECONDS = "X-Model-Seconds"
-OFFERS = ("states", "adapters")
+OFFERS = ("states", "adapters", "spelling")
 """What a server of release 0.1 lacks."""
+LATER_FIELDS = ("weights", "dtype", "chat_frame")
+"""Of a model's description. They travel apart, as a client of release 0.1 refuses fields that it does not know."""
 MEDIA_TYPE = "application/octet-stream"
 
 
@@ -50,13 +52,15 @@ class Question(BaseModel):
     max_tokens: int = Field(256, ge=8)
     examples: list[WireExample] = Field(min_length=1)
     max_new_tokens: int = Field(32, ge=1)
+    chat_frame: tuple[Annotated[str, Field(max_length=10_000)], Annotated[str, Field(max_length=10_000)]] | None = None
     layers: int | None = Field(None, ge=1)
+    weights: str | None = None
     fingerprint: str | None = None
     """If given, the server refuses to answer for any other model."""
 
     def inputs(self) -> Inputs:
         examples = tuple(Example(example.text, tuple(example.answers)) for example in self.examples)
-        return Inputs(self.kind, self.template, self.max_tokens, examples)
+        return Inputs(self.kind, self.template, self.max_tokens, examples, self.chat_frame)
 
 
 def read_token() -> str | None:

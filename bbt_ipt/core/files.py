@@ -45,7 +45,23 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], notes: object = N
     """`notes` is JSON that travels in the same file, so that the two can't get out of step."""
     packed = {name: np.array(array, order="C", copy=None) for name, array in arrays.items()}
     with replacing(path) as scratch:
-        scratch.write_bytes(numpy.save(packed, {"notes": json.dumps(notes)}))
+        scratch.write_bytes(numpy.save(packed, {"notes": json.dumps(notes), "seal": _seal(packed, json.dumps(notes))}))
+
+
+def _seal(arrays: Mapping[str, np.ndarray], notes: str) -> str:
+    return digest([digest_arrays(arrays), {name: [own.shape, own.dtype.name] for name, own in arrays.items()}, notes])
+
+
+def is_whole(path: Path) -> bool:
+    """For what can be made again, such as a checkpoint."""
+    try:
+        arrays, _ = read_arrays(path)
+    except BbtIptError:
+        return False
+    # Release 0.1 sealed nothing. NaN may come from a precision that is no longer used.
+    return all(not np.isnan(own).any() for own in arrays.values()) and (
+        not arrays or any(own.any() for own in arrays.values())
+    )
 
 
 def damaged(path: Path, cause: str) -> BbtIptError:
@@ -55,7 +71,7 @@ def damaged(path: Path, cause: str) -> BbtIptError:
 def read_json(path: Path, newest_format: int) -> dict[str, Any]:
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise damaged(path, first_line(error)) from error
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
         raise damaged(path, "no format number")
@@ -85,10 +101,12 @@ def read_arrays(path: Path, checksum: str | None = None) -> tuple[Arrays, Any]:
     try:
         with safe_open(path, "np") as file:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            notes = json.loads((file.metadata() or {}).get("notes", "null"))
-    except (OSError, ValueError, SafetensorError) as error:
+            metadata = file.metadata() or {}
+        notes = json.loads(metadata.get("notes", "null"))
+    except (OSError, TypeError, ValueError, SafetensorError) as error:
         raise damaged(path, first_line(error)) from error
-    if checksum is not None and digest_arrays(arrays) != checksum:
+    seal_is_broken = "seal" in metadata and metadata["seal"] != _seal(arrays, metadata.get("notes", ""))
+    if seal_is_broken or (checksum is not None and digest_arrays(arrays) != checksum):
         raise damaged(path, "its checksum differs")
     return arrays, notes
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 log = logging.getLogger("bbt_ipt")
-log.addHandler(logging.NullHandler())
+"""It has no handler, so a program that sets up no logging sees the warnings, and nothing else."""
 
 Update = Callable[[float, str], None]
 """Takes the work done so far and a short status."""
@@ -33,3 +33,9 @@ def shown_by(display: Display) -> Iterator[None]:
         yield
     finally:
         _display.reset(token)
+
+
+def in_words(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(1, round(seconds))} s"
+    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"

@@ -1,11 +1,13 @@
 """Plain records that every layer shares."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import astuple, dataclass, replace
+from typing import Literal, NamedTuple
 
 Kind = Literal["classification", "choice", "generation"]
 Family = Literal["seq2seq", "masked", "causal"]
+ChatFrame = tuple[str, str]
+"""What a chat model reads before and after the user's turn. Where one is wanted, None is the tokenizer's default."""
 PART_SEPARATOR = " [SEP] "
 """Between the parts of a row that has several texts."""
 
@@ -26,6 +28,12 @@ class Inputs:
     template: str
     max_tokens: int
     examples: tuple[Example, ...]
+    chat_frame: ChatFrame | None = None
+
+    @property
+    def key(self) -> tuple:
+        """For digests. Without a frame it is what release 0.1 hashed."""
+        return astuple(self)[: None if self.chat_frame else -1]
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -50,6 +58,10 @@ class Framing:
     """What the model is asked to say for each label."""
     max_new_tokens: int = 0
     text_columns: tuple[str, ...] = ()
+    chat_frame: ChatFrame | None = None
+
+    def inputs(self, examples: tuple[Example, ...]) -> Inputs:
+        return Inputs(self.kind, self.template, self.max_tokens, examples, self.chat_frame)
 
 
 @dataclass(frozen=True)
@@ -61,7 +73,25 @@ class ModelInfo:
     hidden_size: int
     embedding_scale: float
     fingerprint: str
+    """Of the embeddings alone."""
     chat: bool = False
+    weights: str | None = None
+    """Of all layers, and the same in any precision. Release 0.1 knew neither this nor the fields below."""
+    dtype: str | None = None
+    chat_frame: ChatFrame | None = None
+
+    def same_weights(self, other: "ModelInfo") -> bool:
+        return (
+            self.weights == other.weights if self.weights and other.weights else self.fingerprint == other.fingerprint
+        )
+
+
+class Spelling(NamedTuple):
+    """What a tokenizer makes of some texts."""
+
+    tokens: list[int]
+    readable: list[bool]
+    """Whether it knows most of the text's characters."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Every setting with its default and its limits. Light, so that `--help` can import it."""
 
 from collections.abc import Collection
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, ValidationError
 
@@ -50,7 +50,7 @@ _SMOOTH = Recipe(
 RECIPES = {"smooth": _SMOOTH, "derived": _SMOOTH._replace(splits=True), "plain": Recipe()}
 
 
-BEFORE_THEY_EXISTED = {"readout": False, "tune": "prompt"}
+BEFORE_THEY_EXISTED = {"readout": False, "tune": "prompt", "edition": 1}
 """Settings that release 0.1 lacked, with the values that describe what it did."""
 
 
@@ -137,6 +137,11 @@ class MsfSettings(Settings):
 class RunSettings(Settings):
     """For `ist` and `baseline`. None stands for a default that depends on the method or the subspace."""
 
+    shots: _Shots = 16
+    instruction: Annotated[str | None, Field(pattern=r"\S", max_length=2_000, description="a sentence or a few")] = None
+    test_rows: Annotated[int | None, _between(1, 10**6)] = None
+    edition: Literal[1, 2] = 2
+    """Work that release 0.1 began is of edition 1: its labels are shown as typed, and its search is not bounded."""
     method: str = "surrogate"
     subspace: _Name = None
     budget: _Steps = None

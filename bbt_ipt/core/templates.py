@@ -11,6 +11,7 @@ TEXT, OPTIONS, MASK = "{text}", "{options}", "{mask}"
 _SYNONYMS = {"{input}": TEXT, "{labels}": OPTIONS}
 _FIELD = re.compile(r"(\{[A-Za-z_]\w*\})")
 MOST_LISTED_LABELS = 20
+UNLISTED_INSTRUCTION = "What is this text about? Answer in a few words."
 
 
 @lru_cache(maxsize=64)
@@ -25,6 +26,20 @@ def parse(template: str) -> tuple[str, ...]:
             f"The template needs {TEXT} once and no field twice, as in 'Review: {TEXT} Options: {OPTIONS}'."
         )
     return tuple(pieces)
+
+
+def check_template(field: str, template: str) -> None:
+    """For a record's validator."""
+    try:
+        parse(template)
+    except BbtIptError as error:
+        raise ValueError(f"{field}: {str(error).rstrip('.')}") from error
+
+
+def instructed(template: str, instruction: str) -> str:
+    """The instruction stays text, whatever braces it holds."""
+    line = _FIELD.sub(lambda field: f"{{ {field[0][1:-1]} }}", instruction.strip()) + "\n"
+    return line + template.removeprefix(line)
 
 
 def list_options(answers: tuple[str, ...], before: str) -> str:
@@ -48,3 +63,11 @@ def default_template(info: _Reader, kind: Kind, labels: int = 0) -> str:
     if info.family == "masked":
         return f"{body}\nAnswer: {MASK}."
     return f"{body}\nAnswer:" if info.family == "causal" and not info.chat else body
+
+
+def for_run(info: _Reader, kind: Kind, labels: int, given: str | None, instruction: str | None) -> str:
+    """Where the labels are too many to list, a general instruction takes their place."""
+    if given is None and labels > MOST_LISTED_LABELS:
+        instruction = instruction or UNLISTED_INSTRUCTION
+    template = given or default_template(info, kind, labels)
+    return instructed(template, instruction) if instruction else template

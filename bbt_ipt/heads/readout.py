@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, logsumexp
 
 from bbt_ipt.core import files
 from bbt_ipt.heads.evidence import Prior, regress
@@ -46,6 +47,8 @@ class Readout:
     weights: files.Arrays
     tuned_weight: float = 0.0
     """Of the tuned model's logits, which are added to the head's."""
+    shortlist: int = 0
+    """If not 0, the model scores only this many labels of a row: those that the head finds likeliest."""
 
     def apply(self, features: Features) -> np.ndarray:
         logits = self.bias + (self.score_weight * _level(features[SCORES]) if self.score_weight else 0)
@@ -84,19 +87,28 @@ class Readout:
         weight = round(float(minimize_scalar(objective, bounds=(0, _MOST_TUNED_WEIGHT), method="bounded").x), 2)
         return replace(self, tuned_weight=weight)
 
+    def likeliest(self, logits: np.ndarray) -> np.ndarray:
+        """[N, shortlist], or every label: the columns that the model scores, in the labels' order."""
+        return np.sort(np.argsort(-logits, axis=1, kind="stable")[:, : self.shortlist or None], axis=1)
+
     def mix(self, logits: np.ndarray, tuned: np.ndarray) -> np.ndarray:
-        return (1 - self.tuned_weight) * logits + self.tuned_weight * tuned
+        """The tuned model moves probability only among the labels that it scored."""
+        columns, mixed = self.likeliest(logits), logits.copy()
+        own = np.take_along_axis(logits, columns, 1)
+        shares = log_softmax((1 - self.tuned_weight) * own + self.tuned_weight * tuned, 1)
+        np.put_along_axis(mixed, columns, shares + logsumexp(own, 1, keepdims=True), 1)
+        return mixed
 
     def arrays(self) -> files.Arrays:
-        numbers = {"bias": self.bias, "mixing": np.array([self.score_weight, self.tuned_weight])}
+        numbers = {"bias": self.bias, "mixing": np.array([self.score_weight, self.tuned_weight, self.shortlist])}
         parts = {"mean/": self.means, "spread/": self.spreads, "weights/": self.weights}
         return numbers | {prefix + name: array for prefix, own in parts.items() for name, array in own.items()}
 
     @classmethod
     def read(cls, arrays: files.Arrays) -> "Readout":
-        score_weight, tuned_weight = arrays["mixing"].tolist()
+        score_weight, tuned_weight, shortlist = arrays["mixing"].tolist()
         means, spreads, weights = (files.unnest(prefix, arrays) for prefix in ("mean/", "spread/", "weights/"))
-        return cls(arrays["bias"], score_weight, means, spreads, weights, tuned_weight)
+        return cls(arrays["bias"], score_weight, means, spreads, weights, tuned_weight, int(shortlist))
 
 
 def _sharpness(left_out: np.ndarray, targets: np.ndarray) -> float:

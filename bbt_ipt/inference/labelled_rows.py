@@ -3,35 +3,35 @@
 import csv
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import tee
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from bbt_ipt.core import files, markup
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.progress import track
-from bbt_ipt.core.records import Framing
+from bbt_ipt.inference.answering import Answerer
 from bbt_ipt.tasks.columns import ReadOptions
 from bbt_ipt.tasks.tables import JsonNumber
-from bbt_ipt.tasks.task import Row
 from bbt_ipt.tasks.unlabelled import open_inputs, rows_of_table
 
-Answer = tuple[str | None, np.ndarray | None]
-"""A prediction and its candidates' probabilities. An empty row has neither."""
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
-_ADDED = ("prediction", "confidence")
 
 
 class LabelledRows:
     """The rows of `source`, each with "prediction" and, where there are candidates, "confidence"."""
 
     def __init__(
-        self, source: str, options: ReadOptions, framing: Framing, answer: Callable[[Iterable[Row]], Iterator[Answer]]
+        self, source: str, options: ReadOptions, answerer: Answerer, *, top_k: int | None, abstain: float | None
     ) -> None:
-        self._source, self._options, self._framing, self._answer = source, options, framing, answer
+        self._source, self._options, self._framing, self._answer = (
+            source,
+            options,
+            answerer.record.framing,
+            answerer.answers,
+        )
+        self._added, self._fields = answerer.field_names(top_k), answerer.fields(top_k, abstain)
         self._total: int | None = None
         self._table = open_inputs(source, self._framing, options)
         columns = dict.fromkeys(self._table.columns)
@@ -42,7 +42,6 @@ class LabelledRows:
                 columns |= dict.fromkeys(record)
                 self._total += 1
             self._table = open_inputs(source, self._framing, options)
-        self._added = _ADDED[:1] if self._framing.kind == "generation" else _ADDED
         self._names = {column: self._free_name(column, columns) for column in columns}
 
     def _free_name(self, column: str, taken: Iterable[str]) -> str:
@@ -56,10 +55,9 @@ class LabelledRows:
         ahead, behind = tee(rows_of_table(self._table, self._framing, self._options.text_columns))
         answers = self._answer(row for _, row in ahead)
         with track("Predicting", self._total) as update:
-            for done, ((prediction, odds), (record, _)) in enumerate(zip(answers, behind, strict=True), 1):
-                confidence = None if odds is None else round(float(odds.max()), 4)
+            for done, (answer, (record, _)) in enumerate(zip(answers, behind, strict=True), 1):
                 own = {self._names[column]: value for column, value in record.items()}
-                yield own | dict(zip(self._added, (prediction, confidence), strict=False))
+                yield own | self._fields(answer)
                 update(done, "")
 
     def json_lines(self) -> Iterator[str]:

@@ -1,40 +1,43 @@
 """A tuned model, as users hold it."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
-from itertools import islice
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from scipy.special import softmax
 
 from bbt_ipt.backends.compute import Compute
-from bbt_ipt.backends.source import ModelSource
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.inference.labelled_rows import Answer, LabelledRows
+from bbt_ipt.core.files import Arrays
+from bbt_ipt.inference.answering import Answer, Answerer
+from bbt_ipt.inference.evaluation import Evaluation
+from bbt_ipt.inference.labelled_rows import LabelledRows
 from bbt_ipt.store import folders
-from bbt_ipt.store.runs import Run, read_run
+from bbt_ipt.store.run_record import RunRecord
+from bbt_ipt.store.runs import Run, Solution, read_run
 from bbt_ipt.tasks.columns import ReadOptions
-from bbt_ipt.tasks.task import FramedRows, Row
+from bbt_ipt.tasks.objects import Labelled
+from bbt_ipt.tasks.task import Row
+from bbt_ipt.tasks.to_evaluate import labelled_table, rows_to_evaluate
 from bbt_ipt.tasks.unlabelled import rows_of_objects
-from bbt_ipt.tuning.loading import predictor_of
-from bbt_ipt.tuning.methods import find_method
-from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, Predictor
 
 
 class Tuned:
     """The result of `tune`, `baseline` or `load`. The model is loaded when it is first needed."""
 
-    def __init__(self, run: Run, compute: Compute, folder: Path | None = None) -> None:
-        self._run, self._compute = run, compute
+    def __init__(self, run: Run, compute: Compute, folder: Path | None = None, test_rows: Sequence[Row] = ()) -> None:
+        self._run, self._compute, self._test_rows = run, compute, test_rows
+        self._answerer = Answerer(run, compute)
         self._framing = run.record.framing
         self.folder = folder
         """Where the run is saved, if it is."""
 
     def __repr__(self) -> str:
         record = self._run.record
-        return f"<Tuned {record.task} by {record.method}: {record.metric} {record.test_score:.1f}>"
+        score = "" if record.test_score is None else f": {record.metric} {record.test_score:.1f}"
+        return f"<Tuned {record.task} by {record.method}{score}>"
 
     @property
     def record(self) -> dict[str, Any]:
@@ -51,31 +54,57 @@ class Tuned:
         """The soft prompt, [tokens, hidden]. It has no tokens if an adapter was tuned, or nothing."""
         return self._run.solution.arrays().get("prompt", np.zeros((0, self._run.record.model.hidden_size))).copy()
 
-    def predict(self, inputs: object) -> list[str | None]:
+    def predict(self, inputs: object, *, abstain: float | None = None) -> list[str | None]:
         """A prediction for each text, or for each row of a data set, data frame or list of dicts.
 
-        An empty text gives None.
+        An empty text gives None. So do the least sure rows with `abstain`, the share of ordinary rows to decline.
         """
-        return [prediction for prediction, _ in self._answer(rows_of_objects(inputs, self._framing))]
+        given = self._answerer.fields(abstain=abstain)
+        return [given(answer)["prediction"] for answer in self._answers(inputs)]
 
     def predict_proba(self, inputs: object) -> np.ndarray:
         """[rows, labels], or [rows, most options] for multiple choice. An empty text gives NaN."""
         if self._framing.kind == "generation":
             raise BbtIptError("A generation task has no labels to give probabilities for. Use predict.")
-        rows = [own for _, own in self._answer(rows_of_objects(inputs, self._framing))]
+        rows = [answer.probabilities for answer in self._answers(inputs)]
         width = max((len(own) for own in rows if own is not None), default=len(self.labels))
         padded = [np.full(width, np.nan) if own is None else np.pad(own, (0, width - len(own))) for own in rows]
         return np.array(padded).reshape(len(rows), width)
 
     def predict_file(
-        self, source: str | Path, *, text_columns: str | Sequence[str] = (), encoding: str = "utf-8"
+        self,
+        source: str | Path,
+        *,
+        text_columns: str | Sequence[str] = (),
+        encoding: str = "utf-8",
+        header: bool = True,
+        top_k: int | None = None,
+        abstain: float | None = None,
     ) -> LabelledRows:
         """The rows of a file, or the lines of standard input ("-"), each with its prediction.
 
         Nothing is predicted until the result is iterated, or `write(path)` or `json_lines()` is called on it.
         """
-        columns = (text_columns,) if isinstance(text_columns, str) else tuple(text_columns)
-        return LabelledRows(str(source), ReadOptions(columns, encoding=encoding), self._framing, self._answer)
+        options = ReadOptions(cast(Any, text_columns), encoding=encoding, header=header)
+        return LabelledRows(str(source), options, self._answerer, top_k=top_k, abstain=abstain)
+
+    def evaluate(
+        self,
+        data: object,
+        labels: object = None,
+        *,
+        text_columns: str | Sequence[str] = (),
+        label_column: str | None = None,
+        encoding: str = "utf-8",
+        header: bool = True,
+    ) -> Evaluation:
+        """Scores labelled rows, in any form that `tune` takes."""
+        options = ReadOptions(cast(Any, text_columns), label_column, encoding=encoding, header=header)
+        record = self._run.record
+        table = labelled_table(Labelled(data, labels) if labels is not None else data, record.framing, options)
+        return Evaluation.of(
+            self._answerer, *rows_to_evaluate(table, record.framing, options, record.rows.label_column)
+        )
 
     def save(self, folder: str | Path) -> Path:
         """Writes a run folder. One that holds anything already is refused."""
@@ -88,34 +117,34 @@ class Tuned:
         """Opens a run folder or hub repository. Takes `model`, `tokenizer`, `device`, `dtype` and `backend`."""
         return cls(read_run(run), Compute(**placement), Path(run) if Path(run).is_dir() else None)
 
-    def export(self, folder: str | Path) -> Path:
-        """Writes a PEFT adapter (prompt tuning or LoRA), with a card whose snippet needs only peft and transformers."""
+    def export(self, folder: str | Path, *, test: object = None) -> Path:
+        """Writes a PEFT adapter (prompt tuning or LoRA), with a card whose snippet needs only peft and transformers.
+
+        The card scores PEFT's ordinary `generate` on the run's test rows, or on `test` if those have moved.
+        """
         from bbt_ipt.inference.export import export_adapter
 
-        return export_adapter(self._run, Path(folder), self._compute)
+        rows = self._test_rows
+        if test is not None:
+            record, options = self._run.record, ReadOptions()
+            table = labelled_table(test, record.framing, options)
+            rows = rows_to_evaluate(table, record.framing, options, record.rows.label_column)[0]
+        return export_adapter(self._run, Path(folder), self._compute, rows)
 
     def close(self) -> None:
         """Ends the connection to a server or cluster, if there is one."""
         self._compute.close()
-        self.__dict__.pop("_predictor", None)
+        self._answerer = Answerer(self._run, self._compute)
 
-    def _answer(self, rows: Iterable[Row]) -> Iterator[Answer]:
-        rows = iter(rows)
-        while chunk := list(islice(rows, ROWS_AT_ONCE)):
-            part = FramedRows(self._framing, tuple(row for row in chunk if row.text))
-            answers = iter(self._answer_part(part) if part.rows else ())
-            yield from (next(answers) if row.text else (None, None) for row in chunk)
+    def _answers(self, inputs: object) -> Iterator[Answer]:
+        return self._answerer.answers(rows_of_objects(inputs, self._framing))
 
-    def _answer_part(self, rows: FramedRows) -> Iterable[Answer]:
-        predictions, logits, _ = self._predictor(rows)
-        return zip(predictions, softmax(logits, axis=-1) if logits.size else [None] * len(rows), strict=True)
+    def __reduce__(self) -> tuple:
+        """Only plain data, so that it opens in later releases. A model that was named is loaded again."""
+        placement = {own.name: getattr(self._compute, own.name) for own in fields(Compute) if own.name[0] != "_"}
+        return type(self)._unpickle, (self._run.document, self._run.solution.arrays(), placement, self.folder)
 
-    @cached_property
-    def _predictor(self) -> Predictor:
-        row, solution = find_method(self._run.record.method), self._run.solution
-        if row.trains_weights and not solution.weights:
-            raise BbtIptError("This fine-tuning run kept no weights. Repeat its sweep with --keep-weights.")
-        if row.trains_weights and (self._compute.backend or self._compute.workers):
-            raise BbtIptError("A fine-tuned model has weights of its own and runs here. Leave out --backend.")
-        record = self._run.record
-        return predictor_of(row, solution, ModelSource(self._compute, record.model, sentences=record.sentence_model))
+    @classmethod
+    def _unpickle(cls, document: dict[str, Any], arrays: Arrays, placement: dict[str, Any], folder: Path) -> "Tuned":
+        record = RunRecord.model_validate_json(json.dumps(document))
+        return cls(Run(record, document, Solution.read(record, arrays)), Compute(**placement), folder)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import minimize
+from scipy.special import softmax
 
 from bbt_ipt.measures.losses import cross_entropy
 
@@ -37,3 +38,8 @@ class Calibration:
         fitted = minimize(objective, np.zeros(1 + len(centre)), jac=True, method="L-BFGS-B").x
         scale = float(np.exp(fitted[0]))
         return cls(1 / scale, tuple((fitted[1:] - scale * centre).tolist()))
+
+
+def confidence_quantiles(logits: np.ndarray) -> list[float]:
+    """Each percentile of the likeliest answer's probability, or none without rows."""
+    return np.quantile(softmax(logits, -1).max(-1), np.linspace(0, 1, 101)).tolist() if len(logits) else []

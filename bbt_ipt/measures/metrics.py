@@ -4,6 +4,7 @@ import string
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,7 @@ _CONFIDENCE_BINS = 10
 
 def _words(text: str) -> list[str]:
     """SQuAD's normalization: lower case, without punctuation or articles."""
-    text = unicodedata.normalize("NFKC", text).lower()
+    text = unicodedata.normalize("NFC", text).lower()
     words = text.translate(str.maketrans("", "", string.punctuation)).split()
     # An answer that is only "A" or "+" must not equal every other such answer.
     return [word for word in words if word not in ("a", "an", "the")] or words or text.split()
@@ -53,7 +54,7 @@ def _mean_of_best(match: Callable[[str, str], float]) -> _Prepare:
 
 def _over_classes(measure: Callable[[np.ndarray, np.ndarray], float]) -> _Prepare:
     def prepare(predictions: Sequence[str], accepted: Sequence[Sequence[str]]) -> _OnRows:
-        truth = [p if p in answers else answers[0] for p, answers in zip(predictions, accepted, strict=True)]
+        truth = truths(predictions, accepted)
         number = {label: n for n, label in enumerate(dict.fromkeys([*truth, *predictions]))}
         classes = np.array([[number[label] for label in side] for side in (truth, predictions)])
         return lambda rows: measure(*classes[:, rows])
@@ -104,6 +105,34 @@ def resampled(metric: str, predictions: Sequence[str], accepted: Sequence[Sequen
     generator = np.random.RandomState(0)
     samples = (generator.randint(len(predictions), size=len(predictions)) for _ in range(_RESAMPLES))
     return [round(100 * float(on_rows(rows)), 2) for rows in samples]
+
+
+class LabelScores(NamedTuple):
+    label: str
+    precision: float
+    recall: float
+    f1: float
+    rows: int
+
+
+def truths(predictions: Sequence[str], accepted: Sequence[Sequence[str]]) -> list[str]:
+    """One answer for each row: the prediction, if that is accepted."""
+    return [guess if guess in answers else answers[0] for guess, answers in zip(predictions, accepted, strict=True)]
+
+
+def by_label(predictions: Sequence[str], accepted: Sequence[Sequence[str]], labels: Sequence[str]) -> list[LabelScores]:
+    """For `labels`, and then for any other that a row has."""
+    truth = truths(predictions, accepted)
+    rows, guesses = Counter(truth), Counter(predictions)
+    right = Counter(guess for guess, own in zip(predictions, truth, strict=True) if guess == own)
+
+    def share(label: str, of: float) -> float:
+        return 100 * right[label] / of if of else 0.0
+
+    return [
+        LabelScores(n, share(n, guesses[n]), share(n, rows[n]), share(n, (guesses[n] + rows[n]) / 2), rows[n])
+        for n in dict.fromkeys([*labels, *truth])
+    ]
 
 
 def calibration_error(confidences: np.ndarray, right: np.ndarray) -> float:

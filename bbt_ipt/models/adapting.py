@@ -63,6 +63,11 @@ class AdapterEngine:
             by_batch.append(Scored.join(by_chunk, 0))
         return Scored.join(by_batch, 1).in_order(plan.original_order)
 
+    def forget(self) -> None:
+        self._plan.cache_clear()
+        with self._lock:
+            self.contexts.clear()
+
     def generating(self, candidate: Adapters, rows: int) -> AbstractContextManager[None]:
         """A causal model's rows are padded on the left, so at every step the adapted position is the last."""
         positions = (rows, 1) if self._encoder.family == "causal" else None

@@ -2,19 +2,23 @@
 
 import re
 from collections.abc import Sequence
+from datetime import date
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from bbt_ipt.core import templates
 from bbt_ipt.core.errors import BbtIptError, UnusableTask, listed
-from bbt_ipt.core.records import Example, Family, Inputs, Kind
+from bbt_ipt.core.records import ChatFrame, Example, Family, Inputs, Kind, Spelling
 
 Ids = tuple[int, ...]
 MOST_ANSWER_TOKENS = 128
 _LEAST_TEXT_TOKENS = 8
 _LIMIT_WITHOUT_POSITIONS = 4096  # T5 has no limit of its own, but attention grows with the square
-_MARKER = "qzq"
+_MARKER, _ANSWER_MARKER = "qzq", "zqz"
+# A label can't be scored where a thought is expected, and today's date would change a run overnight.
+_STEADY_CHAT = {"enable_thinking": False, "thinking": False, "strftime_now": date(2024, 7, 26).strftime}
+_SPELLED_CHARACTERS = 2000
 
 
 class Encoded(NamedTuple):
@@ -30,7 +34,7 @@ def cut_middle(ids: Ids, most: int) -> Ids:
 
 
 def _position_limit(config: Any) -> int:
-    limit = getattr(config, "max_position_embeddings", None)
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     # RoBERTa and its relatives count two positions that no token can take.
     return limit - 2 if isinstance(limit, int) and limit > 0 else _LIMIT_WITHOUT_POSITIONS
 
@@ -52,7 +56,10 @@ class TextEncoder:
         self._special_ids = set(special) - {tokenizer.unk_token_id}
         names = sorted((name for name in special.values() if len(name) > 1), key=len, reverse=True)
         self._special_text = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        self.ends = lru_cache(maxsize=8)(self._ends)
+        self.default_chat_frame = self._chat_frame() if self.chat else None
         self.head, self.tail = self._frame()
+        self.chat_frame = self._chat_frame(**_STEADY_CHAT) if self.chat else None
         self.answer_lead = "" if self.chat or family == "seq2seq" else " "
         self.answer_end = self._answer_end()
         self.blank_answer = self.answer_end or self._ids(".")
@@ -65,10 +72,18 @@ class TextEncoder:
     def encode(self, inputs: Inputs, prompt_length: int, new_tokens: int = 0) -> list[Encoded]:
         if inputs.kind == "generation" and self.family == "masked":
             raise UnusableTask("A masked model cannot generate text. Use a sequence-to-sequence or causal model.")
-        return [
-            self._example(example, inputs.kind, inputs.template, inputs.max_tokens, prompt_length, new_tokens)
-            for example in inputs.examples
-        ]
+        wording = inputs.take(())
+        return [self._example(example, wording, prompt_length, new_tokens) for example in inputs.examples]
+
+    def spell(self, texts: Sequence[str]) -> Spelling:
+        spelled = [self._plain(text[:_SPELLED_CHARACTERS]) for text in texts]
+        unknown = self.tokenizer.unk_token_id
+
+        def is_readable(text: str, ids: Ids) -> bool:
+            known = self.tokenizer.decode([i for i in ids if i != unknown]) if unknown in ids else text
+            return 2 * len("".join(known.split())) >= len("".join(text[:_SPELLED_CHARACTERS].split()))
+
+        return Spelling(list(map(len, spelled)), list(map(is_readable, texts, spelled)))
 
     def _ids(self, text: str) -> Ids:
         return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
@@ -80,13 +95,23 @@ class TextEncoder:
         # A tokenizer's normalizer can still make one, from full-width brackets for instance.
         return tuple(i for piece in pieces for i in self._ids(piece) if i not in self._special_ids)
 
+    def _chat(self, *turns: str, **options: object) -> str:
+        messages = [{"role": role, "content": turn} for role, turn in zip(("user", "assistant"), turns, strict=False)]
+        return self.tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=len(turns) == 1, **options
+        )
+
+    def _chat_frame(self, **options: object) -> ChatFrame:
+        before, _, after = self._chat(_MARKER, **options).partition(_MARKER)
+        return before, after
+
+    def _ends(self, frame: ChatFrame | None) -> tuple[Ids, Ids]:
+        return (self._ids(frame[0]), self._ids(frame[1])) if frame and self.chat else (self.head, self.tail)
+
     def _frame(self) -> tuple[Ids, Ids]:
         """The ids that the model expects before and after a text."""
         if self.chat:
-            turn = [{"role": "user", "content": _MARKER}]
-            text = self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-            before, _, after = text.partition(_MARKER)
-            return self._ids(before), self._ids(after)
+            return self.ends(self.default_chat_frame)
         whole, inner = tuple(self.tokenizer(_MARKER)["input_ids"]), self._ids(_MARKER)
         start = next(i for i in range(len(whole)) if whole[i : i + len(inner)] == inner)
         return whole[:start], () if self.family == "causal" else whole[start + len(inner) :]
@@ -104,7 +129,9 @@ class TextEncoder:
             return ()
         if self.family == "causal" and not self.chat and (newline := self._ids("\n")):
             return newline[-1:]
-        end = self.tokenizer.eos_token_id
+        after_answer = self._chat(_MARKER, _ANSWER_MARKER).partition(_ANSWER_MARKER)[2] if self.chat else ""
+        ends_turn = [i for i in self._ids(after_answer) if i in self.tokenizer.added_tokens_decoder]
+        end = ends_turn[0] if ends_turn else self.tokenizer.eos_token_id
         return self.tail[:1] if end is None else (end,)
 
     def _encode_answers(self, answers: tuple[str, ...], kind: Kind) -> tuple[Ids, ...]:
@@ -141,15 +168,14 @@ class TextEncoder:
     def _encode_example(
         self,
         example: Example,
-        kind: Kind,
-        template: str,
-        max_tokens: int,
+        wording: Inputs,
         prompt_length: int,
         new_tokens: int,
     ) -> Encoded:
+        kind, max_tokens, (head, tail) = wording.kind, wording.max_tokens, self.ends(wording.chat_frame)
         answers = self._answers(example.answers, kind)
         longest = max(map(len, answers), default=0)
-        pieces = self.pieces(template)
+        pieces = self.pieces(wording.template)
         literals = [self.plain(text.removesuffix(" ")) for text, _ in pieces]
         before = {field: text for text, field in pieces}
         space = {field: " " * text.endswith(" ") for field, text in before.items()}
@@ -159,7 +185,7 @@ class TextEncoder:
             options = templates.list_options(example.answers, before[templates.OPTIONS])
             option_ids = self.plain(space[templates.OPTIONS] + options)
 
-        taken = prompt_length + len(self.head) + len(self.tail) + sum(map(len, literals))
+        taken = prompt_length + len(head) + len(tail) + sum(map(len, literals))
         room = self.limit - taken - (0 if self.family == "seq2seq" else max(longest, new_tokens))
         if room < 2 * _LEAST_TEXT_TOKENS:
             raise UnusableTask(
@@ -171,13 +197,13 @@ class TextEncoder:
         masks = (self.tokenizer.mask_token_id,) * longest
         fields = {templates.TEXT: kept_text, templates.OPTIONS: kept_options, templates.MASK: masks, "": ()}
 
-        context, first_mask = self.head, 0
+        context, first_mask = head, 0
         for literal, (_, field) in zip(literals, pieces, strict=True):
             context += literal
             first_mask = len(context) if field == templates.MASK else first_mask
             context += fields[field]
         shortened = len(kept_text) < len(text_ids) or len(kept_options) < len(option_ids)
-        return Encoded(context + self.tail or self.answer_end, answers, first_mask, shortened)
+        return Encoded(context + tail or self.answer_end, answers, first_mask, shortened)
 
 
 def _one_begins_another(answers: Sequence[Ids]) -> bool:

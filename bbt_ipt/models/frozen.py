@@ -53,7 +53,7 @@ class FrozenModel:
         self.encoder = TextEncoder(tokenizer, model.config, family)
         with self._evaluating(), quietly():
             self.path = choose_path(model, family, self.encoder.decoder_lead)
-        self.info = describe(model, name, family, self.encoder.chat)
+        self.info = describe(model, name, family, self.encoder.chat_frame)
         self.token_budget = _token_budget(self.device, self.info.hidden_size)
         self.cuda_graphs = False
         _keep_activations_mapped()
@@ -113,6 +113,11 @@ class FrozenModel:
 
         with self._evaluating(), quietly():
             return self.fitting_memory(run)
+
+    def forget(self) -> None:
+        self._plan.cache_clear()
+        if "adapters" in vars(self):
+            self.adapters.forget()
 
     def fitting_memory(self, work: Callable[[], Result]) -> Result:
         """Runs `work`, halving the token budget for good each time that memory runs out."""

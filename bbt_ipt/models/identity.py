@@ -1,21 +1,45 @@
 """Describes a model without revealing its weights."""
 
+import hashlib
+import re
 from typing import Any
 
 import torch
 
 from bbt_ipt.core.files import digest_arrays
-from bbt_ipt.core.records import Family, ModelInfo
+from bbt_ipt.core.records import ChatFrame, Family, ModelInfo
 from bbt_ipt.models.paths.packing import id_tensor
 from bbt_ipt.models.paths.plain import embed
 
+_SIGNS_OF_A_TENSOR = 8192
+
 
 @torch.no_grad()
-def describe(model: Any, name: str, family: Family, chat: bool = False) -> ModelInfo:
+def describe(model: Any, name: str, family: Family, chat_frame: ChatFrame | None = None) -> ModelInfo:
     table = model.get_input_embeddings().weight
     ids = id_tensor(range(0, len(table), max(1, len(table) // 256)), table.device)
     # Rounded to bfloat16, a sample of the embeddings is the same in either precision.
     sample = table[ids].bfloat16().float().cpu()
     inner_scale = float(embed(model, ids).float().std() / table[ids].float().std())
     scale = float(f"{float(sample.std()) * inner_scale:.3g}")
-    return ModelInfo(name, family, sample.shape[1], scale, digest_arrays({"embeddings": sample.numpy()}), chat)
+    return ModelInfo(
+        name=name,
+        family=family,
+        hidden_size=sample.shape[1],
+        embedding_scale=scale,
+        fingerprint=digest_arrays({"embeddings": sample.numpy()}),
+        chat=chat_frame is not None,
+        weights=_digest_of_signs(model),
+        dtype=str(model.dtype).removeprefix("torch."),
+        chat_frame=chat_frame,
+    )
+
+
+def _digest_of_signs(model: Any) -> str:
+    """No rounding changes a weight's sign, and even slight training changes some of so many."""
+    layers = sorted((name, weight) for name, weight in model.named_parameters() if re.search(r"\.\d+\.", name))
+    digest = hashlib.sha256()
+    for weight in (model.get_input_embeddings().weight, *(weight for _, weight in layers)):
+        sample = weight.flatten()[:: (weight.numel() // _SIGNS_OF_A_TENSOR) | 1]
+        digest.update(sample.signbit().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]

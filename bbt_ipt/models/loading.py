@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from transformers.models.auto import modeling_auto
+from transformers.utils import cached_file
 
-from bbt_ipt.core.errors import BbtIptError, first_line
+from bbt_ipt.core.errors import BbtIptError, first_line, hub_advice
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.quiet import quietly
 from bbt_ipt.core.records import Family
 from bbt_ipt.models.encoding import TextEncoder
 from bbt_ipt.models.frozen import FrozenModel
 
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
+_FEWEST_TOKENS = 5
 LOADERS: dict[Family, str] = {
     "seq2seq": "AutoModelForSeq2SeqLM",
     "masked": "AutoModelForMaskedLM",
@@ -61,32 +63,52 @@ def loading(name: str) -> Iterator[None]:
     try:
         with track(f"Loading {name}"), quietly():
             yield
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
+    except BbtIptError:
+        raise
+    except Exception as error:  # the hub's client, tokenizers and quantizers each raise types of their own
+        raise BbtIptError(f"Cannot load the model {name!r} ({first_line(error)}). {_advice(error)}") from error
+
+
+def _advice(error: Exception) -> str:
+    if "sentencepiece" in str(error).lower():
+        return "Its tokenizer needs two more libraries: pip install sentencepiece protobuf."
+    if isinstance(error, ImportError):
+        return "Install the library that it needs, or use a checkpoint that is not quantized."
+    return hub_advice(error) or "Give a Hugging Face model id or a folder, with safetensors weights."
+
+
+def load_tokenizer(name: str, **options: object) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
+    # Without its files, a tokenizer is made up that knows only the special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + _FEWEST_TOKENS:
+        raise BbtIptError(f"{name} has no tokenizer files. Save its tokenizer there too, with save_pretrained.")
+    return tokenizer
+
+
+def load_weights(loader: str, name: str, **options: object) -> Any:
+    # If it finds no safetensors, transformers asks a public service to open a pull request that adds them.
+    found = (cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in _WEIGHT_FILES)
+    if not any(found):
         raise BbtIptError(
-            f"Cannot load the model {name!r} ({first_line(error)}). "
-            "Give a Hugging Face model id or a folder, with safetensors weights."
-        ) from error
+            f"{name} has no safetensors weights, and pickled ones are never loaded. "
+            "If you trust it, load it with transformers, save it with save_pretrained, and give that folder."
+        )
+    return getattr(transformers, loader).from_pretrained(name, use_safetensors=True, trust_remote_code=False, **options)
 
 
 def load_encoder(name: str) -> TextEncoder:
     """The tokenizer side alone: no weights are read."""
     with loading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    return TextEncoder(tokenizer, config, family_of(config))
+        return TextEncoder(load_tokenizer(name), config, family_of(config))
 
 
 def load_model(name: str, device: str = "auto", dtype: str = "auto") -> FrozenModel:
     target = pick_device(device)
     encoder = load_encoder(name)
     with loading(name), torch.random.fork_rng(devices=[]):
-        model, report = getattr(transformers, LOADERS[encoder.family]).from_pretrained(
-            name,
-            dtype=pick_dtype(dtype, target),
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+        precision = pick_dtype(dtype, target)
+        model, report = load_weights(LOADERS[encoder.family], name, dtype=precision, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
         raise BbtIptError(
             f"{name} has no weights for {missing[0]}, so its scores would be random. "

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional as F
@@ -16,7 +15,7 @@ from transformers.utils import cached_file
 
 from bbt_ipt.core.records import SentenceModel, SentenceRecipe
 from bbt_ipt.models.identity import describe
-from bbt_ipt.models.loading import loading, model_name, pick_device
+from bbt_ipt.models.loading import load_tokenizer, load_weights, loading, model_name, pick_device
 
 _BATCH_ROWS = 32
 _MOST_TOKENS = 512
@@ -61,19 +60,15 @@ class SentenceEncoder:
     def __init__(self, name: str, device: str) -> None:
         target = pick_device(device)
         with loading(name), torch.random.fork_rng(devices=[]):
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-                name, split_special_tokens=True, padding_side="right", trust_remote_code=False
-            )
-            model = transformers.AutoModel.from_pretrained(
-                name, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-            )
+            self._tokenizer = load_tokenizer(name, split_special_tokens=True, padding_side="right")
+            model = load_weights("AutoModel", name, dtype=torch.float32)
             positions = getattr(model.config, "max_position_embeddings", _MOST_TOKENS + 2) - 2
             self.recipe = read_recipe(name, positions)
             self._dense = {
                 folder: load_file(cached_file(name, f"{folder}/model.safetensors") or "", str(target))
                 for folder, _ in self.recipe.dense
             }
-        self._model = model.to(target).eval()
+        self._model, self.device = model.to(target).eval(), target
         self.info = describe(self._model, model_name(name), "masked")
 
     @property

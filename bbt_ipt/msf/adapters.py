@@ -1,7 +1,7 @@
 """MSF for adapters: the tasks' slopes, a decoder learned on them, and a check on the real model."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -131,8 +131,8 @@ def _cut_down(train: FramedRows, most: int, generator: np.random.Generator) -> F
 
 def kept_basis(parts: Sequence[FramedRows], layers: int | None, compute: Compute, kept: Path) -> Basis:
     model = compute.local()
-    path = kept / f"basis-{_key(compute, layers, [astuple(part.inputs) for part in parts])}.safetensors"
-    if not path.is_file():
+    path = kept / f"basis-{_key(compute, layers, [part.inputs.key for part in parts])}.safetensors"
+    if not files.is_whole(path):
         files.write_arrays(path, slopes.principal_basis(model, parts, layers).arrays())
     # In half precision, as it will be saved.
     return Basis.read({name: as_saved(own).astype(np.float32) for name, own in files.read_arrays(path)[0].items()})
@@ -144,8 +144,8 @@ def as_saved(array: np.ndarray) -> np.ndarray:
 
 
 def kept_slopes(parts: Sequence[FramedRows], basis: Basis, compute: Compute, kept: Path) -> list[files.Arrays]:
-    paths = [kept / f"slopes-{_key(compute, basis.digest, astuple(part.inputs))}.safetensors" for part in parts]
-    todo = [(part, path) for part, path in zip(parts, paths, strict=True) if not path.is_file()]
+    paths = [kept / f"slopes-{_key(compute, basis.digest, part.inputs.key)}.safetensors" for part in parts]
+    todo = [(part, path) for part, path in zip(parts, paths, strict=True) if not files.is_whole(path)]
     with track("Taking each task's slopes", len(todo)) as update:
         for done, (number, arrays) in enumerate(compute.spread(_slopes, [(basis, part) for part, _ in todo]), 1):
             files.write_arrays(todo[number][1], arrays)
@@ -155,7 +155,7 @@ def kept_slopes(parts: Sequence[FramedRows], basis: Basis, compute: Compute, kep
 
 def _key(compute: Compute, *more: object) -> str:
     model = compute.local()
-    return files.digest([model.info.fingerprint, str(model.model.dtype), *more])
+    return files.digest([model.info.weights, model.info.dtype, *more])
 
 
 def _slopes(compute: Compute, basis: Basis, rows: FramedRows) -> files.Arrays:

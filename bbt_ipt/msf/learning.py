@@ -103,7 +103,7 @@ def frame_tasks(
     seen, skipped = [], {}
     for task in tasks:
         template = settings.template or default_template(model.info, task.kind, len(task.labels))
-        framing = task.framing(template, settings.max_tokens)
+        framing = task.framing(template, settings.max_tokens, model.info.chat_frame)
         train, dev = draw_shots(task, settings.shots, settings.seed, for_msf=True)
         if not dev:
             log.info("%s has too few rows for a dev set, so its training rows stand in.", task.name)

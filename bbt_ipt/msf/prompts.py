@@ -70,14 +70,14 @@ def _tune_prompts(
     kept: Path,
 ) -> tuple[torch.Tensor, list[dict[str, float]]]:
     paths = [stage_one.prompt_file(kept, model.info, task, settings) for task in seen]
-    todo = [(task, path) for task, path in zip(seen, paths, strict=True) if not path.is_file()]
+    todo = [(task, path) for task, path in zip(seen, paths, strict=True) if not stage_one.is_kept(path, model.info)]
     if len(todo) < len(seen):
         log.info("Reusing %d of %d task prompts from %s.", len(seen) - len(todo), len(seen), kept)
     kept.mkdir(parents=True, exist_ok=True)
     jobs = [(task, settings, None if compute.on_cluster else work / path.name) for task, path in todo]
     with track("Tuning a prompt for each task", len(todo)) as update:
         for done, (number, (prompt, scores)) in enumerate(compute.spread(_tune_task, jobs), 1):
-            files.write_arrays(todo[number][1], {"prompt": prompt}, scores)
+            stage_one.keep(todo[number][1], prompt, scores, model.info)
             update(done, todo[number][0].name)
     loaded = [files.read_arrays(path) for path in paths]
     return torch.from_numpy(np.stack([arrays["prompt"] for arrays, _ in loaded])), [notes for _, notes in loaded]

@@ -34,10 +34,24 @@ def _schedule(settings: MsfSettings) -> Schedule:
 
 
 def prompt_file(folder: Path, info: ModelInfo, task: SeenTask, settings: MsfSettings) -> Path:
-    rows = [task.train.digest, task.dev.digest, asdict(task.train.framing), task.metric]
+    framing = {name: value for name, value in asdict(task.train.framing).items() if value is not None}
+    rows = [task.train.digest, task.dev.digest, framing, task.metric]
     method = [asdict(_schedule(settings)), settings.prompt_length, settings.recipe_parts.centring]
     key = files.digest([info.name, info.fingerprint, rows, method])
     return folder / f"{key}.safetensors"
+
+
+def is_kept(path: Path, info: ModelInfo) -> bool:
+    """Whether the file holds a prompt for these weights in this precision. Release 0.1 noted neither."""
+    return files.is_whole(path) and files.read_arrays(path)[1].get("for", _made_for(info)) == _made_for(info)
+
+
+def keep(path: Path, prompt: np.ndarray, scores: dict[str, float], info: ModelInfo) -> None:
+    files.write_arrays(path, {"prompt": prompt}, scores | {"for": _made_for(info)})
+
+
+def _made_for(info: ModelInfo) -> str:
+    return f"{info.weights} in {info.dtype}"
 
 
 def tune_task(

@@ -1,32 +1,132 @@
-"""How long a job would take, from timing a few of its rows."""
+"""How long a job would take, from timing a few of its own rows."""
 
 import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from bbt_ipt.backends.compute import Compute
-from bbt_ipt.core.adaptation import Prompts
-from bbt_ipt.core.settings import DEFAULT_PROMPT_LENGTH
+from bbt_ipt.core.adaptation import Adaptation, Prompts
+from bbt_ipt.core.progress import in_words, log
+from bbt_ipt.core.templates import MOST_LISTED_LABELS
+from bbt_ipt.runner.bounding import is_bounded
 from bbt_ipt.runner.job import Job
-from bbt_ipt.tasks.shots import draw_shots
+from bbt_ipt.runner.preparing import prepare_trial, readout_encoder, shortlists
+from bbt_ipt.tasks.shots import Shots
 from bbt_ipt.tasks.task import FramedRows
-from bbt_ipt.tuning.methods.base import RowTotals
+from bbt_ipt.tuning.evaluation import generate
+from bbt_ipt.tuning.methods.base import TYPICAL_DEV_CHECKS, RowTotals
+from bbt_ipt.tuning.methods.black_box import subspace_of
+from bbt_ipt.tuning.reading_out import SHORTLIST
+from bbt_ipt.tuning.search import MOST_JUDGED_ROWS
+from bbt_ipt.tuning.trial import EncoderTrial, ForwardTrial
 
-_TIMED_ROWS = 16
+_TIMED_ROWS = 12
+_POPULATION = 12
+_LONG_SECONDS = 600
+# What is not timed: an optimizer's and the journal's work for an evaluation, and a head's for a row.
+_SECONDS_PER_EVALUATION, _SECONDS_PER_FITTED_ROW = 0.001, 0.001
+_STATE_SHARE = 0.75
+"""Of a pass with a shortlist, what a pass for the state alone costs."""
 
 
-def seconds_per_pass(job: Job, compute: Compute) -> float:
-    settings, backend = job.settings, compute.forward_only(job.default_model)
-    framing = job.framing(backend.info, job.subspace_for(backend.info))
-    rows = FramedRows(framing, draw_shots(job.task, settings.shots, settings.seed).train[:_TIMED_ROWS])
-    prompts = Prompts(torch.zeros(2, settings.prompt_length or DEFAULT_PROMPT_LENGTH, backend.info.hidden_size))
+class Rates(NamedTuple):
+    """Seconds for one row."""
+
+    first: float = 0.0
+    """A pass over a row that is new to the model."""
+    again: float = 0.0
+    """A further candidate's pass, as the method runs it."""
+    embedding: float = 0.0
+    generation: float = 0.0
+
+
+@dataclass(frozen=True)
+class Estimate:
+    seconds: float
+    """Without loading the model."""
+    rows: dict[str, int]
+    quicker: str | None
+    """The advice for a job of over ten minutes."""
+
+    def announce(self) -> None:
+        if unused := self.rows["unused"]:
+            log.info("%s labelled rows go unused. --shots all uses every row.", f"{unused:,}")
+        log.info("Estimated time: %s.", in_words(self.seconds))
+        if self.quicker:
+            log.warning("That is long. %s", self.quicker)
+
+
+def _timed(work: Callable[[FramedRows], object], rows: FramedRows) -> float:
     began = time.perf_counter()
-    backend.score(prompts, rows.inputs)
-    return (time.perf_counter() - began) / (len(prompts) * len(rows))
+    work(rows)
+    return (time.perf_counter() - began) / len(rows)
 
 
-def passes(job: Job) -> float:
-    """About how many forward passes of one row the job takes."""
-    rows = RowTotals(*map(len, draw_shots(job.task, job.settings.shots, job.settings.seed)))
-    testing = len(job.task.test) * (2 if job.task.kind == "generation" else 1) * (2 if job.row.tunes else 1)
-    return job.row.method().passes(job.settings, rows) + testing
+def measure_rates(job: Job, compute: Compute, shots: Shots) -> Rates:
+    trial = prepare_trial(job, Shots(shots.train[: _TIMED_ROWS + 1], ()), compute, None)
+    warm_up, rows = trial.train.take([0]), trial.train.take(range(len(trial.train) > 1, len(trial.train)))
+    encoder = trial.encoder if isinstance(trial, EncoderTrial) else readout_encoder(job.settings, compute)[0]
+    rates = Rates()
+    if encoder:
+        encoder.embed(warm_up.texts)
+        rates = Rates(embedding=_timed(lambda own: encoder.embed(own.texts), rows))
+    if not isinstance(trial, ForwardTrial):
+        return rates
+    if shortlists(job, rows.framing):
+        few = rows.framing.labels[:: len(rows.framing.labels) // SHORTLIST][:SHORTLIST]
+        warm_up, rows = (
+            replace(own, rows=tuple(row._replace(options=few) for row in own.rows)) for own in (warm_up, rows)
+        )
+    backend, adapts = job.backend(compute), job.settings.tune == "adapter"
+    candidates: Adaptation = Prompts(torch.zeros(1, trial.prompt_length * job.row.tunes, trial.info.hidden_size))
+    if adapts:
+        subspace = subspace_of(replace(trial, train=warm_up))
+        candidates = subspace.decode(np.zeros((1 if job.row.needs == "gradients" else _POPULATION, subspace.dim)))
+    backend.score(candidates[0], warm_up.inputs)
+    first = _timed(lambda own: backend.score(candidates[0], own.inputs), rows)
+    again = _timed(lambda own: backend.score(candidates, own.inputs), rows) / len(candidates) if adapts else first
+    generates = rows.framing.kind == "generation"
+    generation = _timed(lambda own: generate(backend, candidates[0], own), rows) if generates else 0.0
+    return rates._replace(first=first, again=again, generation=generation)
+
+
+def estimate(job: Job, shots: Shots, rates: Rates) -> Estimate:
+    settings, row, test = job.settings, job.row, len(job.task.test)
+    train, dev = len(shots.train), len(shots.dev)
+    most = MOST_JUDGED_ROWS if is_bounded(job) else train + dev
+    judged = RowTotals(min(train, most), min(dev or train, most), rotate=train > most)
+    narrows = bool(settings.readout) and len(job.task.labels) > MOST_LISTED_LABELS
+    only_reads_out = settings.readout and not row.tunes
+    seconds = 0.0 if only_reads_out else rates.again * row.method().passes(settings, judged)
+    if rates.generation:
+        generated = test * (1 + row.tunes) + judged.dev * (TYPICAL_DEV_CHECKS if row.tunes else 1)
+        generated += settings.evaluations * judged.train * (settings.loss == "metric")
+        seconds += rates.generation * generated
+    else:
+        # An adapter finds the test rows' contexts ready. A prompt's start is not the untuned model.
+        seconds += test * (rates.first + row.tunes * 2 * rates.again + narrows * _STATE_SHARE * rates.first)
+    if settings.readout or settings.tune == "adapter":
+        seconds += (train + dev) * rates.first * (_STATE_SHARE if narrows else 1)
+    seconds += (train + dev + test) * rates.embedding + (train + dev) * _SECONDS_PER_FITTED_ROW * bool(rates.embedding)
+    seconds += _SECONDS_PER_EVALUATION * settings.evaluations * row.searches
+    unused = len({*job.task.pool, *job.task.dev}) - train - dev
+    counts = {"train": train, "dev": dev, "test": test, "unused": max(0, unused)}
+    return Estimate(round(seconds, 2), counts, _quicker_way(job) if seconds > _LONG_SECONDS else None)
+
+
+def _quicker_way(job: Job) -> str:
+    settings, labels = job.settings, len(job.task.labels)
+    ways = []
+    if labels > MOST_LISTED_LABELS and not settings.readout:
+        ways.append("With the readout, the model scores only each row's likeliest labels.")
+    if job.row.tunes and settings.tune != "adapter":
+        ways.append("`bbt-ipt ist --tune adapter` reads each row once, and is far quicker.")
+    elif job.row.tunes:
+        ways.append("A lower --budget is quicker.")
+    if labels and (job.row.tunes or not settings.readout):
+        ways.append("`bbt-ipt baseline --method readout` needs no search, and is often as good.")
+    return " ".join(ways) or "Fewer --shots or --test-rows are quicker."

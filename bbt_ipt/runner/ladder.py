@@ -2,35 +2,51 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
 
 from bbt_ipt.backends.source import ModelSource
 from bbt_ipt.measures.calibration import Calibration
+from bbt_ipt.runner.bounding import judged_rows
+from bbt_ipt.runner.job import Job
 from bbt_ipt.store.runs import Solution
 from bbt_ipt.tuning.loading import feature_reader
-from bbt_ipt.tuning.methods import MethodRow
 from bbt_ipt.tuning.predictors import ModelPredictor, Predictor
 from bbt_ipt.tuning.reading_out import ReadoutPredictor, UntunedFit
 from bbt_ipt.tuning.trial import Fit, ForwardTrial, Trial
 
 
-def rungs(
-    row: MethodRow, trial: Trial, fit: Fit, head: UntunedFit | None, source: ModelSource
-) -> tuple[Solution, dict[str, Predictor]]:
-    """The run's solution, and a predictor for "start" and for each rung that it has. Several may be one object."""
-    method = row.method()
+class Rungs(NamedTuple):
+    solution: Solution
+    predictors: dict[str, Predictor]
+    """For "start" and for each rung that the run has. Several may be one object."""
+    held_back: np.ndarray
+    """The solution's logits for labelled rows that it was not fitted to."""
+
+
+def rungs(job: Job, trial: Trial, searched: Trial, fit: Fit, head: UntunedFit | None, source: ModelSource) -> Rungs:
+    """`searched` is the trial as the method got it."""
+    method, dev = job.row.method(), judged_rows(job, trial.dev)
     tuned: Predictor = lru_cache(maxsize=1)(method.load(fit.result, source))
     start = tuned if fit.start is fit.result else method.load(fit.start, source)
     plain = {"tuned": tuned, "start": start}
-    if isinstance(trial, ForwardTrial):
-        plain["untuned"] = start if fit.start.adaptation.changes_nothing else _untuned(trial, fit)
+    if isinstance(searched, ForwardTrial):
+        plain["untuned"] = start if fit.start.adaptation.changes_nothing else _untuned(searched, fit)
     if head is None:
-        return fit.result, plain
-    readout = head.joined(tuned) if row.tunes else head.readout
+        in_train = set(trial.train.rows)
+        held_back = [row not in in_train for row in dev.rows]
+        has_odds = any(held_back) and dev.framing.kind != "generation"
+        return Rungs(fit.result, plain, tuned(dev).logits[held_back] if has_odds else np.zeros((0, 1)))
+    readout, logits = head.joined(tuned, dev) if job.row.tunes else (head.readout, head.all_logits)
     read = lru_cache(maxsize=1)(feature_reader(readout, fit.result, source))
+    if readout.shortlist:
+        alone = {id(own): ReadoutPredictor(readout, read, own).model_alone for own in plain.values()}
+        plain = {name: alone[id(own)] for name, own in plain.items()}
     # These go first, because the pass that gives the states gives the untuned scores too.
     with_head = {"untuned_readout": head.readout, "tuned_readout": readout}
     predictors: dict[str, Predictor] = {name: ReadoutPredictor(own, read, tuned) for name, own in with_head.items()}
-    return replace(fit.result, readout=readout), predictors | plain
+    return Rungs(replace(fit.result, readout=readout), predictors | plain, logits)
 
 
 def _untuned(trial: ForwardTrial, fit: Fit) -> Predictor:
@@ -38,5 +54,6 @@ def _untuned(trial: ForwardTrial, fit: Fit) -> Predictor:
     backend, untouched = trial.evaluator.backend, fit.start.adaptation.untouched()
     if not trial.evaluator.calibrate:
         return ModelPredictor(backend, untouched)
-    scores = backend.score(untouched, trial.train.inputs)[0].astype(float)
-    return ModelPredictor(backend, untouched, Calibration.fit(scores, trial.train.targets))
+    train = trial.evaluator.train
+    scores = backend.score(untouched, train.inputs)[0].astype(float)
+    return ModelPredictor(backend, untouched, Calibration.fit(scores, train.targets))

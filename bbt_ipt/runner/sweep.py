@@ -1,14 +1,16 @@
 """Runs tasks x methods x seeds, one run folder for each cell."""
 
 import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
 from bbt_ipt.backends.compute import Compute
-from bbt_ipt.core.errors import BbtIptError, first_line, listed
+from bbt_ipt.core.errors import BbtIptError, Busy, first_line, listed
 from bbt_ipt.core.progress import log, track
 from bbt_ipt.core.settings import RunSettings, check_choice
 from bbt_ipt.runner import estimate, execution
@@ -16,7 +18,16 @@ from bbt_ipt.runner.job import Job, plan_job
 from bbt_ipt.store import folders
 from bbt_ipt.store.runs import Run
 from bbt_ipt.tasks.suites import SuiteEntry
-from bbt_ipt.tuning.methods import baseline_names, check_settings, find_method, optimizer_names
+from bbt_ipt.tuning.methods import (
+    baseline_names,
+    check_settings,
+    find_method,
+    idle_settings,
+    optimizer_names,
+    warn_of_idle,
+)
+
+_SECONDS_BETWEEN_TRIES = 0.5
 
 
 @dataclass
@@ -63,6 +74,10 @@ class Sweep:
         self._out, self._keep_weights = out, keep_weights
         self._entries = {entry.name: entry for entry in entries}
         self._settings = {name: _settings(name, own, shared) for name, own in variants.items()}
+        for name, own in variants.items():
+            warn_of_idle(idle_settings(self._settings[name]) & set(own), name)
+        idle = [idle_settings(own) | {"seed", "method"} for own in self._settings.values()]
+        warn_of_idle(set(shared).intersection(*idle), "This sweep")
         self._load = lru_cache(maxsize=1)(lambda task, seed: self._entries[task].load(seed))
         for seed in seeds:
             RunSettings.given(seed=seed)
@@ -80,21 +95,25 @@ class Sweep:
     def run(self, compute: Compute) -> SweepResult:
         with track("Sweeping", len(self._cells)) as update:
             for wave in self._waves():
-                for cell, result in (self._run_on_cluster if compute.on_cluster else self._run_here)(wave, compute):
-                    _settle(cell, result)
-                    update(sum(cell.status != "to do" for cell in self._cells), cell.name)
+                # A cell stays to do while another sweep is at work in its folder.
+                while wave:
+                    for cell, result in (self._run_on_cluster if compute.on_cluster else self._run_here)(wave, compute):
+                        _settle(cell, result)
+                        update(sum(cell.status != "to do" for cell in self._cells), cell.name)
+                    if wave := [cell for cell in wave if cell.status == "to do"]:
+                        time.sleep(_SECONDS_BETWEEN_TRIES)
         return SweepResult(self._cells, self._out)
 
     def estimate(self, compute: Compute) -> SweepResult:
         """Times a few rows of each task on the model, and scales that by each cell's passes."""
-        seconds_per_row: dict[str, float] = {}
+        rates: dict[tuple[str, str], estimate.Rates] = {}
         for cell in self._cells:
             if (job := self._plan(cell, compute, for_estimate=True)) is None:
                 continue
             try:
-                if cell.task not in seconds_per_row:
-                    seconds_per_row[cell.task] = estimate.seconds_per_pass(job, compute)
-                cell.estimated_seconds = seconds_per_row[cell.task] * estimate.passes(job)
+                shots, key = job.draw(), (cell.task, cell.method)
+                rates[key] = rates.get(key) or estimate.measure_rates(job, compute, shots)
+                cell.estimated_seconds = estimate.estimate(job, shots, rates[key]).seconds
             except BbtIptError as error:
                 cell.status, cell.error = "failed", str(error)
         return SweepResult(self._cells, self._out)
@@ -121,31 +140,31 @@ class Sweep:
         label = None if cell.method == settings.method else cell.method
         try:
             task = self._load(cell.task, cell.seed)
-            job = plan_job(task, settings, compute, label=label, keep_weights=self._keep_weights).continuing(
-                cell.folder
-            )
+            job = plan_job(task, settings, compute, label=label, keep_weights=self._keep_weights)
+            job = job.continuing(cell.folder, compute)
             folders.check_usable(cell.folder, job.config(compute), resume=True)
+            if not job.is_done_in(cell.folder):
+                return job
+            cell.status = "finished"
         except BbtIptError as error:
             cell.status, cell.error = "failed", str(error)
-            return None
-        if (cell.folder / folders.RUN_RECORD).is_file():
-            cell.status = "finished"
-            return None
-        return job
+        return None
 
     def _run_here(self, wave: Sequence[Cell], compute: Compute) -> Iterator[tuple[Cell, Run | str]]:
         for cell in wave:
             if job := self._plan(cell, compute):
-                yield cell, _attempt(compute, job, cell.folder)
+                with suppress(Busy):
+                    yield cell, _attempt(compute, job, cell.folder)
 
     def _run_on_cluster(self, wave: Sequence[Cell], compute: Compute) -> Iterator[tuple[Cell, Run | str]]:
         planned = [(cell, job) for cell in wave if (job := self._plan(cell, compute))]
         for number, result in compute.spread(_attempt, [(job, None) for _, job in planned]):
             cell, job = planned[number]
-            if isinstance(result, Run):
-                with folders.working_in(cell.folder, job.config(compute), resume=True):
-                    result.write(cell.folder)
-            yield cell, result
+            with suppress(Busy):
+                if isinstance(result, Run):
+                    with folders.working_in(cell.folder, job.config(compute), resume=True):
+                        result.write(cell.folder)
+                yield cell, result
 
 
 def _settle(cell: Cell, result: Run | str) -> None:
@@ -158,7 +177,7 @@ def _settle(cell: Cell, result: Run | str) -> None:
 
 
 def _settings(name: str, own: Mapping[str, object], shared: Mapping[str, object]) -> RunSettings:
-    options = {**shared, "method": name, **own}
+    options = {key: value for key, value in shared.items() if key != "seed"} | {"method": name, **own}
     if unknown := set(options) - (set(RunSettings.model_fields) - {"seed"}):
         raise BbtIptError(f"The method {name} has {listed(sorted(unknown))}, which a sweep's methods do not take.")
     check_choice("methods", options["method"], (*optimizer_names(), *baseline_names()))
@@ -177,6 +196,8 @@ def _attempt(compute: Compute, job: Job, folder: Path | None) -> Run | str:
     """The run, or why it failed: nothing that goes wrong in one cell should cost the others."""
     try:
         return execution.run_in_folder(job, compute, folder, resume=True) if folder else execution.execute(job, compute)
+    except Busy:
+        raise
     except BbtIptError as error:
         return str(error)
     except Exception as error:

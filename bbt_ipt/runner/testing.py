@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import softmax
@@ -12,10 +12,13 @@ from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Framing
 from bbt_ipt.measures import metrics
+from bbt_ipt.store.run_record import Ladder, StartAndResult
 from bbt_ipt.tasks.shots import row_id
 from bbt_ipt.tasks.task import FramedRows, Task
 from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, ModelPredictor, Predictor
 from bbt_ipt.tuning.trial import Fit, ForwardTrial, Trial
+
+_WEAKEST = 5
 
 
 @dataclass
@@ -69,6 +72,33 @@ def run_on_test_rows(predictors: Mapping[str, Predictor], task: Task, framing: F
     return {name: distinct[id(predict)][1] for name, predict in predictors.items()}
 
 
+def result_of(tested: Mapping[str, Tested]) -> Tested:
+    """What `predict` gives."""
+    return tested.get("tuned_readout", tested["tuned"])
+
+
+def test_figures(tested: Mapping[str, Tested], task: Task) -> dict[str, Any]:
+    """The fields of a run's record that come from the test rows."""
+    if not tested:
+        return dict.fromkeys(("start_score", "test_score", "uncalibrated", "majority_score")) | {"test_resamples": []}
+    start, tuned, result = tested["start"], tested["tuned"], result_of(tested)
+    by_label = (
+        metrics.by_label(result.predictions, [row.outputs for row in task.test], task.labels) if task.labels else []
+    )
+    weakest = sorted((own for own in by_label if own.rows and own.f1 < 100), key=lambda own: own.f1)[:_WEAKEST]
+    return {
+        "start_score": start.score,
+        "test_score": result.score,
+        "uncalibrated": StartAndResult(start_score=start.uncalibrated_score, test_score=tuned.uncalibrated_score),
+        "ladder": Ladder(**{rung: tested[rung].score if rung in tested else None for rung in Ladder.model_fields}),
+        "test_resamples": result.resamples,
+        "tuned_resamples": None if tuned is result else tuned.resamples,
+        "calibration_error": result.calibration_error,
+        "majority_score": majority_score(task),
+        "weakest_labels": {own.label: own.f1 for own in weakest},
+    }
+
+
 class AgainstMsf(NamedTuple):
     """For a seen task, the reference for the optimization gap."""
 
@@ -78,7 +108,7 @@ class AgainstMsf(NamedTuple):
 
 
 def against_msf(trial: Trial, fit: Fit, task: Task) -> AgainstMsf:
-    if not (isinstance(trial, ForwardTrial) and fit.subspace and fit.subspace.tasks):
+    if not (isinstance(trial, ForwardTrial) and fit.subspace and fit.subspace.tasks and task.test):
         return AgainstMsf()
     seen = fit.subspace.seen(task.name, trial.train.framing)
     if seen is None:

@@ -11,13 +11,28 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from bbt_ipt.core import files
-from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.errors import BbtIptError, Busy
+from bbt_ipt.core.records import ModelInfo
 from bbt_ipt.core.settings import BEFORE_THEY_EXISTED
+from bbt_ipt.core.validation import Validated
 
 CONFIG, WORK, _LOCK = "config.json", "work", ".lock"
 RUN_RECORD, SUBSPACE_RECORD = "run.json", "subspace.json"
 SHIPPED = files.DATA / "subspaces"
-_FORMAT = 1
+_MODEL = "model.json"
+_FORMAT, _ANY_FORMAT = 1, 10**6
+_IN_WORDS = {
+    "rows": "the data has changed",
+    "tasks": "the tasks' data has changed",
+    "subspace": "the subspace is another",
+    "init": "--init is another run",
+    "own_code": "your score function or optimizer is another",
+}
+
+
+class _WithModel(Validated):
+    format: int = _FORMAT
+    model: ModelInfo
 
 
 def _is_free(folder: Path) -> bool:
@@ -34,10 +49,24 @@ def begun_with(folder: Path) -> dict[str, Any]:
     return BEFORE_THEY_EXISTED | files.read_json(folder / CONFIG, _FORMAT) if (folder / CONFIG).is_file() else {}
 
 
+def model_of(folder: Path) -> ModelInfo | None:
+    """The model that the work in the folder was done with, if it says."""
+    path = next((own for own in (folder / RUN_RECORD, folder / WORK / _MODEL) if own.is_file()), None)
+    try:
+        return path and files.read_record(path, _WithModel, _ANY_FORMAT).model
+    except BbtIptError:
+        return None
+
+
+def note_model(work: Path, info: ModelInfo) -> None:
+    files.write_json(work / _MODEL, _WithModel(model=info).model_dump())
+
+
 def _differences(folder: Path, config: Mapping[str, Any]) -> list[str]:
     saved = begun_with(folder)
+    saved.setdefault("own_code", config.get("own_code"))  # release 0.1 did not note it
     return [
-        f"{key.replace('_', ' ')} was {saved.get(key)!r}, now {value!r}"
+        _IN_WORDS.get(key) or f"{key.replace('_', ' ')} was {saved.get(key)!r}, now {value!r}"
         for key, value in config.items()
         if saved.get(key) != value
     ]
@@ -94,7 +123,7 @@ def working_in(folder: Path, config: Mapping[str, Any], resume: bool) -> Iterato
     try:
         lock.acquire()
     except Timeout as error:
-        raise BbtIptError(f"Another process is writing to {folder}. Wait for it, or choose another --out.") from error
+        raise Busy(f"Another process is writing to {folder}. Wait for it, or choose another --out.") from error
     try:
         check_usable(folder, config, resume)
         files.write_json(folder / CONFIG, {"format": _FORMAT, **config})
@@ -105,8 +134,8 @@ def working_in(folder: Path, config: Mapping[str, Any], resume: bool) -> Iterato
             scratch.unlink()
     except BbtIptError:
         # Refused before any work: the corrected command should find the folder free.
-        if was_free and work.is_dir() and not any(work.iterdir()):
-            work.rmdir()
+        if was_free and work.is_dir() and all(own.name == _MODEL for own in work.iterdir()):
+            shutil.rmtree(work)
             (folder / CONFIG).unlink()
         raise
     finally:

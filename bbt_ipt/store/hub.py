@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from bbt_ipt.core.errors import BbtIptError, first_line
+from bbt_ipt.core.errors import BbtIptError, first_line, hub_advice
 from bbt_ipt.core.quiet import quietly
 from bbt_ipt.store.folders import is_unfinished
 
@@ -30,8 +30,8 @@ def _download(repository: str, record: str, what: str) -> Path:
         with quietly():
             huggingface_hub.hf_hub_download(repository, record)
             return Path(huggingface_hub.snapshot_download(repository, allow_patterns=["*.json", "*.safetensors"]))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # the hub's HTTP client raises types of its own
         raise BbtIptError(
             f"{repository} is neither a folder nor a hub repository with a {what} ({first_line(error)}). "
-            "Check the name."
+            + (hub_advice(error) or "Check the name.")
         ) from error

@@ -1,17 +1,22 @@
 """What run.json holds."""
 
+from dataclasses import asdict
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
+from bbt_ipt.core import files
 from bbt_ipt.core.records import Cost, Framing, ModelInfo, SentenceModel
 from bbt_ipt.core.settings import RunSettings
+from bbt_ipt.core.templates import check_template
 from bbt_ipt.core.validation import Validated
 from bbt_ipt.measures.calibration import Calibration
+from bbt_ipt.measures.metrics import METRICS
 from bbt_ipt.measures.selection import DevCheck
 
 FORMAT = 2
 """Format 2 adds the readout and adapters. A run with neither is written as 1."""
+_SEALED = ("method", "metric", "framing", "calibration", "confidence_quantiles", "z", "prompt_length")
 _OMITTED_IF_NONE: Any = Field(exclude_if=lambda value: value is None)
 
 
@@ -39,13 +44,15 @@ class RowCounts(Validated):
     test_digest: str
     source: dict[str, Any] | None
     """How to read the task again, if it came from a file."""
+    label_column: str | None = None
 
 
 class SubspaceUsed(Validated):
     name: str
     checksum: str
     dim: int
-    unit: float = Field(default=1.0, exclude_if=lambda unit: unit == 1)
+    unit: float = Field(default=1.0, gt=0, exclude_if=lambda unit: unit == 1)
+    seed: Annotated[int | None, _OMITTED_IF_NONE] = None
 
 
 class RunRecord(Validated):
@@ -56,9 +63,10 @@ class RunRecord(Validated):
     """The method's name in a sweep, if that is another."""
     seed: int
     metric: str
-    start_score: float
-    test_score: float
-    uncalibrated: StartAndResult
+    start_score: float | None
+    test_score: float | None
+    """A `Classifier` holds no rows out, and has none."""
+    uncalibrated: StartAndResult | None
     majority_score: float | None
     notes: list[str]
     test_resamples: list[float]
@@ -82,7 +90,14 @@ class RunRecord(Validated):
     versions: dict[str, str]
     history: list[DevCheck]
     checksum: str
+    seals: dict[str, str] = {}
+    """A digest of each field that decides predictions."""
+    dtype: str | None = None
     ladder: Ladder | None = None
+    weakest_labels: dict[str, float] = {}
+    """Their F1 on the test rows."""
+    confidence_quantiles: list[float] = []
+    """On held-back rows, for abstaining."""
     tuned_resamples: Annotated[list[float] | None, _OMITTED_IF_NONE] = None
     """Those of `ladder.tuned`, if that is not the test score."""
     calibration_error: float | None = None
@@ -92,8 +107,43 @@ class RunRecord(Validated):
     shots_seen_by_msf: Annotated[int | None, _OMITTED_IF_NONE] = None
     loss_curve: Annotated[list[list[int | float]] | None, _OMITTED_IF_NONE] = None
 
+    def sealed(self) -> Self:
+        return self.model_copy(update={"seals": self._digests()})
+
+    def _digests(self) -> dict[str, str]:
+        own = self.model_dump(include=set(_SEALED))
+        own["sentence_model"] = self.sentence_model and asdict(self.sentence_model.recipe)
+        return {name: files.digest(value) for name, value in own.items()}
+
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if self.calibration and len(self.calibration.bias) != len(self.framing.labels):
-            raise ValueError("calibration.bias needs a number for each label")
+        framing, calibration = self.framing, self.calibration
+        check_template("framing.template", framing.template)
+        labels = len(framing.labels)
+        rules = {
+            "framing.labels must be two or more different ones for classification, and else none": (
+                len(set(framing.labels)) == labels != 1 and bool(labels) == (framing.kind == "classification")
+            ),
+            "framing.words needs a different word for each label": len(set(filter(None, framing.words)))
+            == len(framing.words)
+            == labels,
+            "framing.max_tokens must be at least 8": framing.max_tokens >= 8,
+            "framing.max_new_tokens must be above 0": framing.kind != "generation" or framing.max_new_tokens > 0,
+            "framing.text_columns needs a name": bool(framing.text_columns),
+            "calibration.bias needs a number for each label": not calibration or len(calibration.bias) == labels,
+            "calibration.temperature must be above 0": not calibration or calibration.temperature > 0,
+            "metric is not a known one": self.metric in METRICS,
+            "z needs a number for each dimension of the subspace": not self.subspace
+            or len(self.z) == self.subspace.dim,
+            "history needs a check, each with as many numbers as z": (
+                bool(self.history) and all(len(check.z or ()) == len(self.z) for check in self.history)
+            ),
+            "test_score, start_score and uncalibrated are needed": (
+                not self.rows.test or None not in (self.test_score, self.start_score, self.uncalibrated)
+            ),
+        }
+        digests = self._digests() if self.seals else {}
+        rules |= {f"{name} has been changed": seal == digests.get(name) for name, seal in self.seals.items()}
+        if broken := next((rule for rule, holds in rules.items() if not holds), None):
+            raise ValueError(broken)
         return self

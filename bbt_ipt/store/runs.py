@@ -49,6 +49,7 @@ class Solution:
 class _Predictions(Validated):
     format: int = 1
     test: list[str]
+    trained_on: str = ""
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,14 @@ class Run:
     """The record as plain data. That of a saved run is its file, whichever release wrote it."""
     solution: Solution = field(repr=False)
     test_predictions: list[str] = field(default_factory=list, repr=False)
+    trained_on: list[str] = field(default_factory=list, repr=False)
+    """The ids of the rows that tuning fitted."""
 
     def write(self, folder: Path) -> None:
         files.write_arrays(folder / TENSORS, self.solution.arrays())
-        if self.test_predictions:
-            files.write_json(folder / PREDICTIONS, _Predictions(test=self.test_predictions).model_dump())
+        if self.test_predictions or self.trained_on:
+            about_rows = _Predictions(test=self.test_predictions, trained_on=" ".join(self.trained_on))
+            files.write_json(folder / PREDICTIONS, about_rows.model_dump())
         files.write_json(folder / RUN_RECORD, self.document)  # last, because it marks the run as finished
 
 
@@ -71,5 +75,6 @@ def read_run(name: str | Path) -> Run:
     record = files.read_record(folder / RUN_RECORD, RunRecord, FORMAT)
     arrays, _ = files.read_arrays(folder / TENSORS, record.checksum)
     saved = folder / PREDICTIONS
-    predictions = files.read_record(saved, _Predictions, FORMAT).test if saved.is_file() else []
-    return Run(record, files.read_json(folder / RUN_RECORD, FORMAT), Solution.read(record, arrays), predictions)
+    rows = files.read_record(saved, _Predictions, FORMAT) if saved.is_file() else _Predictions(test=[])
+    document = files.read_json(folder / RUN_RECORD, FORMAT)
+    return Run(record, document, Solution.read(record, arrays), rows.test, rows.trained_on.split())

@@ -5,13 +5,16 @@ from pathlib import Path
 import torch
 
 from bbt_ipt.core import files
+from bbt_ipt.core.adaptation import Adapters
+from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import ModelInfo
 from bbt_ipt.store.folders import SHIPPED, SUBSPACE_RECORD
 from bbt_ipt.store.hub import locate
+from bbt_ipt.store.runs import Run
 from bbt_ipt.subspaces.adapter import AdapterSubspace
 from bbt_ipt.subspaces.prompt import PromptSubspace
 from bbt_ipt.subspaces.record import FORMAT, SubspaceRecord
-from bbt_ipt.subspaces.subspace import Subspace
+from bbt_ipt.subspaces.subspace import RANDOM, Subspace
 
 WEIGHTS = "subspace.safetensors"
 
@@ -33,10 +36,32 @@ def load_subspace(name: str | Path) -> Subspace:
     arrays, _ = files.read_arrays(folder / WEIGHTS, record.checksum)
     weights = {key: torch.from_numpy(array).float() for key, array in arrays.items()}
     kind = AdapterSubspace if "cores" in weights else PromptSubspace
-    return kind(str(folder.resolve()) if Path(name).exists() else str(name), record.model, weights, record)
+    subspace = kind(str(folder.resolve()) if Path(name).exists() else str(name), record.model, weights, record)
+    for field in ("dim", "prompt_length"):
+        if getattr(record, field) != getattr(subspace, field):
+            raise files.damaged(folder / SUBSPACE_RECORD, f"{field}: its weights have {getattr(subspace, field)}")
+    return subspace
 
 
 def shipped_adapters(info: ModelInfo) -> Subspace | None:
     """The one for this model's weights, whatever they are called here."""
     shipped = (load_subspace(folder.name) for folder in sorted(SHIPPED.glob("*-adapter")))
-    return next((own for own in shipped if own.model.fingerprint == info.fingerprint), None)
+    return next((own for own in shipped if own.model.same_weights(info)), None)
+
+
+def subspace_of_run(run: Run) -> Subspace:
+    """The one in which the run's z is a point. A random one is drawn again."""
+    record, used, tuned = run.record, run.record.subspace, run.solution.adaptation
+    if used is None:
+        raise BbtIptError(f"A {record.method} run has no point in a subspace. Name a run of `bbt-ipt ist`.")
+    seed = record.seed if used.seed is None else used.seed
+    subspace: Subspace
+    if used.checksum != RANDOM:
+        subspace = load_subspace(used.name)
+    elif isinstance(tuned, Adapters):
+        subspace = AdapterSubspace.random_on(record.model, tuned.basis.arrays(), dim=used.dim, seed=seed)
+    else:
+        subspace = PromptSubspace.random(record.model, dim=used.dim, prompt_length=record.prompt_length, seed=seed)
+    if subspace.checksum != used.checksum:
+        raise BbtIptError(f"The subspace {used.name} has changed since the run. Restore it.")
+    return subspace.with_unit(used.unit)

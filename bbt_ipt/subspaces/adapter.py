@@ -61,5 +61,11 @@ class AdapterSubspace(Subspace):
             down = (down - np.outer(down @ mean, along)) / (max(spread, 1e-3 * mean.std(), 1e-12) * len(mean) ** 0.5)
             weights[f"down/{name}"] = np.vstack([along, down[1:]])
             weights[f"up/{name}"] = generator.standard_normal((int(outputs), WRITES)) * written
-        weights["cores"] = generator.standard_normal(shape) / np.prod(shape) ** 0.5
-        return cls(RANDOM, info, {name: torch.tensor(own, dtype=torch.float32) for name, own in weights.items()})
+        return cls.random_on(info, weights, dim=dim, seed=seed)
+
+    @classmethod
+    def random_on(cls, info: ModelInfo, basis: files.Arrays, *, dim: int, seed: int) -> "AdapterSubspace":
+        shape = (dim, len(files.unnest("up/", basis)), WRITES, READS)
+        arrays = basis | {"cores": np.random.default_rng([seed, dim, 1]).standard_normal(shape) / np.prod(shape) ** 0.5}
+        weights = {name: torch.tensor(own, dtype=torch.float32) for name, own in arrays.items()}
+        return cls(RANDOM, info, weights, seed=seed)

@@ -49,4 +49,5 @@ class PromptSubspace(Subspace):
         origin = generator.standard_normal(shape, dtype=np.float32) * info.embedding_scale
         projection = generator.standard_normal((dim, origin.size), dtype=np.float32)
         projection *= _RANDOM_SPREAD * info.embedding_scale / dim**0.5
-        return cls(RANDOM, info, {"origin": torch.from_numpy(origin), "output_weight": torch.from_numpy(projection)})
+        weights = {"origin": torch.from_numpy(origin), "output_weight": torch.from_numpy(projection)}
+        return cls(RANDOM, info, weights, seed=seed)

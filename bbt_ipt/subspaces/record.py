@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from bbt_ipt.core.records import Kind, ModelInfo
 from bbt_ipt.core.settings import MsfSettings
+from bbt_ipt.core.templates import check_template
 from bbt_ipt.core.validation import Validated
 
 FORMAT = 2
@@ -54,6 +55,12 @@ class SubspaceRecord(Validated):
     def _fits_together(self) -> Self:
         if set(self.templates) != set(get_args(Kind)):
             raise ValueError("templates needs one for each kind of task")
+        for kind, template in self.templates.items():
+            check_template(f"templates.{kind}", template)
+        if min(self.model.hidden_size, self.model.embedding_scale) <= 0:
+            raise ValueError("model.hidden_size and model.embedding_scale must be above 0")
+        if len(self.tasks) < 2:
+            raise ValueError("tasks needs at least two")
         if any(len(task.code) != self.dim for task in self.tasks):
             raise ValueError(f"each code in tasks needs {self.dim} numbers")
         return self

@@ -29,6 +29,8 @@ class Subspace(ABC):
     """A random subspace has none."""
     unit: float = 1.0
     """What a search multiplies z by, where the kind of subspace lets it choose."""
+    seed: int | None = None
+    """Of a random subspace."""
     kind: ClassVar[str]
 
     @property
@@ -94,7 +96,7 @@ class Subspace(ABC):
         return next((task for task in self.tasks if (task.name, task.kind, sorted(task.labels)) == key), None)
 
     def check_model(self, info: ModelInfo) -> None:
-        if info.fingerprint != self.model.fingerprint:
+        if not info.same_weights(self.model):
             raise BbtIptError(
                 f"The subspace {self.name} was learned for {self.model.name}, and the weights of {info.name} "
                 "are not those. Use --subspace random, or learn one with `bbt-ipt msf --model`."

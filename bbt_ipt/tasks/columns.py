@@ -5,19 +5,40 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from bbt_ipt.core.errors import BbtIptError, listed
 from bbt_ipt.core.records import PART_SEPARATOR, Kind
-from bbt_ipt.tasks.delimited import is_blank
+from bbt_ipt.tasks.cells import as_label, as_text, clean_text
 from bbt_ipt.tasks.tables import SourceTable
 from bbt_ipt.tasks.task import Row
 
-MOST_CELL_CHARACTERS = 100_000
 _TEXT_NAMES = ("text", "input", "sentence", "review", "message", "comment", "content", "tweet", "question")
-_PAIR_NAMES = (("premise", "hypothesis"), ("sentence1", "sentence2"), ("question1", "question2"))
-_LABEL_NAMES = ("label", "output", "target", "labels", "class", "category", "answer", "intent", "sentiment")
+_PAIR_NAMES = (
+    ("premise", "hypothesis"),
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    ("text 1", "text 2"),
+    ("text_a", "text_b"),
+    ("sentence_a", "sentence_b"),
+    *(("question", other) for other in ("sentence", "context", "passage")),
+)
+_LABEL_NAMES = (
+    "label",
+    "output",
+    "target",
+    "labels",
+    "class",
+    "category",
+    "answer",
+    "intent",
+    "sentiment",
+    "answerKey",
+)
 _OPTION_NAMES = ("options", "choices")
+_TICKS = re.compile(r"[\[(]\s*(([01](\.0?)?|true|false)\b[\s,.]*){2,}[])]", re.I)
+SEVERAL_LABELS = "Rows with several labels are not supported. Make a task of each label, or give --kind generation."
 
 
 @dataclass(frozen=True)
@@ -28,10 +49,14 @@ class ReadOptions:
     kind: Kind | None = None
     metric: str | None = None
     encoding: str = "utf-8"
+    header: bool = True
 
     def __post_init__(self) -> None:
         columns = self.text_columns
-        object.__setattr__(self, "text_columns", (columns,) if isinstance(columns, str) else tuple(columns))
+        object.__setattr__(
+            self, "text_columns", (str(columns),) if isinstance(columns, str | int) else tuple(map(str, columns))
+        )
+        object.__setattr__(self, "label_column", None if self.label_column is None else str(self.label_column))
 
     def is_known(self, cell: str) -> bool:
         pairs = (name for pair in _PAIR_NAMES for name in pair)
@@ -43,32 +68,25 @@ def _key(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def clean_label(label: str) -> str:
-    """Labels that differ only by spaces or Unicode form are one label."""
-    return " ".join(re.sub("[\u200b\ufeff]", "", unicodedata.normalize("NFC", label)).split())
-
-
-def clean_text(text: str) -> str:
-    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text)).strip()
-
-
 def join_texts(names: Sequence[str], texts: Sequence[str]) -> str:
     if len(texts) == 1 or not any(texts):
         return texts[0]
     return PART_SEPARATOR.join(f"{name.strip().lower()}: {text}" for name, text in zip(names, texts, strict=True))
 
 
-def _as_text(cell: Any, where: str) -> str:
-    if isinstance(cell, list | tuple | dict | bytes):
-        raise BbtIptError(f"{where} holds {type(cell).__name__} data where a text belongs. Pick another column.")
-    if cell is None or cell != cell:  # NaN is how data frames say "missing"
-        return ""
-    text = json.dumps(cell) if isinstance(cell, bool) else str(cell)
-    if len(text) > MOST_CELL_CHARACTERS:
-        raise BbtIptError(f"{where} has a cell over the limit of {MOST_CELL_CHARACTERS:,} characters.")
-    if re.search("[\ud800-\udfff]", text):
-        raise BbtIptError(f"{where} holds half of a Unicode pair, as in a cut-off emoji. Remove it.")
-    return text
+def _first(table: SourceTable, names: Sequence[str], taken: Sequence[str | None] = ()) -> str | None:
+    by_key = {_key(column): column for column in reversed(table.columns)}
+    found = (name if name in table.columns else by_key.get(_key(name)) for name in names)
+    return next((column for column in found if column and column not in taken), None)
+
+
+def find_label_column(table: SourceTable, wanted: ReadOptions) -> str | None:
+    of_two = ("2", "1") if not wanted.header and len(table.columns) == 2 else ()
+    return (
+        _first(table, [wanted.label_column])
+        if wanted.label_column
+        else _first(table, _LABEL_NAMES + of_two, wanted.text_columns)
+    )
 
 
 @dataclass(frozen=True)
@@ -79,47 +97,54 @@ class Columns:
     """What the model is told that the texts are, whatever this file's header spells."""
     label: str | None
     options: str | None
+    kind: Kind | None
 
     @classmethod
     def find(cls, table: SourceTable, wanted: ReadOptions, labelled: bool = True) -> "Columns":
-        by_key = {_key(column): column for column in reversed(table.columns)}
-
-        def first(names: Sequence[str], taken: Sequence[str | None] = ()) -> str | None:
-            found = (name if name in table.columns else by_key.get(_key(name)) for name in names)
-            return next((column for column in found if column and column not in taken), None)
+        first = partial(_first, table)
 
         def missing(what: str, flag: str) -> BbtIptError:
             return BbtIptError(
                 f"{table.name} has no {what} among {listed(table.columns)}. "
-                f"Name it with {flag}, and check that the file has a header."
+                + (
+                    f"Name it with {flag}, or give --no-header if the file has none."
+                    if wanted.header
+                    else f"Give its number with {flag}."
+                )
             )
 
-        label = first([wanted.label_column] if wanted.label_column else _LABEL_NAMES) if labelled else None
+        label = find_label_column(table, wanted) if labelled else None
+        options = first(_OPTION_NAMES, [label, *wanted.text_columns])
         usual = (*((name,) for name in _TEXT_NAMES[:2]), *_PAIR_NAMES, *((name,) for name in _TEXT_NAMES[2:]))
-        choices = [wanted.text_columns] if wanted.text_columns else usual
+        rest = tuple(column for column in table.columns if column not in (label, options))
+        all_the_rest = [rest] if rest and (table.holds_only_texts or (len(rest) == 1 and not wanted.header)) else []
+        choices = [wanted.text_columns] if wanted.text_columns else [*usual, *all_the_rest]
         names = next((names for names in choices if all(first([n], [label]) for n in names)), None)
         if names is None:
             raise missing(f"text column {listed(wanted.text_columns)}".strip(), "--text-column")
         texts = tuple(str(first([name])) for name in names)
         if labelled and label is None:
             raise missing(f"label column {wanted.label_column or ''}".strip(), "--label-column")
-        return cls(table, texts, names, label, first(_OPTION_NAMES, [label, *texts]))
+        return cls(table, texts, names, label, options, wanted.kind)
 
     def row(self, number: int, record: Mapping[str, Any]) -> Row:
         where = self.table.where(number)
-        texts = [clean_text(_as_text(self._cell(record, column), where)) for column in self.texts]
-        outputs = self._cell(record, self.label)
-        options = self._cell(record, self.options)
-        if isinstance(options, str) and options.lstrip().startswith("["):
-            try:
-                options = json.loads(options)
-            except ValueError as error:
-                raise BbtIptError(f'{where}: write the options as a JSON list, ["a", "b"].') from error
-        return Row(
-            join_texts(self.text_names, texts),
-            self._texts(outputs if isinstance(outputs, list | tuple) else [outputs], where),
-            self._texts(options, where) if isinstance(options, list | tuple) else (),
+        texts = [clean_text(as_text(self._cell(record, column), where)) for column in self.texts]
+        cell = self._cell(record, self.label)
+        if self.kind != "generation" and _is_ticks(cell):
+            raise BbtIptError(f"{where} has the labels {str(cell)[:40]}. {SEVERAL_LABELS}")
+        options = _options(self._cell(record, self.options), where)
+        outputs = _labels(cell if isinstance(cell, list) else [cell], where)
+        answers = tuple(own if own in options.values() else options.get(own, own) for own in outputs)
+        return Row(join_texts(self.text_names, texts), answers, tuple(dict.fromkeys(options.values())))
+
+    def left_out(self, records: Sequence[Mapping[str, Any]]) -> list[str]:
+        """The other columns that hold running text in most of these records."""
+        others = (column for column in self.table.columns if column not in (*self.texts, self.label, self.options))
+        holds_text = (
+            name for name in others if 2 * sum(_is_running_text(own.get(name)) for own in records) > len(records)
         )
+        return list(holds_text)
 
     @staticmethod
     def _cell(record: Mapping[str, Any], column: str | None) -> Any:
@@ -127,7 +152,33 @@ class Columns:
             return record.get(column or "\0")
         return next((cell for name, cell in record.items() if _key(name) == _key(column)), None)
 
-    @staticmethod
-    def _texts(cells: Sequence[Any], where: str) -> tuple[str, ...]:
-        cleaned = (clean_label(_as_text(cell, where)) for cell in cells if not is_blank(cell))
-        return tuple(dict.fromkeys(text for text in cleaned if text))
+
+def _is_ticks(cell: Any) -> bool:
+    """A 0 or 1 for each of several labels."""
+    return bool(_TICKS.fullmatch(str(cell).strip()))
+
+
+def _is_running_text(cell: Any) -> bool:
+    if isinstance(cell, list):
+        return any(map(_is_running_text, cell))
+    # Some scripts put no spaces between words.
+    return isinstance(cell, str) and len(re.findall(r"(?:^|\s)[^\W\d_]|[\u0e00-\u0eff\u3040-\u9fff]{2}", cell)) >= 3
+
+
+def _labels(cells: Sequence[Any], where: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, (as_label(cell, where) for cell in cells))))
+
+
+def _options(cell: Any, where: str) -> dict[str, str]:
+    """Each option's text, by the letter that an answer may give in its place."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        try:
+            cell = json.loads(cell)
+        except ValueError as error:
+            raise BbtIptError(f'{where}: write the options as a JSON list, ["a", "b"].') from error
+    if isinstance(cell, list) and cell and all(isinstance(own, dict) and "text" in own for own in cell):
+        cell = {key: [own.get(key, own["text"]) for own in cell] for key in ("label", "text")}
+    if isinstance(cell, dict) and isinstance(cell.get("text"), list):
+        cell = dict(zip(cell.get("label") or cell["text"], cell["text"], strict=False))
+    pairs = cell.items() if isinstance(cell, dict) else zip(cell, cell, strict=True) if isinstance(cell, list) else ()
+    return {as_label(key, where): text for key, own in pairs if (text := as_label(own, where))}

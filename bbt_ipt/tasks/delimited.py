@@ -7,17 +7,15 @@ from itertools import islice, tee
 from typing import Any
 
 from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.tasks.cells import is_blank
 
 HEAD_ROWS = 50
+MOST_LINE_CHARACTERS = 2_000_000
 _SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;", ".txt": "\t"}
 
 
 def empty(name: str) -> BbtIptError:
     return BbtIptError(f"{name} is empty. It needs a header and rows, such as 'text,label'.")
-
-
-def is_blank(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
 def header_merit(cells: Sequence[Any], is_known: Callable[[str], bool]) -> tuple[int, int]:
@@ -31,6 +29,8 @@ def find_header(rows: Sequence[Sequence[Any]], is_known: Callable[[str], bool]) 
     filled = [number for number, (_, width) in enumerate(merits) if width]
     if not filled:
         return None
+    if merits[filled[0]][0]:
+        return filled[0]
     # A label may be called "text" or "question", so one known name is no reason to skip wide rows.
     first_wide = next((number for number in filled if merits[number][1] > 1), None)
     if first_wide is not None and merits[first_wide][0]:
@@ -39,13 +39,28 @@ def find_header(rows: Sequence[Sequence[Any]], is_known: Callable[[str], bool]) 
     return next(iter(candidates), filled[0] if first_wide is None else first_wide)
 
 
-def _pick_separator(head: Sequence[str], suffix: str, is_known: Callable[[str], bool]) -> str:
+def _pick_separator(head: Sequence[str], suffix: str, is_known: Callable[[str], bool], header: bool) -> str:
     def merit(separator: str) -> tuple[int, int]:
         rows = [[cell.strip('" \n') for cell in line.split(separator)] for line in head]
         at = find_header(rows, is_known)
-        return (0, 0) if at is None else header_merit(rows[at], is_known)
+        if at is None:
+            return 0, 0
+        return header_merit(rows[at], is_known) if header else (0, min(map(len, filter(any, rows))))
 
     return max(_SEPARATORS[suffix], key=merit)
+
+
+def _unlimited(reader: Iterator[list[str]]) -> Iterator[list[str]]:
+    """The csv module's limit on a cell is low and global, so it is raised for one row at a time."""
+    while True:
+        before = csv.field_size_limit(MOST_LINE_CHARACTERS)
+        try:
+            cells = next(reader, None)
+        finally:
+            csv.field_size_limit(before)
+        if cells is None:
+            return
+        yield cells
 
 
 def _is_quoted(lines: Iterator[str]) -> bool:
@@ -56,7 +71,7 @@ def _is_quoted(lines: Iterator[str]) -> bool:
     parsed, raw = tee(lines)
     reader, done = csv.reader(parsed, delimiter="\t", strict=True), 0
     try:
-        for cells in reader:
+        for cells in _unlimited(reader):
             text, done = "".join(islice(raw, reader.line_num - done)), reader.line_num
             for cell in cells:
                 is_bare = '"' in cell and '"{}"'.format(cell.replace('"', '""')) not in text
@@ -68,12 +83,12 @@ def _is_quoted(lines: Iterator[str]) -> bool:
 
 
 def read_rows(
-    name: str, open_lines: Callable[[], Iterator[str]], suffix: str, is_known: Callable[[str], bool]
+    name: str, open_lines: Callable[[], Iterator[str]], suffix: str, is_known: Callable[[str], bool], header: bool
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row's first line number and its cells."""
     head = list(islice(open_lines(), HEAD_ROWS))
     declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0]) if head else None  # Excel's own first line
-    separator = declared[1] if declared else _pick_separator(head, suffix, is_known)
+    separator = declared[1] if declared else _pick_separator(head, suffix, is_known, header)
     bare = separator == "\t" and not _is_quoted(open_lines())
     reader = csv.reader(
         open_lines(),
@@ -84,7 +99,7 @@ def read_rows(
     )
     number, width = 1, 1
     try:
-        for cells in reader:
+        for cells in _unlimited(reader):
             if _swallowed_rows(cells, separator, width):
                 raise csv.Error("a quote opens here and closes rows later")
             yield number, [] if declared and number == 1 else cells

@@ -8,7 +8,7 @@ from typing import Any
 
 from bbt_ipt.core.errors import BbtIptError, listed
 from bbt_ipt.core.progress import log
-from bbt_ipt.tasks.columns import clean_label
+from bbt_ipt.tasks.cells import as_label
 from bbt_ipt.tasks.task import Row
 
 MOST_LABELS = 500
@@ -48,30 +48,35 @@ def check_spellings(rows: Located, meant: Collection[object] = ()) -> None:
             )
 
 
-def find_labels(name: str, pool: Located, others: Located, declared: Sequence[object]) -> tuple[str, ...]:
-    first_place: dict[str, str] = {}
-    for where, row in pool:
-        first_place.setdefault(row.outputs[0], where)
-    if len(first_place) == 1:
-        raise BbtIptError(f"{name} has only the label {listed(first_place)}. Add rows of at least one other.")
-    if len(first_place) > MOST_LABELS:
+def find_labels(
+    name: str, pool: Located, others: Located, declared: Sequence[object], worded: Collection[object] = ()
+) -> tuple[str, ...]:
+    """A label may lack training rows only if it is declared, is among the rows' options, or was given a word."""
+    in_pool = {row.outputs[0] for _, row in pool}
+    offered = {*(option for _, row in pool for option in row.options), *map(as_label, worded)}
+    found = in_pool | offered.intersection(row.outputs[0] for _, row in others)
+    labels = tuple(dict.fromkeys(map(as_label, declared))) or tuple(sorted(found))
+    if len(labels) == 1:
+        raise BbtIptError(f"{name} has only the label {listed(labels)}. Add rows of at least one other.")
+    if len(labels) > MOST_LABELS:
         raise BbtIptError(
-            f"{name} has {len(first_place):,} labels, over the limit of {MOST_LABELS}. "
+            f"{name} has {len(labels):,} labels, over the limit of {MOST_LABELS}. "
             "Check --label-column, or use --kind generation."
         )
-    labels = tuple(clean_label(str(label)) for label in declared) or tuple(sorted(first_place))
     for where, row in pool + others:
-        if row.outputs[0] not in labels or row.outputs[0] not in first_place:
-            among = "listed in task.toml" if row.outputs[0] in first_place else "among the training rows'"
+        if row.outputs[0] not in labels:
+            among = "listed in task.toml" if declared else "among the training rows'"
             raise BbtIptError(
                 f"{where} has the label {listed(row.outputs[:1])}, which is not {among} "
                 f"({listed(labels)}). Correct it, or add it there."
             )
+    if unseen := [label for label in labels if label not in in_pool]:
+        log.warning("%s has no training row for %s, which will seldom be predicted.", name, listed(unseen))
     return labels
 
 
 def check_words(name: str, labels: Sequence[str], given: Mapping[Any, Any]) -> dict[str, str]:
-    words = {clean_label(str(label)): clean_label(str(word)) for label, word in given.items()}
+    words = {_label_named(label, labels): as_label(word) for label, word in given.items()}
     if unknown := [label for label in words if label not in labels]:
         raise BbtIptError(f"--label-words names {listed(unknown)}, but the labels are {listed(labels) or 'none'}.")
     spoken = [words.get(label, label) for label in labels]
@@ -81,3 +86,8 @@ def check_words(name: str, labels: Sequence[str], given: Mapping[Any, Any]) -> d
         advice = f"Give them words, as in --label-words '{mute[0]}=refund,...'."
         log.warning("The labels %s of %s tell the model nothing. %s", listed(mute), name, advice)
     return words
+
+
+def _label_named(key: object, labels: Sequence[str]) -> str:
+    """In a file, True and 1.0 stay as typed."""
+    return str(key) if str(key) in labels else as_label(key)

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import chain, islice, zip_longest
+from typing import Literal, NamedTuple
 
 from bbt_ipt.core.errors import listed
 from bbt_ipt.core.files import digest
@@ -10,8 +11,8 @@ from bbt_ipt.core.progress import log
 from bbt_ipt.tasks.task import Row, Task
 
 _LEAST_DEV_ROWS = 8
-_MSF_DEV_SHOTS = 16
-_MSF_ROWS_PER_DEV_ROW = 5
+_DEV_SHOTS = 16
+_ROWS_PER_DEV_ROW = 5
 _HELD_OUT_SHARE = 0.2
 
 
@@ -48,7 +49,33 @@ def _groups(rows: Sequence[Row], by_label: bool) -> dict[str, list[Row]]:
     return dict(sorted(groups.items()))
 
 
-def draw_shots(task: Task, shots: int, seed: int, for_msf: bool = False) -> Shots:
+def _all_rows(task: Task, seed: int) -> Shots:
+    """Dev takes a fifth of each label's rows, but no more than it usually has."""
+    train: list[Row] = []
+    dev = list(dict.fromkeys(task.dev))
+    for group in _groups(task.pool, bool(task.labels)).values():
+        rows = _shuffled(list(dict.fromkeys(group)), seed)
+        cut = 0 if task.dev else min(len(rows) // _ROWS_PER_DEV_ROW, _DEV_SHOTS * (1 if task.labels else 8))
+        dev += rows[:cut]
+        train += rows[cut:]
+    if not task.dev and len(dev) < _LEAST_DEV_ROWS:
+        train, dev = train + dev, []
+    return Shots(tuple(_shuffled(train, "order", seed)), tuple(_shuffled(dev, "order", seed)))
+
+
+def sample_of(rows: tuple[Row, ...], most: int | None) -> tuple[Row, ...]:
+    """The same for every seed."""
+    return rows if most is None or len(rows) <= most else tuple(_shuffled(rows, "sample")[:most])
+
+
+def balanced_sample(rows: Sequence[Row], most: int, by_label: bool) -> tuple[Row, ...]:
+    """Labels take turns. Rows keep their order."""
+    groups = list(_groups(rows, by_label).values())
+    kept = set(islice(filter(None, chain.from_iterable(zip_longest(*groups))), most))
+    return tuple(row for row in rows if row in kept)
+
+
+def draw_shots(task: Task, shots: int | Literal["all"], seed: int, for_msf: bool = False) -> Shots:
     """`shots` rows a label (twice that in all without labels), and as many other rows for dev.
 
     Each label's rows fall into two fixed halves. MSF empties one before it touches the other and
@@ -56,9 +83,11 @@ def draw_shots(task: Task, shots: int, seed: int, for_msf: bool = False) -> Shot
     allows, whatever the subspace and the seed. For MSF, `shots` is only an upper limit, and dev is
     small but comes first.
     """
+    if shots == "all":
+        return _all_rows(task, seed)
     by_label = task.kind == "classification"
     wanted = shots if by_label else 2 * shots
-    most_dev = _MSF_DEV_SHOTS * wanted // shots if for_msf else wanted
+    most_dev = _DEV_SHOTS * wanted // shots if for_msf else wanted
     for_dev = 0 if task.dev else min(wanted, most_dev)
     train: list[Row] = []
     dev: list[Row] = []
@@ -68,7 +97,7 @@ def draw_shots(task: Task, shots: int, seed: int, for_msf: bool = False) -> Shot
         halves = [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
         ranked = [row for half in (halves if for_msf else halves[::-1]) for row in _shuffled(half, seed)]
         drawn = _shuffled(ranked[: wanted + for_dev], "split", seed)
-        cut = min(wanted, len(drawn) - min(for_dev, len(drawn) // _MSF_ROWS_PER_DEV_ROW)) if for_msf else wanted
+        cut = min(wanted, len(drawn) - min(for_dev, len(drawn) // _ROWS_PER_DEV_ROW)) if for_msf else wanted
         train += drawn[:cut]
         dev += drawn[cut:]
         if len(drawn) < wanted and not for_msf:

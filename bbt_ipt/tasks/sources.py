@@ -1,7 +1,7 @@
 """Opens whatever a user names as a task: a file, a folder, a hub data set or objects in memory."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +14,9 @@ from bbt_ipt.core.files import DATA
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.quiet import quietly
 from bbt_ipt.tasks import tables
-from bbt_ipt.tasks.columns import ReadOptions
+from bbt_ipt.tasks.cells import as_text
+from bbt_ipt.tasks.columns import ReadOptions, find_label_column
+from bbt_ipt.tasks.objects import is_dataset, object_table
 from bbt_ipt.tasks.tables import SourceTable
 from bbt_ipt.tasks.toml import TaskFacts, read_toml
 
@@ -50,7 +52,7 @@ def task_name(source: str) -> str:
 def open_source(source: object, options: ReadOptions, seed: int = 0, whole: bool = False) -> Source:
     """Unless `whole`, a large hub data set is cut to a sample."""
     if not isinstance(source, str | Path):
-        return _from_objects("task", source)
+        return _from_objects("task", source, options.label_column)
     if str(source).startswith("hf:"):
         return _from_hub(str(source), whole)
     path = Path(source)
@@ -82,7 +84,7 @@ def _open_file(path: Path, options: ReadOptions) -> SourceTable:
         cells = (line.rstrip("\n").split("\t") for line in tables.read_lines(path, options.encoding))
         rows = ({"input": text, "output": outputs} for text, *outputs in cells)
         return tables.from_mappings(str(path), enumerate(rows, 1), "line")
-    return tables.open_table(path, options.encoding, options.is_known)
+    return tables.open_table(path, options.encoding, options.is_known, options.header)
 
 
 def few_shot_files(folder: Path) -> dict[str, list[Path]]:
@@ -105,8 +107,16 @@ def _from_folder(folder: Path, options: ReadOptions, seed: int) -> Source:
     facts = TaskFacts.read(read_toml(described), str(described)) if described.is_file() else TaskFacts()
     if train := part_file(folder, "train"):
         parts = (part_file(folder, "test"), part_file(folder, "dev", "validation"))
+        for file in filter(None, (train, *parts)):
+            tables.check_size(file)
         test, dev = (_open_file(file, options) if file else None for file in parts)
-        return Source(folder.resolve().name, _open_file(train, options), test, dev, facts)
+        pool = _open_file(train, options)
+        if test and _lacks_labels(test, pool, options):
+            log.warning(
+                "%s has no labels, so %s.", test.name, f"{dev.name} is the test set" if dev else "it is not used"
+            )
+            test, dev = dev, None
+        return Source(folder.resolve().name, pool, test, dev, facts)
     by_task = few_shot_files(folder)
     if len(by_task) != 1:
         found = f"files of several tasks ({listed(by_task)})" if by_task else "no file such as train.csv"
@@ -114,9 +124,21 @@ def _from_folder(folder: Path, options: ReadOptions, seed: int) -> Source:
     (files,) = by_task.values()
     # Each of these files is one draw: take the one of this seed, or count through them.
     file = next((f for f in files if f.stem.endswith(f"_{seed}_train")), files[seed % len(files)])
+    tables.check_size(file)
     source = open_source(file, options)
     source.facts = facts
     return source
+
+
+def _lacks_labels(table: SourceTable, train: SourceTable, options: ReadOptions) -> bool:
+    """As a benchmark's test file does: it has no such column, or only blanks in it, or a -1 that training lacks."""
+    own, known = ({as_text(cell, "") for cell in _first_labels(each, options)} for each in (table, train))
+    return bool(own) and own <= {"", "-1"} - known
+
+
+def _first_labels(table: SourceTable, options: ReadOptions) -> list[object]:
+    label = find_label_column(table, options)
+    return [str(cell) if isinstance(cell := record.get(label or ""), list | dict) else cell for record in table.head()]
 
 
 @contextmanager
@@ -153,9 +175,9 @@ def _from_hub(address: str, whole: bool) -> Source:
     return _from_objects(task_name(address), loaded)
 
 
-def _from_objects(name: str, data: Any) -> Source:
-    if not (isinstance(data, Mapping) and all(hasattr(part, "features") for part in data.values())):
-        return Source(name, object_table(name, data))
+def _from_objects(name: str, data: Any, label_column: str | None = None) -> Source:
+    if not (isinstance(data, Mapping) and data and all(map(is_dataset, data.values()))):
+        return Source(name, object_table(name, data, label_column))
     if "train" not in data and len(data) != 1:
         raise BbtIptError(f"{name} has no train split, only {listed(data)}. Save the split that you want.")
     tested = (data[split] for split in ("test", "validation", "validation_matched") if split in data)
@@ -167,18 +189,3 @@ def _from_objects(name: str, data: Any) -> Source:
 def _hides_labels(split: Any) -> bool:
     columns = [column for column, feature in split.features.items() if hasattr(feature, "int2str")]
     return not len(split) or any(split[0][column] == -1 for column in columns)
-
-
-def object_table(name: str, data: Any) -> SourceTable:
-    rows: Iterable[Any]
-    if hasattr(data, "features"):
-        rows = tables.with_label_names(data.with_format(None), data.features or {})
-    elif hasattr(data, "itertuples"):
-        rows = data.rename(columns=str).to_dict("records")
-    elif isinstance(data, Mapping):
-        if len(lengths := {len(column) for column in data.values()}) > 1:
-            raise BbtIptError(f"The columns {listed(data)} differ in length ({listed(sorted(lengths))}).")
-        rows = (dict(zip(data, cells, strict=True)) for cells in zip(*data.values(), strict=True))
-    else:
-        rows = data
-    return tables.from_mappings(name, enumerate(rows, 1))

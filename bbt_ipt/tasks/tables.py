@@ -16,10 +16,11 @@ from bbt_ipt.core.errors import BbtIptError, first_line
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.quiet import quietly
 from bbt_ipt.tasks import delimited
+from bbt_ipt.tasks.cells import is_blank, plain
+from bbt_ipt.tasks.delimited import MOST_LINE_CHARACTERS
 
 MOST_BYTES = 1_000_000_000
 MOST_JSON_BYTES = 200_000_000
-MOST_LINE_CHARACTERS = 2_000_000
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json", ".xlsx", ".parquet")
 
 Record = tuple[int, dict[str, Any]]
@@ -32,29 +33,39 @@ class SourceTable:
     columns: list[str]
     records: Iterator[Record]
     unit: str = "row"
+    holds_only_texts: bool = False
+    """Besides the label, so that columns need no known names."""
+
+    def head(self) -> list[dict[str, Any]]:
+        """The first records that hold anything. They are still to come from `records`."""
+        first = list(islice(self.records, delimited.HEAD_ROWS))
+        self.records = chain(first, self.records)
+        return [record for _, record in first if not all(map(is_blank, record.values()))]
 
     def where(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"
 
 
-def open_table(path: Path, encoding: str, is_known: Callable[[str], bool]) -> SourceTable:
+def open_table(path: Path, encoding: str, is_known: Callable[[str], bool], header: bool = True) -> SourceTable:
     """`is_known` says whether a cell names a column that we look for; it tells a header from a title."""
     suffix = path.suffix.lower()
     if not path.is_file():
         raise BbtIptError(f"There is no file {path}. Check the path.")
     if suffix not in SUFFIXES:
         raise BbtIptError(f"{path} has an unknown file type. Save it as one of {', '.join(SUFFIXES)}.")
+    if not header and suffix in (".parquet", ".jsonl", ".ndjson", ".json"):
+        raise BbtIptError(f"{path} names its own columns. Leave out --no-header.")
     if suffix in (".json", ".xlsx"):
         check_size(path, MOST_JSON_BYTES)
     if suffix == ".parquet":
         return from_mappings(str(path), enumerate(_parquet_rows(path), 1))
     if suffix == ".xlsx":
-        return _from_cells(str(path), _sheet_rows(path, is_known), is_known, "row")
+        return _from_cells(str(path), _sheet_rows(path, is_known), is_known, "row", header)
     lines = read_lines(path, encoding)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _from_json(str(path), lines if suffix != ".json" else read_lines(path, encoding, -1), suffix)
-    rows = delimited.read_rows(str(path), lambda: read_lines(path, encoding), suffix, is_known)
-    return _from_cells(str(path), rows, is_known, "line")
+    rows = delimited.read_rows(str(path), lambda: read_lines(path, encoding), suffix, is_known, header)
+    return _from_cells(str(path), rows, is_known, "line", header)
 
 
 def check_size(path: Path, most: int = MOST_BYTES) -> None:
@@ -71,7 +82,10 @@ def read_lines(path: Path | None, encoding: str, longest: int = MOST_LINE_CHARAC
                 if len(line) == longest:
                     raise BbtIptError(f"{name}, line {number} is over the limit of {longest:,} characters.")
                 if "\0" in line:
-                    raise UnicodeError
+                    raise BbtIptError(
+                        f"{name}, line {number} holds a NUL character. Remove it; or if the file is not {encoding}, "
+                        "name its encoding, as in --encoding utf-16."
+                    )
                 yield line
     except UnicodeError as error:
         raise BbtIptError(
@@ -91,18 +105,19 @@ def _open_text(path: Path | None, encoding: str) -> Iterator[TextIO]:
             yield file
 
 
-def from_mappings(name: str, rows: Iterable[tuple[int, Any]], unit: str = "row") -> SourceTable:
+def from_mappings(
+    name: str, rows: Iterable[tuple[int, Any]], unit: str = "row", may_be_empty: bool = False
+) -> SourceTable:
     def records() -> Iterator[Record]:
         for number, row in rows:
             if not isinstance(row, Mapping):
                 raise BbtIptError(f'{name}, {unit} {number} is not an object such as {{"text": "..."}}.')
-            # Data frames hold lists as numpy arrays.
-            yield number, {key: cell.tolist() if hasattr(cell, "tolist") else cell for key, cell in row.items()}
+            yield number, {key: plain(cell) for key, cell in row.items()}
 
     rest = records()
     first = list(islice(rest, delimited.HEAD_ROWS))
     columns = list(dict.fromkeys(column for _, row in first for column in row))
-    if not columns:
+    if not columns and not may_be_empty:
         raise delimited.empty(name)
     return SourceTable(name, columns, chain(first, rest), unit)
 
@@ -150,12 +165,19 @@ def _json_rows(document: Any, name: str) -> Sequence[Any]:
 
 
 def _from_cells(
-    name: str, rows: Iterator[tuple[int, Sequence[Any]]], is_known: Callable[[str], bool], unit: str
+    name: str, rows: Iterator[tuple[int, Sequence[Any]]], is_known: Callable[[str], bool], unit: str, has_header: bool
 ) -> SourceTable:
     head = list(islice(rows, delimited.HEAD_ROWS))
     at = delimited.find_header([cells for _, cells in head], is_known)
     if at is None:
         raise delimited.empty(name)
+    if not has_header:
+        numbers = [str(place + 1) for place in range(len(head[at][1]))]
+        head, at = [(0, numbers), *head], 0
+    elif above := [n for n, cells in head[:at] if not all(map(is_blank, cells))]:
+        log.warning(
+            "The header of %s is taken to be %s %d, and %d above it are left out.", name, unit, head[at][0], len(above)
+        )
     header = ["" if cell is None else str(cell).strip() for cell in head[at][1]]
     columns: list[str] = []
     for place, title in enumerate(header, 1):
@@ -165,14 +187,14 @@ def _from_cells(
 
     def records() -> Iterator[Record]:
         for number, cells in chain(head[at + 1 :], rows):
-            if any(not delimited.is_blank(cell) for cell in cells[len(columns) :]):
+            if any(not is_blank(cell) for cell in cells[len(columns) :]):
                 raise BbtIptError(
                     f"{name}, {unit} {number} has more cells than the header has names. "
                     "Put quotes around a text that holds the separator, or name the column."
                 )
             named = zip(columns, header, cells, strict=False)
-            repeats_header = [str(cell).strip() for cell in cells] == header
-            kept = {column: cell for column, title, cell in named if title or not delimited.is_blank(cell)}
+            repeats_header = has_header and [str(cell).strip() for cell in cells] == header
+            kept = {column: cell for column, title, cell in named if title or not is_blank(cell)}
             yield number, {} if repeats_header else kept
 
     named_width = max(place for place, title in enumerate(header, 1) if title)
@@ -201,7 +223,7 @@ def _data_sheet(path: Path, book: Any, is_known: Callable[[str], bool]) -> Any:
         merits[sheet] = max((delimited.header_merit(cells, is_known) for cells in head), default=(0, 0))
     best = max(merits, key=merits.__getitem__)
     if sum(merit > (0, 0) for merit in merits.values()) > 1:
-        log.info("%s has several sheets; only %r is read.", path, best.title)
+        log.warning("%s has several sheets; only %r is read.", path, best.title)
     return best
 
 

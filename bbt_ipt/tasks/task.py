@@ -1,5 +1,6 @@
 """A task is data: rows, a kind, a metric and, for classification, labels."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bbt_ipt.core.files import digest
-from bbt_ipt.core.records import Example, Framing, Inputs, Kind
+from bbt_ipt.core.records import ChatFrame, Example, Framing, Inputs, Kind
 
-_MOST_NEW_TOKENS = 256
+MOST_NEW_TOKENS = 256
 
 
 class Row(NamedTuple):
@@ -18,6 +19,7 @@ class Row(NamedTuple):
     outputs: tuple[str, ...] = ()
     """Accepted answers. The first is the one trained on."""
     options: tuple[str, ...] = ()
+    """Of a choice row. A classification row has some only where its labels were narrowed to the likeliest."""
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,25 @@ class Task:
     source: dict[str, Any] | None = None
     """How to read it again, if it came from a file."""
 
-    def framing(self, template: str, max_tokens: int) -> Framing:
+    def framing(
+        self, template: str, max_tokens: int, chat_frame: ChatFrame | None = None, *, in_words: bool = False
+    ) -> Framing:
+        """`in_words` shows card_arrival and CardArrival to the model as "card arrival"."""
         words = tuple(self.label_words.get(label, label) for label in self.labels)
+        if in_words:
+            spoken = [self.label_words.get(label) or _in_words(label) for label in self.labels]
+            words = tuple(own if spoken.count(own) == 1 else typed for own, typed in zip(spoken, words, strict=True))
         new_tokens = 0
         if self.kind == "generation":
-            # Counted in bytes, because a remote backend's tokenizer is out of reach.
+            # Two bytes a token is a first guess. A run raises it by what its model's tokenizer says.
             longest = np.percentile([len(row.outputs[0].encode()) for row in self.pool], 99)
-            new_tokens = min(_MOST_NEW_TOKENS, int(longest) // 2 + 8)
-        return Framing(self.kind, template, max_tokens, self.labels, words, new_tokens, self.text_columns)
+            new_tokens = min(MOST_NEW_TOKENS, int(longest) // 2 + 8)
+        return Framing(self.kind, template, max_tokens, self.labels, words, new_tokens, self.text_columns, chat_frame)
+
+
+def _in_words(label: str) -> str:
+    parted = re.sub(r"(?<=[^\W\d_][a-z])(?=[A-Z][a-z])|_+", " ", label).strip()
+    return parted.lower() if " " not in label and " " in parted else label
 
 
 @dataclass(frozen=True)
@@ -66,7 +79,11 @@ class FramedRows:
 
     def answers(self, row: Row) -> tuple[str, ...]:
         """A row's possible predictions, in the order of its scores."""
-        by_kind = {"classification": self.framing.labels, "choice": row.options, "generation": row.outputs[:1]}
+        by_kind = {
+            "classification": row.options or self.framing.labels,
+            "choice": row.options,
+            "generation": row.outputs[:1],
+        }
         return by_kind[self.framing.kind]
 
     def choose(self, scores: np.ndarray) -> list[str]:
@@ -75,8 +92,12 @@ class FramedRows:
     @cached_property
     def inputs(self) -> Inputs:
         framing = self.framing
-        examples = tuple(Example(row.text, framing.words or self.answers(row)) for row in self.rows)
-        return Inputs(framing.kind, framing.template, framing.max_tokens, examples)
+        word = dict(zip(framing.labels, framing.words, strict=True))
+
+        def spoken(row: Row) -> tuple[str, ...]:
+            return tuple(word.get(own, own) for own in row.options) or framing.words or self.answers(row)
+
+        return framing.inputs(tuple(Example(row.text, spoken(row)) for row in self.rows))
 
     @cached_property
     def targets(self) -> np.ndarray:

@@ -53,6 +53,7 @@ class ReadingKeys(_AboutLabels):
     text_columns: Annotated[list[str] | str, Field(description="a list of names")] = []
     label_column: Text = None
     encoding: Text = None
+    header: Annotated[bool, Field(description="true or false")] = True
 
 
 def read_toml(path: Path) -> dict[str, Any]:

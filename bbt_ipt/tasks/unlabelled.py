@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,8 @@ from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import Framing
 from bbt_ipt.tasks import tables
 from bbt_ipt.tasks.columns import Columns, ReadOptions
-from bbt_ipt.tasks.sources import object_table, open_test_table
+from bbt_ipt.tasks.objects import object_table
+from bbt_ipt.tasks.sources import open_test_table
 from bbt_ipt.tasks.tables import SourceTable
 from bbt_ipt.tasks.task import Row
 
@@ -19,7 +19,9 @@ def open_inputs(source: str, framing: Framing, options: ReadOptions) -> SourceTa
     """A table; or plain lines, from standard input ("-") or a .txt file without a header."""
     options = replace(options, text_columns=options.text_columns or framing.text_columns)
     path = None if source == "-" else Path(source)
-    if path is None or (path.suffix.lower() == ".txt" and path.is_file() and not _has_header(path, options)):
+    if path is None or (
+        path.suffix.lower() == ".txt" and path.is_file() and options.header and not _has_header(path, options)
+    ):
         if len(framing.text_columns) > 1 or framing.kind == "choice":
             raise BbtIptError(
                 "This run needs several columns a row, and plain lines have one. Give a CSV or JSON file."
@@ -35,8 +37,10 @@ def _has_header(path: Path, options: ReadOptions) -> bool:
     return len(cells) > 1 and any(map(options.is_known, cells))
 
 
-def _find_columns(table: SourceTable, framing: Framing, named: tuple[str, ...]) -> Columns:
+def find_columns(table: SourceTable, framing: Framing, named: tuple[str, ...]) -> Columns:
     trained = framing.text_columns
+    if not named and table.columns == [str(place + 1) for place in range(len(trained))]:
+        named = tuple(table.columns)
     try:
         columns = Columns.find(table, ReadOptions(named or trained), labelled=False)
     except BbtIptError:
@@ -53,7 +57,7 @@ def _find_columns(table: SourceTable, framing: Framing, named: tuple[str, ...]) 
 def rows_of_table(
     table: SourceTable, framing: Framing, named: tuple[str, ...] = ()
 ) -> Iterator[tuple[dict[str, Any], Row]]:
-    columns = _find_columns(table, framing, named)
+    columns = find_columns(table, framing, named)
     for number, record in table.records:
         row = columns.row(number, record)
         if framing.kind == "choice" and row.text and len(row.options) < 2:
@@ -61,23 +65,7 @@ def rows_of_table(
         yield record, row
 
 
-def rows_of_objects(inputs: Any, framing: Framing) -> Iterator[Row]:
-    if isinstance(inputs, str):
-        raise BbtIptError("predict takes a list of texts. Put a single text in brackets.")
-    if not any(hasattr(inputs, sign) for sign in ("features", "itertuples")) and not isinstance(inputs, dict):
-        items = (_as_record(item, framing) for item in inputs)
-        if (first := next(items, None)) is None:
-            return iter(())
-        inputs = chain([first], items)
-    return (row for _, row in rows_of_table(object_table("The input", inputs), framing))
-
-
-def _as_record(item: Any, framing: Framing) -> dict[str, Any]:
-    if isinstance(item, dict):
-        return item
-    texts = item if isinstance(item, tuple | list) else [item]
-    if len(texts) != len(framing.text_columns):
-        raise BbtIptError(
-            f"This run reads {len(framing.text_columns)} texts a row ({', '.join(framing.text_columns)})."
-        )
-    return dict(zip(framing.text_columns, texts, strict=True))
+def rows_of_objects(inputs: object, framing: Framing) -> Iterator[Row]:
+    table = object_table("The input", inputs, names=framing.text_columns)
+    named = tuple(table.columns) if len(table.columns) == 1 else ()
+    return (row for _, row in rows_of_table(table, framing, named)) if table.columns else iter(())

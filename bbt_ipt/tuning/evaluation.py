@@ -10,7 +10,7 @@ from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.meter import Meter
-from bbt_ipt.core.records import Example, Inputs
+from bbt_ipt.core.records import Example
 from bbt_ipt.measures import metrics
 from bbt_ipt.measures.calibration import Calibration
 from bbt_ipt.measures.losses import LOSSES, Loss, centred, without_bias
@@ -22,7 +22,7 @@ NOT_FINITE = "The loss is not finite. Check the model's weights, or try --dtype 
 
 def generate(backend: Backend, candidate: Adaptation, rows: FramedRows) -> list[str]:
     framing = rows.framing
-    blind = Inputs(framing.kind, framing.template, framing.max_tokens, tuple(Example(r.text) for r in rows.rows))
+    blind = framing.inputs(tuple(Example(r.text) for r in rows.rows))
     return backend.generate(candidate, blind, framing.max_new_tokens)
 
 
@@ -47,6 +47,12 @@ class Evaluator:
     """The user's own measure. It stands in for the metric on train and dev rows."""
     centring: float = 0.0
     """The share of each label's bias that the training loss overlooks."""
+    more_train: FramedRows | None = None
+    """All the training rows, if there are too many to judge a point on. `train` is then a sample of them."""
+
+    @property
+    def all_train(self) -> FramedRows:
+        return self.more_train or self.train
 
     @property
     def smooth_loss(self) -> Loss:

@@ -192,7 +192,7 @@ class Descent:
         files.write_arrays(path, tensors, progress.model_dump())
 
     def _restore(self) -> int:
-        if not (self.checkpoint and self.checkpoint.is_file()):
+        if not (self.checkpoint and files.is_whole(self.checkpoint)):
             return 0
         arrays, notes = files.read_arrays(self.checkpoint)
         saved = {name: torch.from_numpy(array) for name, array in arrays.items()}

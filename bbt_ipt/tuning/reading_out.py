@@ -2,10 +2,14 @@
 
 The head reads the untuned model, whose scores on the training rows are not flattered by a search on them. The tuned
 model joins it with one weight, which is set on dev rows alone.
+
+With many labels, scoring them all would be most of the cost. The head then does without the scores, and the model
+scores only the few labels that the head finds likeliest.
 """
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
@@ -13,11 +17,13 @@ from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.errors import BbtIptError, NotOffered
 from bbt_ipt.core.progress import log, track
-from bbt_ipt.core.records import PART_SEPARATOR
+from bbt_ipt.core.records import PART_SEPARATOR, Example, Framing
 from bbt_ipt.heads.readout import CONTRAST, LIKENESS, SCORES, SENTENCE, STATE, Features, Readout
 from bbt_ipt.models.sentences import SentenceEncoder
-from bbt_ipt.tasks.task import FramedRows
+from bbt_ipt.tasks.task import FramedRows, Row
 from bbt_ipt.tuning.predictors import NOT_FINITE_SCORES, ROWS_AT_ONCE, Answers, Predictor
+
+SHORTLIST = 4
 
 
 @dataclass(frozen=True)
@@ -28,10 +34,7 @@ class FeatureReader:
     names: Collection[str]
 
     def __call__(self, rows: FramedRows) -> Features:
-        if STATE in self.names:
-            features = dict(zip((SCORES, STATE), self.backend.states(self.untouched, rows.inputs), strict=True))
-        else:
-            features = {SCORES: self.backend.score(self.untouched, rows.inputs)[0]}
+        features = self._of_model(rows)
         if not all(np.isfinite(own).all() for own in features.values()):
             raise BbtIptError(NOT_FINITE_SCORES)
         if self.encoder and SENTENCE in self.names:
@@ -39,6 +42,20 @@ class FeatureReader:
         if self.encoder and LIKENESS in self.names:
             features |= pair_features(self.encoder.embed, rows.texts)
         return features
+
+    def _of_model(self, rows: FramedRows) -> dict[str, np.ndarray]:
+        if STATE not in self.names:
+            return {SCORES: self.backend.score(self.untouched, rows.inputs)[0]} if SCORES in self.names else {}
+        if SCORES in self.names:
+            return dict(zip((SCORES, STATE), self.backend.states(self.untouched, rows.inputs), strict=True))
+        words = state_words(rows.framing)
+        inputs = rows.framing.inputs(tuple(Example(text, words) for text in rows.texts))
+        return {STATE: self.backend.states(self.untouched, inputs).states}
+
+
+def state_words(framing: Framing) -> tuple[str, ...]:
+    """A pass needs two answers, even if only its state is wanted."""
+    return tuple(sorted(framing.words, key=len)[:2])
 
 
 def are_pairs(texts: Collection[str]) -> bool:
@@ -52,6 +69,15 @@ def pair_features(embed: Callable[[list[str]], np.ndarray], texts: Collection[st
     return {LIKENESS: (ours * theirs).sum(1, keepdims=True), CONTRAST: ours - theirs}
 
 
+def narrowed(rows: FramedRows, readout: Readout, logits: np.ndarray) -> FramedRows:
+    """The rows with only their likeliest labels to choose from."""
+    if not readout.shortlist:
+        return rows
+    labels = rows.framing.labels
+    options = (tuple(labels[column] for column in own) for own in readout.likeliest(logits))
+    return replace(rows, rows=tuple(row._replace(options=own) for row, own in zip(rows.rows, options, strict=True)))
+
+
 @dataclass(frozen=True)
 class ReadoutPredictor:
     readout: Readout
@@ -59,11 +85,14 @@ class ReadoutPredictor:
     tuned: Predictor
 
     def __call__(self, rows: FramedRows) -> Answers:
-        features = self.read(rows)
-        logits = self.readout.apply(features)
+        logits = self.readout.apply(self.read(rows))
         if self.readout.tuned_weight:
-            logits = self.readout.mix(logits, self.tuned(rows).logits)
-        return Answers.of(rows, logits, features[SCORES])
+            logits = self.readout.mix(logits, self.tuned(narrowed(rows, self.readout, logits)).logits)
+        return Answers.of(rows, logits, logits)
+
+    def model_alone(self, rows: FramedRows) -> Answers:
+        """The model's own choice among the labels that it scores."""
+        return self.tuned(narrowed(rows, self.readout, self.readout.apply(self.read(rows))))
 
 
 @dataclass(frozen=True)
@@ -71,17 +100,14 @@ class UntunedFit:
     """The head before any tuning. It is fitted first, so that what is missing is known before the search."""
 
     readout: Readout
-    dev: FramedRows
-    held_back: np.ndarray
-    """Which of the dev rows are no training rows."""
-    left_out: np.ndarray
-    """Their logits, each from all the other rows."""
-    rows: int
+    left_out: dict[Row, np.ndarray]
+    """Each labelled row's logits, from all the other rows."""
+    trained_on: frozenset[Row]
     notes: list[str]
 
     @classmethod
     def of(cls, reader: FeatureReader, train: FramedRows, dev: FramedRows) -> "UntunedFit":
-        in_train, notes = set(train.rows), []
+        in_train, notes = frozenset(train.rows), []
         held_back = np.array([row not in in_train for row in dev.rows])
         parts = [train, dev] if held_back.any() else [train]
         kept = np.concatenate([np.ones(len(train), bool), held_back][: len(parts)])
@@ -90,23 +116,51 @@ class UntunedFit:
         except NotOffered as error:
             notes.append(f"The readout goes without the model's states. {error}")
             log.warning(notes[-1])
-            features = _read_all(replace(reader, names=set(reader.names) - {STATE}), parts)
-        targets = np.concatenate([part.targets for part in parts])[kept]
+            features = _read_all(replace(reader, names=set(reader.names) - {STATE} or {SCORES}), parts)
+        rows = replace(train, rows=tuple(compress((row for part in parts for row in part.rows), kept)))
         chosen = {name: values[kept] for name, values in features.items()}
-        readout, left_out = Readout.fit(chosen, targets, labels=len(train.framing.labels))
-        return cls(readout, dev, held_back, left_out[len(train) :], len(targets), notes)
+        readout, left_out = Readout.fit(chosen, rows.targets, labels=len(train.framing.labels))
+        if SCORES not in features:
+            readout = replace(readout, shortlist=SHORTLIST)
+            notes.append(
+                f"The model scores only the {SHORTLIST} labels that the readout finds likeliest for a row, "
+                "also where it is tested alone."
+            )
+        return cls(readout, dict(zip(rows.rows, left_out, strict=True)), in_train, notes)
 
-    def joined(self, tuned: Predictor) -> Readout:
-        if not self.held_back.any():
-            return self.readout
-        logits = tuned(self.dev).logits[self.held_back]
-        return self.readout.joined(self.left_out, logits, self.dev.targets[self.held_back])
+    def for_search(self, rows: FramedRows) -> FramedRows:
+        """Each row with its own label and its likeliest rivals."""
+        logits = self._logits(rows)
+        logits[np.arange(len(rows)), rows.targets] = np.inf
+        return narrowed(rows, self.readout, logits)
+
+    def joined(self, tuned: Predictor, dev: FramedRows) -> tuple[Readout, np.ndarray]:
+        """The head with its weight for the tuned model, and their logits for rows that neither was fitted to."""
+        held_back = np.array([row not in self.trained_on for row in dev.rows])
+        if not held_back.any():
+            return self.readout, self.all_logits
+        logits, targets = self._logits(dev)[held_back], dev.targets[held_back]
+        theirs = tuned(narrowed(dev, self.readout, self._logits(dev))).logits[held_back]
+        columns = self.readout.likeliest(logits)
+        listed, places = np.nonzero(columns == targets[:, None])
+        if not len(listed):
+            return self.readout, self.all_logits
+        readout = self.readout.joined(np.take_along_axis(logits, columns, 1)[listed], theirs[listed], places)
+        return readout, readout.mix(logits, theirs) if readout.tuned_weight else self.all_logits
+
+    @property
+    def all_logits(self) -> np.ndarray:
+        return np.array(list(self.left_out.values()))
+
+    def _logits(self, rows: FramedRows) -> np.ndarray:
+        return np.array([self.left_out[row] for row in rows.rows])
 
 
 def _read_all(reader: FeatureReader, parts: list[FramedRows]) -> Features:
     read: list[Features] = []
-    with track("Reading the labelled rows", sum(map(len, parts))) as update:
+    total = sum(map(len, parts))
+    with track("Reading the labelled rows", total) as update:
         for chunk in (chunk for part in parts for chunk in part.chunks(ROWS_AT_ONCE)):
             read.append(reader(chunk))
-            update(sum(len(own[SCORES]) for own in read), "")
+            update(min(total, len(read) * ROWS_AT_ONCE), "")
     return {name: np.concatenate([own[name] for own in read]) for name in read[0]}

@@ -16,7 +16,10 @@ from bbt_ipt.subspaces.subspace import Subspace
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.evaluation import Evaluator, OnTrain
 from bbt_ipt.tuning.gradient import batch_rows
+from bbt_ipt.tuning.trial import Callback
 
+MOST_JUDGED_ROWS = 256
+ROTATING_ROWS = 96
 _BUDGET_PER_CODE = 6
 _UNIT_PROBES = 7
 _LEAST_MOVEMENT = 1e-3
@@ -37,11 +40,18 @@ class SearchRules(NamedTuple):
 
 class Search:
     def __init__(
-        self, subspace: Subspace, evaluator: Evaluator, settings: RunSettings, rules: SearchRules | None = None
+        self,
+        subspace: Subspace,
+        evaluator: Evaluator,
+        settings: RunSettings,
+        rules: SearchRules | None = None,
+        callback: Callback | None = None,
     ) -> None:
         self.subspace, self._evaluator, self._settings = subspace, evaluator, settings
         self._rules, self._train = rules or SearchRules(), evaluator.train
-        self._batch = settings.batch_rows if (settings.batch_rows or math.inf) < len(self._train) else None
+        batch = settings.batch_rows or (ROTATING_ROWS if evaluator.more_train else None)
+        self._batch = batch if (batch or math.inf) < len(evaluator.all_train) else None
+        self._callback, self._reports = callback, 0
         self._adapts = isinstance(subspace, AdapterSubspace)
         strength = self._rules.adapter_prior_strength if self._adapts else self._rules.prior_strength
         has_prior = (self._adapts or bool(subspace.tasks)) and evaluator.loss_name != "metric"
@@ -56,11 +66,16 @@ class Search:
         self._best_objective = math.inf
         self._best_on_train: OnTrain | None = None
 
-    def begin(self) -> None:
-        """Judges the centre, which is every method's start, and tries the likeliest training tasks' codes if asked."""
-        self._evaluate(self.best[None], self._train)
+    def begin(self, earlier: np.ndarray | None = None) -> None:
+        """Judges the start, an earlier run's point or else the centre. Tries the training tasks' codes if asked."""
+        centre = self.best
+        self._evaluate((centre if earlier is None else earlier)[None], self._train)
         self._check_best()
-        if self._adapts and self.left > _UNIT_PROBES:
+        if self.best.any():
+            if self.left:
+                self._consider(centre)
+        elif self._adapts and self.left > _UNIT_PROBES:
+            self.subspace = self.subspace.with_unit(1.0)
             self.subspace = self.subspace.with_unit(self._unit())
         if self._settings.start != "codes":
             return
@@ -87,8 +102,22 @@ class Search:
                     checks_done = due
                     self._consider(optimizer.recommend())
                 update(spent, f"loss {self.lowest_loss:.3f}")
+                self.report(budget - self.left, self.lowest_loss)
             if self.left:
                 self._consider(optimizer.recommend())
+
+    def report(self, evaluations: int, loss: float | None) -> None:
+        self._reports += 1
+        if self._callback:
+            so_far = {"generation": self._reports, "evaluations": evaluations, "budget": self._settings.evaluations}
+            self._callback(
+                so_far
+                | {
+                    "train_loss": loss,
+                    "dev_score": self.history[-1].dev_score,
+                    "seconds": self._evaluator.meter.seconds,
+                }
+            )
 
     def _unit(self) -> float:
         """Measures how far random codes move the scores, so that no model or task needs a step size of its own."""
@@ -117,7 +146,8 @@ class Search:
     def _rows(self, generation: int) -> FramedRows:
         if self._batch is None:
             return self._train
-        return self._train.take(batch_rows(len(self._train), self._batch, generation, self._settings.seed))
+        rows = self._evaluator.all_train
+        return rows.take(batch_rows(len(rows), self._batch, generation, self._settings.seed))
 
     def _evaluate(self, points: np.ndarray, rows: FramedRows) -> Generation:
         losses, scores = self._evaluator.evaluate(self.subspace.decode(points), rows)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.meter import Meter
@@ -13,10 +14,13 @@ from bbt_ipt.measures.selection import DevCheck, chosen
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.sentences import SentenceEncoder
 from bbt_ipt.optimizers.protocol import Optimizer, Problem
-from bbt_ipt.store.runs import Solution
+from bbt_ipt.store.runs import Run, Solution
 from bbt_ipt.subspaces.subspace import Subspace
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.evaluation import Evaluator
+
+Callback = Callable[[dict[str, Any]], object]
+"""Is told of each generation."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +49,9 @@ class ForwardTrial(Trial):
     learned: Subspace | None
     """The learned subspace, if there is one for this model."""
     make_optimizer: Callable[[Problem], Optimizer]
-    init: Adaptation | None
+    init: Run | None
+    """The run to go on from."""
+    callback: Callback | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ import click
 
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.markup import one_line
-from bbt_ipt_cli import comparing, inspecting, msf, tuning, using
+from bbt_ipt_cli import comparing, evaluating, inspecting, msf, tuning, using
 
 
 class _Commands(click.Group):
@@ -43,6 +43,7 @@ def main() -> None:
 
 for command in (
     tuning.ist,
+    evaluating.evaluate,
     using.predict,
     using.export,
     inspecting.inspect,

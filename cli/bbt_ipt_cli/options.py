@@ -52,9 +52,18 @@ text_column = click.option(
     help="Column of texts; repeat it for pairs.",
 )
 encoding = click.option("--encoding", metavar="NAME", help="Encoding of text files.  [default: utf-8]")
+no_header = click.option(
+    "--no-header",
+    "header",
+    flag_value=False,
+    default=None,
+    help="The file has none: name its columns by number from 1.",
+)
+label_column = click.option("--label-column", metavar="NAME", help="Column of labels or target texts.")
 reading = group(
     text_column,
-    click.option("--label-column", metavar="NAME", help="Column of labels or target texts."),
+    label_column,
+    no_header,
     click.option(
         "--label-words",
         multiple=True,
@@ -90,10 +99,24 @@ output = group(
 )
 
 
+class _Shots(click.ParamType):
+    name = "K|all"
+
+    def convert(self, value: Any, parameter: click.Parameter | None, context: click.Context | None) -> int | str:
+        return value if value == "all" else click.INT(value, parameter, context)
+
+
 def sampling(settings: type[Settings]) -> Decorator:
+    is_run = settings is RunSettings
     return group(
-        setting(settings, "--shots", int, "Training rows for each label; twice that in all without labels."),
+        setting(
+            settings,
+            "--shots",
+            _Shots() if is_run else int,
+            f"Training rows for each label{', or all' * is_run}; twice that without labels.",
+        ),
         template,
+        *[click.option("--instruction", metavar="TEXT", help="A sentence that describes the task.")] * is_run,
         setting(settings, "--max-tokens", int, "Longer texts lose their middle."),
         setting(settings, "--prompt-length", int, "Tokens in the soft prompt."),
     )
@@ -109,6 +132,7 @@ tuning = group(
         "--readout/--no-readout", default=None, help="Put a closed-form head on top.  [default: on, if calibrated]"
     ),
     click.option("--sentence-model", metavar="NAME|none", help=f"The readout's encoder.  [default: {SENTENCE_MODEL}]"),
+    setting(RunSettings, "--test-rows", int, "Test on at most this many rows, the same for every method."),
     setting(RunSettings, "--batch-rows", int, "Rows in each evaluation or gradient step, rotating."),
     setting(RunSettings, "--learning-rate", float, "For gradient methods, in place of the grid."),
 )

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 import bbt_ipt
+from bbt_ipt.core.progress import in_words
 from bbt_ipt.core.settings import RunSettings
 from bbt_ipt.tuning.methods import baseline_names, optimizer_names, row_or_search
 from bbt_ipt_cli import options
@@ -18,6 +19,7 @@ _shared = options.group(
     options.reading,
     options.placement,
     options.cuda_graphs,
+    click.option("--dry-run", is_flag=True, help="Print an estimate of the time, and stop."),
     options.output,
 )
 
@@ -25,6 +27,7 @@ _shared = options.group(
 @click.command()
 @click.argument("data", metavar="[TASK]", required=False)
 @click.option("--optimizer", metavar="NAME", help=f"{', '.join(optimizer_names())}.  [default: surrogate]")
+@click.option("--init", metavar="RUN", help="Go on from this run's point, in its subspace.")
 @options.search
 @_shared
 def ist(**flags: Any) -> None:
@@ -47,9 +50,11 @@ def baseline(**flags: Any) -> None:
     _run(bbt_ipt.baseline, **flags)
 
 
-def _run(function: Any, out: Path | None, as_json: bool, **flags: Any) -> None:
+def _run(function: Any, out: Path | None, as_json: bool, dry_run: bool, **flags: Any) -> None:
     from bbt_ipt_cli import console
 
+    if dry_run:
+        return _show_estimate(as_json, **flags)
     tuned = function(out=out or True, **options.given(flags))
     if as_json:
         console.print_json(tuned.record)
@@ -61,10 +66,38 @@ def _run(function: Any, out: Path | None, as_json: bool, **flags: Any) -> None:
     console.say(f"Saved in {tuned.folder}. Next: bbt-ipt predict {tuned.folder} FILE")
 
 
+def _show_estimate(as_json: bool, resume: bool, optimizer: str | None = None, **flags: Any) -> None:
+    from bbt_ipt_cli import console
+
+    estimate = bbt_ipt.estimate(**options.given({"method": optimizer} | flags))
+    if as_json:
+        return console.print_json(estimate)
+    console.say("{train:,} training, {dev:,} dev and {test:,} test rows.".format(**estimate["rows"]))
+    if unused := estimate["rows"]["unused"]:
+        console.say(f"{unused:,} labelled rows go unused. --shots all uses every row.")
+    console.say(f"Estimated time: {in_words(estimate['seconds'])}. {estimate['quicker'] or ''}".strip())
+
+
 def show_run(record: dict[str, Any]) -> None:
     from bbt_ipt_cli import console
 
     rows, cost = record["rows"], record["cost"]
+    if rows["test"]:
+        _show_scores(record)
+    console.say(
+        f"{cost['evaluations']} evaluations on {rows['train']} rows; {cost['forward_examples']:,} forward and "
+        f"{cost['backward_examples']:,} backward examples; {cost['seconds']:.0f} s, {cost['peak_memory_mb']:,.0f} MB."
+    )
+    for note in record["notes"]:
+        console.say(note)
+    if weakest := record.get("weakest_labels"):
+        console.say(f"Weakest labels by F1: {', '.join(f'{label} ({f1:.0f})' for label, f1 in weakest.items())}.")
+
+
+def _show_scores(record: dict[str, Any]) -> None:
+    from bbt_ipt_cli import console
+
+    rows = record["rows"]
     title = f"{record['task']} ({record['framing']['kind']}) by {record['method']}, {record['model']['name']}"
     ladder = record.get("ladder") or {"tuned": record["test_score"]}
     rungs = {
@@ -85,11 +118,3 @@ def show_run(record: dict[str, Any]) -> None:
             f"{record['dev_score']:.1f}, and test from {record['start_score']:.1f} to {ladder['tuned']:.1f}"
             + (f" ({record['uncalibrated']['test_score']:.1f} without calibration)." if record["calibration"] else ".")
         )
-    console.say(
-        f"{cost['evaluations']} evaluations on {rows['train']} rows; {cost['forward_examples']:,} forward and "
-        f"{cost['backward_examples']:,} backward examples; {cost['seconds']:.0f} s, {cost['peak_memory_mb']:,.0f} MB."
-    )
-    if (unused := rows["pool"] - rows["train"] - rows["dev"]) > 0:
-        console.say(f"{unused:,} labelled rows were not used; a higher --shots uses more.")
-    for note in record["notes"]:
-        console.say(note)

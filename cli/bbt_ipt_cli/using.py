@@ -12,12 +12,15 @@ from bbt_ipt_cli import options
 @click.argument("run")
 @click.argument("file", default="-")
 @click.option("--out", type=options.PATH, metavar="FILE", help="Write .csv, .tsv, .jsonl or .json, not stdout.")
+@click.option("--top-k", type=int, metavar="N", help='Add "top", the N likeliest labels with their probabilities.')
+@click.option(
+    "--abstain", type=float, metavar="RATE", help="Give null for the least sure rows: this share of ordinary ones."
+)
 @options.text_column
+@options.no_header
 @options.encoding
 @options.placement
-def predict(
-    run: str, file: str, out: Path | None, text_columns: tuple[str, ...], encoding: str | None, **flags: Any
-) -> None:
+def predict(run: str, file: str, out: Path | None, **flags: Any) -> None:
     """Predict for every row of FILE, or for each line of stdin.
 
     RUN is a run folder, an exported adapter or a hub repository. Prints JSON Lines: each row with "prediction".
@@ -26,8 +29,9 @@ def predict(
 
     import bbt_ipt
 
+    own = {name: flags.pop(name) for name in ("top_k", "abstain", "text_columns", "header", "encoding")}
     with closing(bbt_ipt.load(run, **options.given(flags))) as tuned:
-        rows = tuned.predict_file(file, text_columns=text_columns, encoding=encoding or "utf-8")
+        rows = tuned.predict_file(file, **options.given(own))
         if out:
             rows.write(out)
             click.echo(f"Wrote {out}", err=True)
@@ -39,16 +43,18 @@ def predict(
 @click.command()
 @click.argument("run")
 @click.option("--out", type=options.PATH, metavar="DIR", required=True, help="A new or empty folder.")
+@click.option("--test", metavar="FILE", help="Rows for the card's scores, if the run's own have moved.")
 @options.model
-def export(run: str, out: Path, model: str | None) -> None:
+def export(run: str, out: Path, test: str | None, model: str | None) -> None:
     """Write a run as a PEFT adapter: a soft prompt or a LoRA."""
     import bbt_ipt
 
-    bbt_ipt.load(run, model=model).export(out)
+    bbt_ipt.load(run, model=model).export(out, test=test)
     click.echo(f"Wrote {out}. Its README.md shows how to use it with peft and transformers alone.")
 
 
 @click.command()
+@click.option("--run", metavar="RUN", help="Answer POST /v1/predict with this run's labels.")
 @options.hardware
 @options.cuda_graphs
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any other needs a token in BBT_IPT_TOKEN.")
@@ -58,7 +64,7 @@ def export(run: str, out: Path, model: str | None) -> None:
 @click.option("--max-rows", type=click.IntRange(1), help="Rows in a request.  [default: 512]")
 @click.option("--max-queue", type=click.IntRange(1), help="Requests running or waiting.  [default: 16]")
 def serve(max_body_mb: float | None, max_population: int, max_rows: int, max_queue: int, **flags: Any) -> None:
-    """Serve one frozen model's scores over HTTP, for --backend."""
+    """Serve a run's predictions over HTTP; or without --run, a frozen model's scores for --backend."""
     import bbt_ipt
 
     body_bytes = max_body_mb and int(max_body_mb * 1e6)

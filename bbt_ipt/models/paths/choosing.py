@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from bbt_ipt.core.errors import first_line
+from bbt_ipt.core.errors import BbtIptError, first_line
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Family
 from bbt_ipt.models.encoding import Encoded, Ids
@@ -39,6 +39,7 @@ def choose_path(model: Any, family: Family, decoder_lead: Ids) -> ScoringPath:
     plain = PLAIN_PATHS[family](model, decoder_lead)
     fast_type = _FAST_PATHS.get(type(model).__name__)
     if fast_type is None or _depends_on_length(model.config):
+        _check_embeddings_stand_for_tokens(plain, family)
         return plain
     # Fast paths reach into layers, which a config option, an adapter or a new release can change.
     try:
@@ -49,6 +50,23 @@ def choose_path(model: Any, family: Family, decoder_lead: Ids) -> ScoringPath:
         log.warning("The fast path does not fit this model (%s); using the plain one.", first_line(error))
         return plain
     return fast
+
+
+@torch.inference_mode()
+def _check_embeddings_stand_for_tokens(path: ScoringPath, family: Family) -> None:
+    """Everything here passes `inputs_embeds`. Some models look their tokens up again in each layer."""
+    model, ids = path.model, id_tensor([5, 6, 7, 8], path.device)[None]
+    decoder = {"decoder_input_ids": id_tensor(path.decoder_lead, path.device)[None]} if family == "seq2seq" else {}
+    try:
+        ours, stock = model(inputs_embeds=embed(model, ids), **decoder), model(input_ids=ids, **decoder)
+        torch.testing.assert_close(ours.logits, stock.logits, atol=1e-3, rtol=1e-3, equal_nan=True)
+        # A soft prompt is no token's embedding.
+        model(inputs_embeds=embed(model, ids) + 0.1, **decoder)
+    except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise BbtIptError(
+            f"{type(model).__name__} is not supported: it does not answer the same from embeddings as from tokens "
+            f"({first_line(error)}). Use another model."
+        ) from error
 
 
 def _depends_on_length(config: Any) -> bool:

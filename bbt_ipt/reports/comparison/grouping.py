@@ -17,7 +17,7 @@ class Group:
     """Runs of one model with one number of shots."""
 
     model: str
-    shots: int | None
+    shots: int | str | None
     results: list[ComparedRun]
 
     @property
@@ -56,7 +56,11 @@ def _some(results: Sequence[ComparedRun]) -> str:
 def group_runs(results: Sequence[ComparedRun]) -> tuple[list[Group], list[str]]:
     probes = [result for result in results if result.row.needs == "encoder"]
     others = (result for result in results if result.row.needs != "encoder")
-    arenas = split_by(others, lambda r: (r.model.fingerprint, r.shots))
+    # A run of release 0.1 knows only the fingerprint, and joins the others that have it.
+    weights = {r.model.fingerprint: r.model.weights for r in results if r.model.weights}
+    arenas = split_by(
+        others, lambda r: (r.model.weights or weights.get(r.model.fingerprint) or r.model.fingerprint, r.shots)
+    )
     groups = [Group(own[0].model.name, shots, own) for (_, shots), own in arenas.items()]
     # The probe brings its own encoder, so it stands beside every model.
     for shots, own in split_by(probes, lambda r: r.shots).items():
@@ -100,9 +104,9 @@ def _keep_majority(
 
 
 def _values(key: str, results: Sequence[ComparedRun]) -> set[Hashable]:
-    """A task that can have no readout does not make its method another."""
+    """A task that can have no readout does not make its method another, nor does a run that recorded no precision."""
     values = {result.settings().get(key) for result in results}
-    return values - {None} if key == "readout" else values
+    return values - {None} if key in ("readout", "dtype") else values
 
 
 def _name_methods(group: Group, notes: list[str]) -> None:

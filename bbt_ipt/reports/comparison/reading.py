@@ -39,6 +39,7 @@ COSTS = tuple(_Cost.model_fields)
 class _Model(BaseModel):
     name: str = "unknown model"
     fingerprint: str | None = None
+    weights: str | None = None
 
 
 class _Digests(BaseModel):
@@ -69,6 +70,7 @@ class ComparedRun(BaseModel):
     subspace: SubspaceUsed | None = None
     prompt_length: int | None = None
     init: str | None = None
+    dtype: str | None = None
     z: list[float] = []
     history: list[DevCheck] = []
     loss_curve: list[tuple[int, float]] = []
@@ -109,8 +111,8 @@ class ComparedRun(BaseModel):
         return task_type(self.category, self.framing.kind)
 
     @property
-    def shots(self) -> int | None:
-        return shots if isinstance(shots := self.config.get("shots"), int) else None
+    def shots(self) -> int | str | None:
+        return shots if isinstance(shots := self.config.get("shots"), int | str) else None
 
     def settings(self) -> dict[str, Hashable]:
         """What would make two runs of this method different experiments."""
@@ -120,13 +122,14 @@ class ComparedRun(BaseModel):
             "subspace": self.subspace and (self.subspace.checksum, self.subspace.dim),
             "prompt_length": self.prompt_length,
             "init": self.init,
+            "dtype": self.dtype,
             "tune": self.config.get("tune") or "prompt",
             "readout": bool(self.config.get("readout")) if self.framing.kind == "classification" else None,
             "probe": self.model.name if self.row.needs == "encoder" else None,
         }
         return own | {
             key: self.config.get(key)
-            for key in (*keys, "calibrate", "template", "max_tokens", "sentence_model", "layers")
+            for key in (*keys, "calibrate", "template", "instruction", "max_tokens", "sentence_model", "layers")
         }
 
     def priced(self, spent: dict[str, float]) -> float:

@@ -7,15 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from bbt_ipt.backends.compute import Compute
+from bbt_ipt.core import templates
 from bbt_ipt.core.errors import BbtIptError, UnusableTask
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.settings import DEFAULT_PROMPT_LENGTH, RunSettings
-from bbt_ipt.core.templates import default_template
 from bbt_ipt.store import folders
+from bbt_ipt.tasks.columns import ReadOptions
 from bbt_ipt.tasks.shots import draw_shots
 from bbt_ipt.tasks.task import FramedRows, Task
+from bbt_ipt.tasks.unreadable import warn_if_unreadable
+from bbt_ipt.tuning.methods import warn_of_idle
 
 _MOST_ROWS_TOKENIZED = 5000
+_READING = {"test", *ReadOptions.__annotations__}
+_FRAMING = {"model", "tokenizer", "shots", "seed", "template", "instruction", "max_tokens", "prompt_length"}
+_USED_FOR = {
+    "rows": _READING,
+    "task": _READING | _FRAMING,
+    "subspace": {"runs", "plot"},
+    "run": {"task", "plot", *Compute.__annotations__},
+}
 
 
 def kind_of(path: object) -> str:
@@ -30,13 +41,20 @@ def kind_of(path: object) -> str:
     return "task"
 
 
+def check_applies(what: str, given: set[str]) -> None:
+    if what == "run" and "test" in given:
+        raise BbtIptError("inspect scores nothing. For a run's score on other rows, use `bbt-ipt evaluate RUN FILE`.")
+    warn_of_idle(given - _USED_FOR[what], f"Inspecting {'rows' if what == 'rows' else f'a {what}'}")
+
+
 def of_task(task: Task, settings: RunSettings, compute: Compute) -> dict[str, Any]:
     encoder = compute.text_encoder()
-    template = settings.template or default_template(encoder, task.kind, len(task.labels))
-    framing = task.framing(template, settings.max_tokens)
+    template = templates.for_run(encoder, task.kind, len(task.labels), settings.template, settings.instruction)
+    framing = task.framing(template, settings.max_tokens, encoder.chat_frame, in_words=True)
     rows = task.pool + task.dev + task.test
     sample = rows[:: -(-len(rows) // _MOST_ROWS_TOKENIZED)]
     train, dev = draw_shots(task, settings.shots, settings.seed)
+    warn_if_unreadable(encoder.spell([row.text for row in sample]), compute.name())
     counts = [Counter(row.outputs[0] for row in part) for part in (task.pool + task.dev, task.test)]
     facts = {
         "type": "task",
@@ -93,7 +111,7 @@ def of_run(path: str | Path, plot: Path | None, task: object, compute: Compute) 
         from bbt_ipt.reports.inspection import loss_slice
 
         try:
-            loss_slice.draw(run.record, task, compute, plot)
+            loss_slice.draw(run, task, compute, plot)
         except loss_slice.MissingIngredient as error:
             log.warning("No slice is drawn. %s", error)
             plot = None

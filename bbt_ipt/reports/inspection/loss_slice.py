@@ -1,23 +1,20 @@
 """The training loss over a plane through a run's path."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from bbt_ipt.backends.compute import Compute
-from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.markup import one_line
 from bbt_ipt.core.progress import track
 from bbt_ipt.reports import drawing
 from bbt_ipt.store.run_record import RunRecord
-from bbt_ipt.store.subspaces import load_subspace
-from bbt_ipt.subspaces.adapter import SURVEYED_ROWS, AdapterSubspace
-from bbt_ipt.subspaces.prompt import PromptSubspace
-from bbt_ipt.subspaces.subspace import RANDOM, Subspace
-from bbt_ipt.tasks.columns import ReadOptions
-from bbt_ipt.tasks.loading import load_task
+from bbt_ipt.store.runs import Run
+from bbt_ipt.store.subspaces import subspace_of_run
+from bbt_ipt.subspaces.adapter import SURVEYED_ROWS
+from bbt_ipt.subspaces.subspace import Subspace
+from bbt_ipt.tasks.loading import load_again
 from bbt_ipt.tasks.shots import draw_shots
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.evaluation import Evaluator
@@ -30,36 +27,23 @@ class MissingIngredient(BbtIptError):
 
 
 def _shots(record: RunRecord, task: object) -> FramedRows:
-    source = record.rows.source or {"path": None, "test": None, "options": {}}
-    if task is None and source["path"] is None:
+    if task is None and record.rows.source is None:
         raise MissingIngredient("The run does not say where its rows are. Name them with --task.")
     try:
-        data = source["path"] if task is None else task
-        loaded = load_task(data, source["test"], ReadOptions(**source["options"]), record.seed)
+        loaded = load_again(record.rows.source, record.seed, task)
     except BbtIptError as error:
         raise MissingIngredient(f"{error} Name the run's task with --task.") from error
     shots = draw_shots(loaded, record.config.shots, record.seed)
-    if shots.digest != record.rows.shots_digest:
+    if shots.digest != record.rows.shots_digest and not record.init:
         raise MissingIngredient("The task's rows are not those of the run. Name the original with --task.")
     return FramedRows(record.framing, shots.train[:SURVEYED_ROWS])
 
 
-def _subspace(record: RunRecord, shots: FramedRows, backend: Backend) -> Subspace:
-    used = record.subspace
-    if used and used.checksum == RANDOM and record.config.tune == "adapter":
-        survey = backend.survey(shots.chunks(SURVEYED_ROWS)[0].inputs, record.config.layers)
-        return AdapterSubspace.random(record.model, survey, dim=used.dim, seed=record.seed).with_unit(used.unit)
-    if used is None or used.checksum == RANDOM:
-        return PromptSubspace.random(
-            record.model, dim=len(record.z), prompt_length=record.prompt_length, seed=record.seed
-        )
+def _subspace(run: Run) -> Subspace:
     try:
-        subspace = load_subspace(used.name)
+        return subspace_of_run(run)
     except BbtIptError as error:
         raise MissingIngredient(str(error)) from error
-    if subspace.checksum != used.checksum:
-        raise MissingIngredient(f"The subspace {used.name} has changed since the run.")
-    return replace(subspace, unit=used.unit)
 
 
 def plane_through(path: np.ndarray, result: np.ndarray) -> np.ndarray:
@@ -72,10 +56,11 @@ def plane_through(path: np.ndarray, result: np.ndarray) -> np.ndarray:
     return np.array([first, second * (len(result) > 1)])
 
 
-def draw(record: RunRecord, task: object, compute: Compute, path: Path) -> None:
+def draw(run: Run, task: object, compute: Compute, path: Path) -> None:
     drawing.check_image_path(path)
+    record = run.record
     shots, backend = _shots(record, task), compute.forward_only(record.model.name)
-    subspace = _subspace(record, shots, backend)
+    subspace = _subspace(run)
     subspace.check_model(backend.info)
     centring = float(record.calibration is not None)
     evaluator = Evaluator(

@@ -3,11 +3,13 @@
 It is light, so that `--help` and `compare` can read it.
 """
 
+from collections.abc import Collection
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.core.settings import RunSettings
+from bbt_ipt.core.progress import log
+from bbt_ipt.core.settings import RunSettings, flag
 from bbt_ipt.optimizers import OPTIMIZERS
 
 if TYPE_CHECKING:
@@ -46,7 +48,7 @@ class MethodRow(NamedTuple):
 
 
 _HERE = "bbt_ipt.tuning.methods"
-_SEARCH = MethodRow(f"{_HERE}.black_box:BlackBoxSearch", searches=True)
+_SEARCH = MethodRow(f"{_HERE}.black_box:BlackBoxSearch", searches=True, takes_init=True)
 
 METHODS = {
     "zero-shot": MethodRow(
@@ -59,7 +61,7 @@ METHODS = {
     "readout": MethodRow(f"{_HERE}.zero_shot:ZeroShot", calibrates=True, reads_out=True, is_head=True, uses_dev=False),
     "surrogate": _SEARCH._replace(adapter_budget=200),
     OWN_OPTIMIZER: _SEARCH,
-    "adam": MethodRow(f"{_HERE}.adam:AdamInSubspace", "gradients", searches=True, adapter_budget=150),
+    "adam": MethodRow(f"{_HERE}.adam:AdamInSubspace", "gradients", searches=True, takes_init=True, adapter_budget=150),
     "prompt-tuning": MethodRow(
         f"{_HERE}.prompt_tuning:PromptTuning", "gradients", takes_init=True, reference="ceiling"
     ),
@@ -93,4 +95,28 @@ def check_settings(settings: RunSettings) -> None:
     if settings.loss == "metric" and row.needs == "gradients":
         raise BbtIptError(f"A metric has no gradient for {settings.method} to follow. Use cma, or another --loss.")
     if settings.init is not None and not row.takes_init:
-        raise BbtIptError("--init starts prompt tuning from a run. Use it with --method prompt-tuning.")
+        raise BbtIptError("--init goes on from a run. Use it with ist, or with --method prompt-tuning.")
+
+
+def idle_settings(settings: RunSettings) -> set[str]:
+    """Those that were given, and that the method has no use for."""
+    row = find_method(settings.method)
+    descends, reads_out = row.needs == "gradients", settings.readout is not False and row.reads_out is not False
+    uses = {
+        ("budget", "start", "dim", "tune", "layers"): row.searches,
+        ("population", "step_size"): row.searches and not descends and settings.method != OWN_OPTIMIZER,
+        ("steps", "learning_rate"): descends,
+        ("loss", "batch_rows"): row.tunes,
+        ("prompt_length",): row.tunes and not row.trains_weights,
+        ("template", "instruction", "subspace", "max_tokens"): row.needs != "encoder",
+        ("calibrate",): row.needs != "encoder" or not settings.calibrate,
+        ("probe_model",): row.needs == "encoder",
+        ("sentence_model",): reads_out and (bool(settings.readout) or settings.calibrate is not False),
+    }
+    return {name for names, used in uses.items() if not used for name in names} & settings.model_fields_set
+
+
+def warn_of_idle(names: Collection[str], user: str) -> None:
+    """A refusal would break programs that pass one set of options to several methods."""
+    if names:
+        log.warning("%s has no use for %s. Leave that out.", user, ", ".join(sorted(map(flag, names))))

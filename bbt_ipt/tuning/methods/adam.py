@@ -24,7 +24,7 @@ _LEAST_EVALUATIONS_PER_RATE = 10
 class AdamInSubspace(Method[GradientTrial]):
     def fit(self, trial: GradientTrial) -> Fit:
         search = begin_search(trial)
-        schedule = _schedule(trial.settings, len(trial.train), search.left)
+        schedule = _schedule(trial.settings, len(trial.evaluator.train), search.left)
         return fit_of(search, _descend(trial, search, schedule) if schedule.steps >= 1 else search.history)
 
     def passes(self, settings: RunSettings, rows: RowTotals) -> float:
@@ -46,18 +46,21 @@ def _descend(trial: GradientTrial, search: Search, schedule: Schedule) -> list[D
     z = torch.tensor(search.best, dtype=torch.float32, device=trial.model.device, requires_grad=True)
 
     def whole_passes() -> int:
-        return math.ceil(meter.cost.backward_examples / len(trial.train))
+        return math.ceil(meter.cost.backward_examples / len(evaluator.train))
 
     def backward(step: int) -> float:
         before = whole_passes()
         (search.prior_weight * z.square().sum() / 2).backward()
-        loss = backpropagate(trial.model, subspace.decode(z[None]), schedule.batch(trial.train, step), evaluator)
+        loss = backpropagate(
+            trial.model, subspace.decode(z[None]), schedule.batch(evaluator.all_train, step), evaluator
+        )
         meter.cost.evaluations += whole_passes() - before
         return loss
 
     def check() -> DevCheck:
         judged = evaluator.evaluate_and_check(subspace.decode(z.detach()[None]))
         judged.z = z.tolist()
+        search.report(meter.cost.evaluations, judged.train_loss)
         return judged
 
     return Descent(

@@ -10,14 +10,17 @@ from bbt_ipt.tuning.predictors import ModelPredictor, Predictor
 from bbt_ipt.tuning.trial import Fit, Trial
 
 OwnTrial = TypeVar("OwnTrial", bound=Trial)
-TYPICAL_DEV_CHECKS = 8
+TYPICAL_DEV_CHECKS = 6
 FROZEN_STEP_PASSES = 2.3
 """A forward and a backward pass through frozen weights, in forward passes."""
 
 
 class RowTotals(NamedTuple):
+    """That a point is judged on."""
+
     train: int
     dev: int
+    rotate: bool = False
 
 
 class Method(ABC, Generic[OwnTrial]):

@@ -10,7 +10,7 @@ from bbt_ipt.subspaces.adapter import SURVEYED_ROWS, AdapterSubspace
 from bbt_ipt.subspaces.prompt import PromptSubspace
 from bbt_ipt.subspaces.subspace import Subspace
 from bbt_ipt.tuning.methods.base import TYPICAL_DEV_CHECKS, Method, RowTotals
-from bbt_ipt.tuning.search import Search
+from bbt_ipt.tuning.search import ROTATING_ROWS, Search
 from bbt_ipt.tuning.trial import Fit, ForwardTrial, chosen_solutions
 
 
@@ -27,8 +27,10 @@ def subspace_of(trial: ForwardTrial) -> Subspace:
 
 
 def begin_search(trial: ForwardTrial) -> Search:
-    search = Search(subspace_of(trial).to(trial.evaluator.backend.device), trial.evaluator, trial.settings)
-    search.begin()
+    search = Search(
+        subspace_of(trial).to(trial.evaluator.backend.device), trial.evaluator, trial.settings, callback=trial.callback
+    )
+    search.begin(np.array(trial.init.record.z) if trial.init else None)
     return search
 
 
@@ -52,5 +54,5 @@ class BlackBoxSearch(Method[ForwardTrial]):
         return fit_of(search, search.history, search.curve)
 
     def passes(self, settings: RunSettings, rows: RowTotals) -> float:
-        searching = settings.evaluations * min(rows.train, settings.batch_rows or math.inf)
-        return searching + TYPICAL_DEV_CHECKS * (rows.dev or rows.train)
+        each = min(rows.train, settings.batch_rows or (ROTATING_ROWS if rows.rotate else math.inf))
+        return settings.evaluations * each + TYPICAL_DEV_CHECKS * (rows.dev + rows.train * (each < rows.train))

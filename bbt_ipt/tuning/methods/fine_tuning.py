@@ -29,7 +29,7 @@ class FineTuning(Method[GradientTrial]):
         leaves = list(parameters.values())
 
         def backward(step: int) -> float:
-            batch = schedule.batch(trial.train, step)
+            batch = schedule.batch(evaluator.all_train, step)
             loss, gradients = loss_gradients(
                 model, no_prompt, batch, loss=evaluator.smooth_loss, meter=trial.meter, leaves=leaves
             )

@@ -20,7 +20,11 @@ RATES = (0.03, 0.1, 0.3)
 
 class PromptTuning(Method[GradientTrial]):
     def fit(self, trial: GradientTrial) -> Fit:
-        first = trial.init or initial_prompt(trial.model, trial.prompt_length, trial.settings.seed)
+        first = (
+            trial.init.solution.adaptation
+            if trial.init
+            else initial_prompt(trial.model, trial.prompt_length, trial.settings.seed)
+        )
         schedule = Schedule.of(trial.settings, RATES)
         tuned, history = tune_prompt(trial.model, trial.evaluator, first, schedule, checkpoint=trial.checkpoint)
         start, result = chosen_solutions(history, first, tuned)
@@ -51,7 +55,9 @@ def tune_prompt(
     change = origin.new_zeros(origin.shape[1:]).requires_grad_()
 
     def backward(step: int) -> float:
-        return backpropagate(model, Prompts(origin + scale * change), schedule.batch(evaluator.train, step), evaluator)
+        return backpropagate(
+            model, Prompts(origin + scale * change), schedule.batch(evaluator.all_train, step), evaluator
+        )
 
     def current() -> Prompts:
         return Prompts(origin + scale * change.detach())

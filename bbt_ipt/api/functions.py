@@ -1,111 +1,39 @@
-"""The front door. Every command of the CLI is one of these functions, with flags for keywords."""
+"""Every command of the CLI is one of these functions, with flags for keywords."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, Unpack, cast
+from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 
+from bbt_ipt.api.keywords import Learning, PathLike, Placement, Tuning, split_keywords
+from bbt_ipt.api.planning import plan
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.core.records import Kind
-from bbt_ipt.core.settings import MsfSettings, RunSettings, Settings, check_choice
+from bbt_ipt.core.progress import log
+from bbt_ipt.core.settings import MsfSettings, RunSettings, check_choice
 from bbt_ipt.measures.metrics import Metric
 from bbt_ipt.tasks import suites
-from bbt_ipt.tasks.columns import ReadOptions
 from bbt_ipt.tasks.loading import load_task, rows_as_read
+from bbt_ipt.tasks.objects import paired
 from bbt_ipt.tasks.sources import DEFAULT_SAMPLE
 from bbt_ipt.tuning import methods as method_table
 
 if TYPE_CHECKING:
+    from bbt_ipt.inference.evaluation import Evaluation
     from bbt_ipt.inference.tuned import Tuned
     from bbt_ipt.reports.comparison import Comparison
     from bbt_ipt.runner.sweep import SweepResult
 
-PathLike = str | Path
-
-
-class Reading(TypedDict, total=False):
-    text_columns: str | Sequence[str]
-    label_column: str
-    label_words: Mapping[Any, str]
-    kind: Kind
-    metric: str
-    encoding: str
-
-
-class Placement(TypedDict, total=False):
-    model: Any
-    tokenizer: Any
-    device: str
-    dtype: str
-    backend: str
-    workers: int
-    cuda_graphs: bool
-
-
-class _Sampling(Reading, Placement, total=False):
-    shots: int
-    seed: int
-    template: str
-    max_tokens: int
-    prompt_length: int
-    dim: int
-    tune: str
-    layers: int
-    sentence_model: str
-
-
-class Tuning(_Sampling, total=False):
-    subspace: PathLike
-    budget: int
-    loss: str
-    calibrate: bool
-    readout: bool
-    start: str
-    population: int
-    step_size: float
-    batch_rows: int
-    steps: int
-    learning_rate: float
-    init: PathLike
-    probe_model: str
-
-
-class Learning(_Sampling, total=False):
-    hidden: int
-    prompt_steps: int
-    steps: int
-    centre_steps: int
-    batch_size: int
-    alpha: float
-    recipe: str
-
-
-class _Keywords(NamedTuple):
-    reading: ReadOptions
-    compute: Compute
-    settings: dict[str, object]
-
-
-def _split_keywords(options: Mapping[str, object], settings: type[Settings] = RunSettings) -> _Keywords:
-    """Deals keywords out to what takes them. None stands for the default."""
-    reading, placement = ({own.name for own in fields(cls) if own.name[0] != "_"} for cls in (ReadOptions, Compute))
-    if unknown := set(options).difference(reading, placement, settings.model_fields):
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-
-    def given(names: Collection[str]) -> dict[str, Any]:
-        return {k: str(v) if isinstance(v, Path) else v for k, v in options.items() if k in names and v is not None}
-
-    return _Keywords(ReadOptions(**given(reading)), Compute(**given(placement)), given(settings.model_fields))
-
 
 def tune(
     data: object = DEFAULT_SAMPLE,
-    labels: Sequence[Any] | None = None,
+    labels: object = None,
     *,
     test: object = None,
     optimizer: object = "surrogate",
     score: Metric | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
     out: PathLike | Literal[True] | None = None,
     resume: bool = False,
     **options: Unpack[Tuning],
@@ -118,20 +46,27 @@ def tune(
         test: Test rows in any form that `data` takes, or a pair (texts, labels). By default some are held out.
         optimizer: A name; or your own ask/tell optimizer, or a function that makes one from the start point.
         score: Your own measure to maximize, called with the predictions and each row's accepted answers.
+        callback: Is called after each generation, with a dict of figures to log.
         out: A run folder, which also makes the run resumable; or True for a new one under runs/. By default nothing is
             written.
         options: The flags of `bbt-ipt ist`. `model` may be a loaded model.
     """
-    if isinstance(optimizer, str):
+    if "method" in options and optimizer != "surrogate":
+        raise BbtIptError("method is another name for optimizer here. Give one of them.")
+    if isinstance(optimizer := cast(dict, options).get("method") or optimizer, str):
         check_choice("optimizer", optimizer, method_table.optimizer_names())
+    if score and options.get("loss") not in (None, "metric"):
+        log.warning("Your score function is what the search follows, so loss has no effect.")
     method, own = (optimizer, None) if isinstance(optimizer, str) else (method_table.OWN_OPTIMIZER, optimizer)
     settings = {**options, "method": method} | ({"loss": "metric"} if score else {})
-    return _run(_paired(data, labels), test, settings, out=out, resume=resume, own_optimizer=own, score=score)
+    return plan(data, labels, test, settings, own_optimizer=own, score_function=score, callback=callback).run(
+        out, resume
+    )
 
 
 def baseline(
     data: object = DEFAULT_SAMPLE,
-    labels: Sequence[Any] | None = None,
+    labels: object = None,
     *,
     method: str,
     test: object = None,
@@ -148,41 +83,22 @@ def baseline(
         )
     if {row.reads_out, options.get("readout")} == {True, False}:
         raise BbtIptError(f"{method} {'is the' if row.reads_out else 'has no'} readout. Choose with --method alone.")
-    return _run(_paired(data, labels), test, {**options, "method": method}, out=out, resume=resume)
+    return plan(data, labels, test, {**options, "method": method}).run(out, resume)
 
 
-def _paired(data: object, labels: Sequence[Any] | None) -> object:
-    return data if labels is None else {"text": list(cast(Sequence[object], data)), "label": list(labels)}
-
-
-def _run(
-    data: object,
-    test: object,
-    options: Mapping[str, object],
+def estimate(
+    data: object = DEFAULT_SAMPLE,
+    labels: object = None,
     *,
-    out: PathLike | Literal[True] | None,
-    resume: bool,
-    own_optimizer: object = None,
-    score: Metric | None = None,
-) -> "Tuned":
-    reading, compute, given = _split_keywords(options)
-    settings = RunSettings.given(**given)
-    method_table.check_settings(settings)
-    if resume and out is None:
-        raise BbtIptError("resume needs out, the folder of the run.")
-    test = _paired(*test) if isinstance(test, tuple) and len(test) == 2 and not isinstance(test[0], dict) else test
-    task = load_task(data, test, reading, settings.seed)
-
-    from bbt_ipt.inference.tuned import Tuned
-    from bbt_ipt.runner import execution
-    from bbt_ipt.runner.job import plan_job
-
-    job = plan_job(task, settings, compute, own_optimizer=own_optimizer, score_function=score)
-    with compute:
-        if out is None:
-            return Tuned(execution.execute(job, compute), compute)
-        folder = execution.default_folder(job, compute, resume) if out is True else Path(out)
-        return Tuned(execution.run_in_folder(job.continuing(folder), compute, folder, resume), compute, folder)
+    method: str = "surrogate",
+    test: object = None,
+    **options: Unpack[Tuning],
+) -> dict[str, Any]:
+    """How long an optimizer or baseline would take here, from timing a few rows. Nothing is tuned or written."""
+    check_choice("method", method, (*method_table.optimizer_names(), *method_table.baseline_names()))
+    planned = plan(data, labels, test, {**options, "method": method})
+    with planned.compute:
+        return asdict(planned.estimate())
 
 
 def load(run: PathLike, **placement: Unpack[Placement]) -> "Tuned":
@@ -190,6 +106,15 @@ def load(run: PathLike, **placement: Unpack[Placement]) -> "Tuned":
     from bbt_ipt.inference.tuned import Tuned
 
     return Tuned.load(run, **placement)
+
+
+def evaluate(run: "PathLike | Tuned", data: object, labels: object = None, **options: Any) -> "Evaluation":
+    """Scores a run on labelled rows. It takes the keywords of `load` and of `Tuned.evaluate`."""
+    if not isinstance(run, str | Path):
+        return run.evaluate(data, labels, **options)
+    placement = {name: options.pop(name) for name in Placement.__annotations__ if name in options}
+    with closing(load(run, **placement)) as tuned:
+        return tuned.evaluate(data, labels, **options)
 
 
 def learn_subspace(
@@ -202,7 +127,7 @@ def learn_subspace(
     **options: Unpack[Learning],
 ) -> Path:
     """Learns a subspace from a suite of tasks (MSF), and returns its folder: `out`, or one under subspaces/."""
-    reading, compute, given = _split_keywords(options, MsfSettings)
+    reading, compute, given = split_keywords(options, MsfSettings)
     settings = MsfSettings.given(**given)
     entries = suites.find_tasks(suite, reading)
     names = suites.read_split(split)["train"] if split else list(entries)
@@ -246,7 +171,9 @@ def sweep(
     """
     from bbt_ipt.runner.sweep import Sweep
 
-    reading, compute, shared = _split_keywords(options)
+    reading, compute, shared = split_keywords(options)
+    if side != "test" and not split:
+        log.warning("--side is a side of --split, and has no effect without it.")
     entries = suites.choose_tasks(tasks, suite, split, side, reading)
     variants = methods if isinstance(methods, Mapping) else {name: {} for name in methods}
     grid = Sweep(entries, variants=variants, seeds=seeds, shared=shared, out=Path(out), keep_weights=keep_weights)
@@ -288,11 +215,13 @@ def inspect(
     """
     from bbt_ipt.reports import inspection
 
-    reading, compute, given = _split_keywords(options)
+    reading, compute, given = split_keywords(options)
+    what, test = "rows" if rows else inspection.kind_of(path), paired(test)
+    named = {"test": test, "runs": runs or None, "task": task, "plot": None if plot is True else plot, **options}
+    inspection.check_applies(what, {name for name, value in named.items() if value is not None})
     if rows:
         return {"type": "rows", "rows": list(rows_as_read(path, test, reading))}
     with compute:
-        what = inspection.kind_of(path)
         if what == "task":
             settings = RunSettings.given(**given)
             return inspection.of_task(load_task(path, test, reading, settings.seed), settings, compute)
@@ -306,14 +235,27 @@ def inspect(
 def serve(
     model: Any = None,
     *,
+    run: PathLike | None = None,
     host: str = "127.0.0.1",
     port: int = 8000,
     limits: Mapping[str, int] | None = None,
     **placement: Any,
 ) -> None:
-    """Serves one frozen model over HTTP until interrupted. The token, if any, is BBT_IPT_TOKEN."""
+    """Serves one frozen model's scores over HTTP, or with `run` that run's predictions, until interrupted.
+
+    The token, if any, is BBT_IPT_TOKEN.
+    """
     try:
         from bbt_ipt.backends import server
+        from bbt_ipt.inference import endpoint
     except ModuleNotFoundError as error:
         raise BbtIptError(f"Serving needs {error.name}. Install the serve extra: pip install '.[serve]'.") from error
-    server.serve(Compute(model, **placement), host, port, server.Limits(**(limits or {})))
+    compute, within = Compute(model, **placement), server.Limits(**(limits or {}))
+    if run is None:
+        return server.serve(compute, host, port, within)
+
+    from bbt_ipt.inference.answering import Answerer
+    from bbt_ipt.store.runs import read_run
+
+    method_table.warn_of_idle({"max_population"} if "population" in (limits or {}) else (), "--run")
+    endpoint.serve(Answerer(read_run(run), compute), host, port, within)

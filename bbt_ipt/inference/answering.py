@@ -1,0 +1,103 @@
+"""Turns rows into a run's answers, and an answer into the fields that users are given."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import softmax
+
+from bbt_ipt.backends.compute import Compute
+from bbt_ipt.backends.source import ModelSource
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.store.runs import Run
+from bbt_ipt.tasks.task import FramedRows, Row
+from bbt_ipt.tasks.unreadable import warn_if_unreadable
+from bbt_ipt.tuning.loading import predictor_of
+from bbt_ipt.tuning.methods import find_method
+from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, Predictor
+
+
+class Answer(NamedTuple):
+    """An empty row has no prediction, and generated text has no probabilities."""
+
+    prediction: str | None = None
+    probabilities: np.ndarray | None = None
+    candidates: tuple[str, ...] = ()
+
+    @property
+    def confidence(self) -> float | None:
+        return None if self.probabilities is None else float(self.probabilities.max())
+
+
+class Answerer:
+    """The model is loaded when it is first needed."""
+
+    def __init__(self, run: Run, compute: Compute) -> None:
+        self.record, self._solution, self._row = run.record, run.solution, find_method(run.record.method)
+        self._source = ModelSource(compute, run.record.model, sentences=run.record.sentence_model)
+        self._has_warned = False
+
+    def load(self) -> Predictor:
+        return self._predictor
+
+    def answers(self, rows: Iterable[Row]) -> Iterator[Answer]:
+        rows = iter(rows)
+        while chunk := list(islice(rows, ROWS_AT_ONCE)):
+            part = FramedRows(self.record.framing, tuple(row for row in chunk if row.text))
+            answers = iter(self._answer_part(part) if part.rows else ())
+            yield from (next(answers) if row.text else Answer() for row in chunk)
+
+    def field_names(self, top_k: int | None) -> tuple[str, ...]:
+        return ("prediction", "confidence", "top")[
+            : 1 if self.record.framing.kind == "generation" else 3 if top_k else 2
+        ]
+
+    def fields(self, top_k: int | None = None, abstain: float | None = None) -> Callable[[Answer], dict[str, Any]]:
+        if top_k is not None and not (isinstance(top_k, int | np.integer) and top_k >= 1):
+            raise BbtIptError(f"--top-k is {top_k!r}. Give a whole number of at least 1.")
+        if (top_k or abstain) and self.record.framing.kind == "generation":
+            raise BbtIptError("Generated text has no probabilities. Leave out --top-k and --abstain.")
+        names, least = self.field_names(top_k), self._least_confidence(abstain)
+
+        def fields(answer: Answer) -> dict[str, Any]:
+            prediction, odds, candidates = answer
+            if odds is None:
+                return dict.fromkeys(names) | {"prediction": prediction}
+            best = np.argsort(-odds[: len(candidates)], kind="stable")[: top_k or 0]
+            top = [{"label": candidates[n], "probability": round(float(odds[n]), 4)} for n in best]
+            values = (prediction if odds.max() >= least else None, round(float(odds.max()), 4), top)
+            return dict(zip(names, values, strict=False))
+
+        return fields
+
+    def _least_confidence(self, rate: float | None) -> float:
+        if rate is not None and not 0 <= rate < 1:
+            raise BbtIptError(f"--abstain is {rate}. Give the share of ordinary rows to decline, such as 0.05.")
+        if not rate:
+            return 0.0
+        if not (quantiles := self.record.confidence_quantiles):
+            raise BbtIptError(
+                "--abstain sets its threshold on held-back rows, and this run noted none. "
+                "Tune it again with the readout, or with rows enough for a dev set."
+            )
+        return float(np.quantile(quantiles, rate))
+
+    def _answer_part(self, rows: FramedRows) -> list[Answer]:
+        predictions, logits, _ = self._predictor(rows)
+        if self._row.needs != "encoder":
+            backend = self._source.backend
+            backend.forget()
+            self._has_warned = self._has_warned or warn_if_unreadable(backend.spell(rows.texts), backend.info.name)
+        odds = softmax(logits, axis=-1) if logits.size else [None] * len(rows)
+        return list(map(Answer, predictions, odds, map(rows.answers, rows.rows)))
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        compute = self._source.compute
+        if self._row.trains_weights and not self._solution.weights:
+            raise BbtIptError("This fine-tuning run kept no weights. Repeat its sweep with --keep-weights.")
+        if self._row.trains_weights and (compute.backend or compute.workers):
+            raise BbtIptError("A fine-tuned model has weights of its own and runs here. Leave out --backend.")
+        return predictor_of(self._row, self._solution, self._source)

@@ -1,0 +1,75 @@
+"""PEFT's ordinary way to use an adapter, `generate` on the filled-in template, and what that scores."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bbt_ipt.backends.compute import Compute
+from bbt_ipt.core import files, templates
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.records import Example, Framing, Inputs
+from bbt_ipt.inference.answering import Answerer
+from bbt_ipt.measures import metrics
+from bbt_ipt.models.encoding import TextEncoder
+from bbt_ipt.models.frozen import FrozenModel
+from bbt_ipt.store.runs import Run
+from bbt_ipt.tasks.loading import load_again
+from bbt_ipt.tasks.shots import sample_of
+from bbt_ipt.tasks.task import FramedRows, Row
+
+_MOST_ROWS = 200
+_ROOM_FOR_AN_OPTION = 32
+
+
+class BothScores(NamedTuple):
+    rows: int
+    ours: float
+    plain: float
+
+
+def filled_template(framing: Framing, encoder: TextEncoder, text: str, options: Sequence[str]) -> str:
+    def value(before: str, field: str) -> str:
+        listing = templates.list_options(tuple(options), before) if framing.kind != "generation" else ""
+        return {templates.TEXT: text, templates.OPTIONS: listing}.get(field, field)
+
+    return "".join(literal + value(literal, field) for literal, field in encoder.pieces(framing.template))
+
+
+def new_tokens(framing: Framing, encoder: TextEncoder) -> int:
+    longest_word = max(encoder.spell(framing.words).tokens, default=_ROOM_FOR_AN_OPTION)
+    return framing.max_new_tokens or longest_word + 2
+
+
+def test_rows_of(run: Run) -> tuple[Row, ...]:
+    """None, if they have moved or changed."""
+    record = run.record
+    try:
+        rows = (
+            sample_of(load_again(record.rows.source, record.seed).test, record.config.test_rows)
+            if record.rows.source
+            else ()
+        )
+    except BbtIptError:
+        return ()
+    return rows if files.digest(rows) == record.rows.test_digest else ()
+
+
+def plain_predictions(run: Run, model: FrozenModel, rows: FramedRows) -> list[str]:
+    framing, encoder = rows.framing, model.encoder
+    texts = [filled_template(framing, encoder, own.text, own.answers) for own in rows.inputs.examples]
+    inputs = Inputs("generation", templates.TEXT, encoder.limit, tuple(map(Example, texts)), framing.chat_frame)
+    return model.generate(run.solution.adaptation, inputs, new_tokens(framing, encoder))
+
+
+def both_scores(run: Run, compute: Compute, model: FrozenModel, test: Sequence[Row]) -> BothScores:
+    rows = FramedRows(run.record.framing, sample_of(tuple(test), _MOST_ROWS))
+    plain = plain_predictions(run, model, rows)
+    if rows.framing.kind != "generation":
+        # A text that is no label's word is one and the same wrong answer.
+        meant = (
+            dict(zip(map(str.casefold, own.answers), rows.answers(row), strict=True))
+            for own, row in zip(rows.inputs.examples, rows.rows, strict=True)
+        )
+        plain = [labels.get(text.casefold(), "") for labels, text in zip(meant, plain, strict=True)]
+    ours = [str(answer.prediction) for answer in Answerer(run, compute).answers(rows.rows)]
+    metric = "accuracy" if rows.framing.kind != "generation" else run.record.metric
+    return BothScores(len(rows), *(metrics.measure(metric, own, rows.accepted) for own in (ours, plain)))
