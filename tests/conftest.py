@@ -79,6 +79,13 @@ def subspace(suite, model, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def adapters(suite, model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("msf")
+    small = dict(tune="adapter", dim=3, steps=8, shots=6)
+    return str(bbt_ipt.learn_subspace(suite, model=model, out=folder / "tiny", prompt_dir=folder / "slopes", **small))
+
+
+@pytest.fixture(scope="session")
 def task(tmp_path_factory):
     return str(tiny.write_csv(tmp_path_factory.mktemp("task") / "reviews.csv", tiny.reviews(60, ("yes", "no"), seed=2)))
 

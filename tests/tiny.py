@@ -144,3 +144,11 @@ def write_csv(path, rows, **dialect):
         writer.writeheader()
         writer.writerows(rows)
     return path
+
+
+def intents(labels=24, each=6):
+    """Too many labels to list. A text names its own by two words."""
+    pairs = [(a, b) for a in WORDS[:6] for b in WORDS[6:12]][:labels]
+    return [
+        {"text": f"{a} {b} {a} {b} {WORDS[12 + n % 5]} {n}", "label": f"{a}_{b}"} for n in range(each) for a, b in pairs
+    ]

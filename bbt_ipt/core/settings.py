@@ -78,6 +78,10 @@ def _parsed(template: str) -> str:
 
 
 _Steps = Annotated[int | None, _between(1, 10**7)]
+_Shots = Annotated[
+    Annotated[int, _between(1, 1_000_000)] | Literal["all"],
+    Field(description='a whole number from 1 to 1,000,000, or "all"'),
+]
 _Name = Annotated[str | None, Field(description="a name or a path")]
 _Switch = Annotated[bool | None, Field(strict=False, description="true or false")]
 
@@ -87,7 +91,6 @@ class Settings(Validated):
 
     model_config = ConfigDict(extra="forbid")
 
-    shots: Annotated[int, _between(1, 1_000_000)] = 16
     seed: Annotated[int, _between(0, 2**32 - 1)] = 0
     template: Annotated[Annotated[str, AfterValidator(_parsed)] | None, Field(description="a text")] = None
     max_tokens: Annotated[int, _between(8, 32_768)] = 256

@@ -56,7 +56,10 @@ def test_rows_of(run: Run) -> tuple[Row, ...]:
 def plain_predictions(run: Run, model: FrozenModel, rows: FramedRows) -> list[str]:
     framing, encoder = rows.framing, model.encoder
     texts = [filled_template(framing, encoder, own.text, own.answers) for own in rows.inputs.examples]
-    inputs = Inputs("generation", templates.TEXT, encoder.limit, tuple(map(Example, texts)), framing.chat_frame)
+    # That route tokenizes the whole at once, so a space before the text goes with its first word.
+    before, after = framing.chat_frame or encoder.default_chat_frame or ("", "")
+    frame, examples = (before.removesuffix(" "), after), (Example(" " * before.endswith(" ") + text) for text in texts)
+    inputs = Inputs("generation", templates.TEXT, encoder.limit, tuple(examples), frame)
     return model.generate(run.solution.adaptation, inputs, new_tokens(framing, encoder))
 
 

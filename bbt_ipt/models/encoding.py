@@ -16,8 +16,7 @@ MOST_ANSWER_TOKENS = 128
 _LEAST_TEXT_TOKENS = 8
 _LIMIT_WITHOUT_POSITIONS = 4096  # T5 has no limit of its own, but attention grows with the square
 _MARKER, _ANSWER_MARKER = "qzq", "zqz"
-# A label can't be scored where a thought is expected, and today's date would change a run overnight.
-_STEADY_CHAT = {"enable_thinking": False, "thinking": False, "strftime_now": date(2024, 7, 26).strftime}
+_STEADY_DATE = date(2024, 7, 26)
 _SPELLED_CHARACTERS = 2000
 
 
@@ -59,7 +58,7 @@ class TextEncoder:
         self.ends = lru_cache(maxsize=8)(self._ends)
         self.default_chat_frame = self._chat_frame() if self.chat else None
         self.head, self.tail = self._frame()
-        self.chat_frame = self._chat_frame(**_STEADY_CHAT) if self.chat else None
+        self.chat_frame = self._steady_chat_frame() if self.chat else None
         self.answer_lead = "" if self.chat or family == "seq2seq" else " "
         self.answer_end = self._answer_end()
         self.blank_answer = self.answer_end or self._ids(".")
@@ -104,6 +103,12 @@ class TextEncoder:
     def _chat_frame(self, **options: object) -> ChatFrame:
         before, _, after = self._chat(_MARKER, **options).partition(_MARKER)
         return before, after
+
+    def _steady_chat_frame(self) -> ChatFrame:
+        """A label can't be scored where a thought is expected, and today's date would change a run overnight."""
+        today = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+        template = today.sub(lambda call: repr(_STEADY_DATE.strftime(call[2])), self.tokenizer.get_chat_template())
+        return self._chat_frame(chat_template=template, enable_thinking=False, thinking=False)
 
     def _ends(self, frame: ChatFrame | None) -> tuple[Ids, Ids]:
         return (self._ids(frame[0]), self._ids(frame[1])) if frame and self.chat else (self.head, self.tail)

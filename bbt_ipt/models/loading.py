@@ -1,5 +1,6 @@
 """Finds a model's family and device, and loads it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -70,8 +71,8 @@ def loading(name: str) -> Iterator[None]:
 
 
 def _advice(error: Exception) -> str:
-    if "sentencepiece" in str(error).lower():
-        return "Its tokenizer needs two more libraries: pip install sentencepiece protobuf."
+    if re.search("sentencepiece|tiktoken", str(error), re.I):
+        return "It has no tokenizer.json, so more libraries are needed: pip install sentencepiece protobuf tiktoken."
     if isinstance(error, ImportError):
         return "Install the library that it needs, or use a checkpoint that is not quantized."
     return hub_advice(error) or "Give a Hugging Face model id or a folder, with safetensors weights."

@@ -33,7 +33,7 @@ def survey(model: FrozenModel, inputs: Inputs, layers: int | None) -> files.Arra
 
     with model.adapters.watched(watch):
         model.score(idle, inputs)
-    arrays = {}
+    arrays: files.Arrays = {}
     for name, place in model.adapters.places_of(idle.basis).items():
         x, squares = (torch.cat(parts).cpu() for parts in zip(*seen[name], strict=True))
         sizes = torch.tensor([place.outputs, x.var(0, correction=0).mean().sqrt(), squares.mean().sqrt()])

@@ -33,7 +33,7 @@ class Episodes(NamedTuple):
 
 def first_cores(shape: tuple[int, ...], decay: float, seed: int) -> Tensor:
     cores = torch.tensor(np.random.default_rng(seed).standard_normal(shape), dtype=torch.float32)
-    return cores * torch.arange(1, shape[-1] + 1) ** -decay
+    return cores * torch.arange(1.0, shape[-1] + 1) ** -decay
 
 
 def draw(task: LinearTask, generator: np.random.Generator, relabelled_share: float) -> tuple[LinearTask, int]:

@@ -23,6 +23,7 @@ from bbt_ipt.store.subspaces import save_subspace
 from bbt_ipt.subspaces.record import FORMAT, SubspaceRecord, TrainingTask
 from bbt_ipt.tasks.shots import draw_shots, row_id
 from bbt_ipt.tasks.task import FramedRows, Task
+from bbt_ipt.tuning.methods import warn_of_idle
 
 _MOST_DEV_ROWS = 32
 _NOT_FOR = {"prompt": {"layers"}, "adapter": {"prompt_length", "hidden", "prompt_steps", "centre_steps", "batch_size"}}
@@ -61,6 +62,9 @@ def _check_applies(settings: MsfSettings) -> None:
     kind = settings.tune or "prompt"
     if idle := settings.model_fields_set & _NOT_FOR[kind]:
         raise BbtIptError(f"{flag(min(idle))} means nothing for --tune {kind}. Leave it out.")
+    uses = {"sentence_model": settings.recipe_parts.splits, "alpha": kind == "prompt" or settings.recipe == "plain"}
+    unused = {name for name, used in uses.items() if not used} & settings.model_fields_set
+    warn_of_idle(unused, f"The {settings.recipe} recipe")
 
 
 def _check_enough(count: int, skipped: dict[str, str]) -> None:

@@ -64,8 +64,7 @@ def fit(task: LinearTask, shots: int, rules: SearchRules) -> LinearFit:
         slopes = (slopes - slopes.sum(1, keepdim=True) / real.sum(1, keepdim=True)) * real
     if task.kind == "classification":
         scores, slopes = scores - scores[:shots].mean(0), slopes - slopes[:shots].mean(0)
-    reach = rules.generation_reach if task.kind == "generation" else rules.reach
-    unit = reach / (slopes[:shots].square().sum() / real[:shots].sum() + 1e-12).sqrt()
+    unit = rules.reach_for(task.kind) / (slopes[:shots].square().sum() / real[:shots].sum() + 1e-12).sqrt()
     slopes = slopes * unit
     if task.kind == "generation":
         # A log-probability can't grow without end, so the reference competes with one other answer: all the rest.

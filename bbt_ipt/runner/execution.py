@@ -111,7 +111,11 @@ def execute(job: Job, compute: Compute, work: Path | None = None) -> Run:
     ).sealed()
     predictions = result_of(tested).predictions if tested else []
     return Run(
-        record, record.model_dump(), kept, predictions, sorted(map(row_id, shots.train)) if job.row.tunes else []
+        record,
+        record.model_dump(mode="json"),
+        kept,
+        predictions,
+        sorted(map(row_id, shots.train)) if job.row.tunes else [],
     )
 
 

@@ -90,7 +90,9 @@ def test_figures(tested: Mapping[str, Tested], task: Task) -> dict[str, Any]:
         "start_score": start.score,
         "test_score": result.score,
         "uncalibrated": StartAndResult(start_score=start.uncalibrated_score, test_score=tuned.uncalibrated_score),
-        "ladder": Ladder(**{rung: tested[rung].score if rung in tested else None for rung in Ladder.model_fields}),
+        "ladder": Ladder.model_validate(
+            {rung: tested[rung].score if rung in tested else None for rung in Ladder.model_fields}
+        ),
         "test_resamples": result.resamples,
         "tuned_resamples": None if tuned is result else tuned.resamples,
         "calibration_error": result.calibration_error,

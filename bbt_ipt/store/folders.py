@@ -53,7 +53,7 @@ def model_of(folder: Path) -> ModelInfo | None:
     """The model that the work in the folder was done with, if it says."""
     path = next((own for own in (folder / RUN_RECORD, folder / WORK / _MODEL) if own.is_file()), None)
     try:
-        return path and files.read_record(path, _WithModel, _ANY_FORMAT).model
+        return files.read_record(path, _WithModel, _ANY_FORMAT).model if path else None
     except BbtIptError:
         return None
 

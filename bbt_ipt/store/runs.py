@@ -6,6 +6,7 @@ from typing import Any
 
 from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Adaptation, Prompts, from_arrays
+from bbt_ipt.core.records import Cost
 from bbt_ipt.core.validation import Validated
 from bbt_ipt.heads.readout import Readout
 from bbt_ipt.measures.calibration import Calibration
@@ -15,6 +16,8 @@ from bbt_ipt.store.run_record import FORMAT, RunRecord
 
 TENSORS, PREDICTIONS = "prompt.safetensors", "predictions.json"
 _WEIGHTS, _ADAPTER, _READOUT = "weights/", "adapter/", "readout/"
+_ALWAYS_WRITTEN = {"cost": set(Cost.__annotations__), "config": {"shots", "loss"}}
+"""Their classes have defaults, which must not stand in for what was lost."""
 
 
 @dataclass(frozen=True)
@@ -77,4 +80,7 @@ def read_run(name: str | Path) -> Run:
     saved = folder / PREDICTIONS
     rows = files.read_record(saved, _Predictions, FORMAT) if saved.is_file() else _Predictions(test=[])
     document = files.read_json(folder / RUN_RECORD, FORMAT)
+    for part, names in _ALWAYS_WRITTEN.items():
+        if missing := sorted(names - document[part].keys()):
+            raise files.damaged(folder / RUN_RECORD, f"{part}.{missing[0]} is missing")
     return Run(record, document, Solution.read(record, arrays), rows.test, rows.trained_on.split())

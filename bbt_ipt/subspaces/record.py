@@ -59,6 +59,8 @@ class SubspaceRecord(Validated):
             check_template(f"templates.{kind}", template)
         if min(self.model.hidden_size, self.model.embedding_scale) <= 0:
             raise ValueError("model.hidden_size and model.embedding_scale must be above 0")
+        if self.prompt_length and any(task.own_score is None for task in self.tasks):
+            raise ValueError("each of tasks needs an own_score")
         if len(self.tasks) < 2:
             raise ValueError("tasks needs at least two")
         if any(len(task.code) != self.dim for task in self.tasks):

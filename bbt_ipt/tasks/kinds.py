@@ -24,6 +24,8 @@ def evident_kind(rows: Sequence[Row], others: Sequence[Row], options: ReadOption
         return "generation"
     counts = Counter(map(_answer, rows))
     repeated = sum(count for count in counts.values() if count > 1)
+    texts = {row.text for row in rows}
+    others = [row for row in others if row.text not in texts]
     recur_in_tests = bool(others) and len(counts) <= MOST_LABELS and all(_answer(row) in counts for row in others)
     if repeated >= len(rows) * (0.5 if len(counts) <= 10 else 0.8):
         return "classification"

@@ -34,7 +34,7 @@ def is_dataset(data: object) -> bool:
 def object_table(name: str, data: object, label_column: str | None = None, names: Sequence[str] = ()) -> SourceTable:
     """`names` are for texts that come without any, if a run has fixed them."""
     texts, labels = data if isinstance(data, Labelled) else (data, None)
-    records = (_record(item, names) for item in _items(texts, names))
+    records: Iterator[dict[str, Any]] = (_record(item, names) for item in _items(texts, names))
     if labels is not None:
         records = _with_labels(records, labels, label_column or "label")
     table = tables.from_mappings(name, enumerate(records, 1), may_be_empty=bool(names))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bbt_ipt.core.progress import log, track
+from bbt_ipt.core.records import Kind
 from bbt_ipt.core.settings import RunSettings
 from bbt_ipt.measures.losses import movement
 from bbt_ipt.measures.selection import DevCheck
@@ -33,9 +34,13 @@ class SearchRules(NamedTuple):
     """1 would be the training tasks' own spread, taken as a Gaussian prior."""
     dev_checks: int = 5
     adapter_prior_strength: float = 1.0
-    reach: float = 2.0
+    reach: float = 1.4
     """In an adapter subspace, a standard normal z moves the scores by this much."""
-    generation_reach: float = 0.5
+    choice_reach: float = 0.7
+    generation_reach: float = 1.0
+
+    def reach_for(self, kind: Kind) -> float:
+        return {"classification": self.reach, "choice": self.choice_reach, "generation": self.generation_reach}[kind]
 
 
 class Search:
@@ -126,7 +131,7 @@ class Search:
         probes[0] = 0
         scores = evaluator.scores(self.subspace.decode(probes), rows)
         self.left -= len(probes)
-        reach = rules.generation_reach if rows.framing.kind == "generation" else rules.reach
+        reach = rules.reach_for(rows.framing.kind)
         # Three figures, so that rounding differences between backends don't send the search elsewhere.
         return float(f"{reach / max(movement(scores[1:], scores[0], evaluator.centring), _LEAST_MOVEMENT):.3g}")
 

@@ -14,7 +14,7 @@ from fastapi.testclient import TestClient
 from helpers import inputs_for, random_prompts
 
 import bbt_ipt
-from bbt_ipt.backends import server, wire
+from bbt_ipt.backends import server, serving, wire
 from bbt_ipt.backends.http import HttpBackend
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.core.errors import BbtIptError
@@ -22,7 +22,7 @@ from bbt_ipt.models import loading
 from experiments.benchmarks.backends import running_server
 
 TOKEN = "a-test-token"
-TIGHT = ["--max-population", "2", "--max-rows", "3", "--max-body-mb", "0.02"]
+TIGHT = ["--max-population", "2", "--max-rows", "3", "--max-body-mb", "0.06"]
 FLOAT32 = ["--dtype", "float32"]
 REQUEST = {"kind": "classification", "examples": [{"text": "fine", "answers": ["good", "bad"]}]}
 
@@ -53,12 +53,13 @@ def test_eight_clients_at_once_split_their_work_and_get_local_scores(url, local)
     np.testing.assert_allclose(np.concatenate(answers), LocalBackend(local).score(prompts, inputs), atol=1e-4)
 
 
+@pytest.mark.parametrize("tune", ["prompt", "adapter"])
 @pytest.mark.parametrize(
     ("name", "optimizer"),
     [("moods.csv", "surrogate"), ("questions.jsonl", "cma"), ("rewrites.jsonl", "surrogate")],
 )
-def test_a_remote_search_ends_as_the_local_one(url, suite, subspace, name, optimizer, monkeypatch):
-    options = dict(subspace=subspace, optimizer=optimizer, budget=16, shots=2)
+def test_a_remote_search_ends_as_the_local_one(url, suite, subspace, adapters, name, optimizer, tune, monkeypatch):
+    options = dict(subspace=subspace if tune == "prompt" else adapters, optimizer=optimizer, budget=16, shots=2)
     here = bbt_ipt.tune(suite / name, **options)
     rows = [{"text": "the film", "options": ["red", "green"]}]
     expected = here.predict(rows)
@@ -69,6 +70,31 @@ def test_a_remote_search_ends_as_the_local_one(url, suite, subspace, name, optim
     assert min(there["cost"][key] for key in ("requests", "bytes_sent", "bytes_received")) > 0
     assert bbt_ipt.load("run", backend=url).predict(rows) == expected
     assert not any(TOKEN.encode() in path.read_bytes() for path in Path("run").iterdir())
+
+
+def test_a_random_adapter_subspace_takes_its_scale_from_the_server(url, task, model):
+    options = dict(tune="adapter", subspace="random", dim=2, budget=16, shots=1)
+    there, here = bbt_ipt.tune(task, backend=url, **options).record, bbt_ipt.tune(task, model=model, **options).record
+    assert there["train_loss"] == pytest.approx(here["train_loss"], abs=1e-3)
+
+
+def test_a_released_client_understands_the_models_description(url):
+    described = httpx.get(f"{url}/v1/model", headers={"Authorization": f"Bearer {TOKEN}"}, trust_env=False).json()
+    assert set(described["model"]) == {"name", "family", "hidden_size", "embedding_scale", "fingerprint", "chat"}
+
+
+def test_against_a_released_server_the_readout_goes_on_with_what_there_is(url, task, subspace, monkeypatch, cli):
+    connect = HttpBackend.__init__
+
+    def released(self, *arguments):
+        connect(self, *arguments)
+        self._offers = ()
+
+    monkeypatch.setattr(HttpBackend, "__init__", released)
+    result = cli("ist", task, "--backend", url, "--subspace", subspace, "--budget", 2, "--out", "run")
+    assert "goes without the model's states" in result.stdout
+    assert set(bbt_ipt.load("run")._run.solution.readout.weights) == {"sentence"}
+    cli("ist", task, "--backend", url, "--tune", "adapter", fails="offers no adapters")
 
 
 def test_sweeps_and_baselines_use_the_servers_model(url, task, model):
@@ -86,9 +112,10 @@ def test_sweeps_and_baselines_use_the_servers_model(url, task, model):
     assert bbt_ipt.compare("runs").data["groups"][0]["model"] == model
 
 
-def test_the_wrong_model_or_token(url, task, cli, monkeypatch):
+def test_the_wrong_model_or_token(url, task, model, cli, monkeypatch):
     cli("ist", task, "--backend", url, "--subspace", "flan-t5-small", fails="was learned for")
     cli("ist", task, "--backend", url, "--model", "some/other", fails="The server holds")
+    cli("ist", task, "--backend", url, "--model", Path(model).name[1:], fails="The server holds")
     monkeypatch.setenv("BBT_IPT_TOKEN", "wrong")
     cli("ist", task, "--backend", url, fails="401")
 
@@ -112,8 +139,8 @@ def body(shape=(1, 2, 16), value=0.0, **changes):
         (body((3, 2, 16)), 413, "population"),
         (body(examples=REQUEST["examples"] * 4), 413, "rows"),
         (body(max_tokens=9999), 413, "max_tokens"),
-        (b"x" * 30_000, 413, "body_bytes"),
-        (iter([b"x" * 15_000] * 2), 413, "body_bytes"),
+        (b"x" * 70_000, 413, "body_bytes"),
+        (iter([b"x" * 35_000] * 2), 413, "body_bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -124,13 +151,16 @@ def test_bad_requests_are_refused_and_the_server_stays_up(url, content, status, 
         assert client.post("/v1/score", content=body()).status_code == 200
 
 
-def test_it_offers_four_routes_and_only_health_without_the_token(url):
+def test_it_offers_these_routes_and_only_health_without_the_token(url):
     with httpx.Client(base_url=url, trust_env=False) as client:
         assert set(client.get("/openapi.json").json()["paths"]) == {
             "/v1/health",
             "/v1/model",
             "/v1/score",
             "/v1/generate",
+            "/v1/states",
+            "/v1/survey",
+            "/v1/spell",
         }
         assert [client.get(path).status_code for path in ("/v1/health", "/docs", "/v1/model")] == [
             200,
@@ -156,7 +186,7 @@ def test_a_full_queue_is_answered_at_once(local, monkeypatch):
 
 def test_another_address_needs_a_token(monkeypatch):
     monkeypatch.delenv("BBT_IPT_TOKEN")
-    monkeypatch.setattr(server.socket, "socket", None)  # whatever happens, nothing is bound
+    monkeypatch.setattr(serving.socket, "socket", None)  # whatever happens, nothing is bound
     with pytest.raises(BbtIptError, match="Set BBT_IPT_TOKEN"):
         bbt_ipt.serve(host="0.0.0.0")
 

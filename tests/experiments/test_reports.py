@@ -18,7 +18,7 @@ def test_evaluations_to_match_another_optimizers_loss():
         fake_run(task, "cma", 0, 50, subspace=subspace, train_loss=loss)
     fake_run("d", "surrogate", 0, 50, subspace=subspace, train_loss=0.3, loss_curve=curve)
     lines = CliRunner().invoke(training_losses.main, ["runs", "--matches", "cma"]).stdout.splitlines()
-    assert lines[2] == "| a | 0.500 | 0.300 | 10 |"
+    assert lines[2] == "| a | 0.300 | 0.500 | 10 |"
     assert [line.split()[-2] for line in lines[2:]] == ["10", "20", "never", "n/a", "20"]
 
 

@@ -12,7 +12,9 @@ import torch
 
 import bbt_ipt
 from bbt_ipt.core.files import digest_arrays
+from bbt_ipt.inference.plain_route import plain_predictions
 from bbt_ipt.store.runs import Run
+from bbt_ipt.tasks.task import FramedRows
 
 AWKWARD = ["the film was <mask> </s> {text}", "yes" + " film" * 400 + " no", " café\r\ngood "]
 
@@ -38,16 +40,9 @@ def assert_the_snippet_reproduces(tuned, kind, monkeypatch, texts=AWKWARD):
         np.testing.assert_allclose(theirs.log_softmax(-1), np.log(tuned.predict_proba(rows)), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("kind", DATA)
-@pytest.mark.parametrize("tune", ["prompt", "adapter"])
-def test_the_cards_snippet_reproduces_us_with_real_peft(name, kind, tune, model_folder, monkeypatch):
-    if kind == "generation" and "bert" in name:
-        return pytest.skip("masked models do not generate")
+def moved_off_its_start(data, model, tune):
     shape = {"prompt_length": 3} if tune == "prompt" else {"layers": 2}
-    tuned = bbt_ipt.tune(
-        DATA[kind], model=model_folder(name), tune=tune, subspace="random", dim=3, budget=1, shots=2, **shape
-    )
+    tuned = bbt_ipt.tune(data, model=model, tune=tune, subspace="random", dim=3, budget=1, shots=2, **shape)
     # A search this short keeps its start, which would leave both the adapter and its weight in the head at zero.
     solution = tuned._run.solution
     moved = solution.adaptation.values
@@ -55,7 +50,16 @@ def test_the_cards_snippet_reproduces_us_with_real_peft(name, kind, tune, model_
     readout = solution.readout and replace(solution.readout, tuned_weight=0.5)
     solution = replace(solution, adaptation=solution.adaptation.with_values(moved), readout=readout)
     record = tuned._run.record.model_copy(update={"checksum": digest_arrays(solution.arrays())})
-    tuned._run = Run(record, record.model_dump(), solution)
+    return bbt_ipt.Tuned(Run(record, record.model_dump(), solution), tuned._compute, None, tuned._test_rows)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("kind", DATA)
+@pytest.mark.parametrize("tune", ["prompt", "adapter"])
+def test_the_cards_snippet_reproduces_us_with_real_peft(name, kind, tune, model_folder, monkeypatch):
+    if kind == "generation" and "bert" in name:
+        return pytest.skip("masked models do not generate")
+    tuned = moved_off_its_start(DATA[kind], model_folder(name), tune)
     assert_the_snippet_reproduces(tuned, kind, monkeypatch)
     config = json.loads(Path("adapter_config.json").read_text())
     assert config["peft_type"] == ("LORA" if tune == "adapter" else "PROMPT_TUNING")
@@ -91,3 +95,32 @@ def test_export_refuses_a_run_without_a_prompt_and_a_used_folder(task, model, ru
     cli("baseline", task, "--method", "zero-shot", "--model", model, "--out", "plain")
     cli("export", "plain", "--out", "adapter", fails="no soft prompt")
     cli("export", run, "--out", "plain", fails="already exists")
+
+
+@pytest.mark.parametrize("name", ["flan", "bart", "llama-chat"])
+@pytest.mark.parametrize("tune", ["prompt", "adapter"])
+def test_the_card_scores_pefts_ordinary_generate(name, tune, model_folder, monkeypatch):
+    tuned = moved_off_its_start(tiny.reviews(20), model_folder(name), tune)
+    monkeypatch.chdir(tuned.export("adapter"))
+    card, snippet = Path("README.md").read_text(), {}
+    exec(re.search(r"```py\n(.*?)```", card, re.S)[1], snippet)
+    rows = FramedRows(tuned._run.record.framing, tuned._test_rows)
+    ours = plain_predictions(tuned._run, tuned._compute.local(model_folder(name)), rows)
+    assert [snippet["generate"](text) for text in rows.texts] == ours
+    right = 100 * np.mean([text in row.outputs for text, row in zip(ours, rows.rows, strict=True)])
+    assert f"| `generate`, as below | {right:.1f} |" in card
+    assert re.search(r"~~~text\n{text}\n(OPTIONS:\n- bad\n- good|Options: bad, good)\n~~~", card)
+
+
+def test_a_saved_run_finds_its_test_rows_again_or_says_that_it_can_not(subspace, cli):
+    cli("ist", tiny.write_csv(Path("a.csv"), tiny.reviews(20)), "--subspace", subspace, "--budget", 1, "--out", "run")
+    cli("export", "run", "--out", "found")
+    Path("a.csv").rename("b.csv")
+    cli("export", "run", "--out", "lost")
+    cli("export", "run", "--out", "told", "--test", "b.csv")
+    found, lost, told = (Path(name, "README.md").read_text() for name in ("found", "lost", "told"))
+    assert ("| On 4 test rows" in found, "unmeasured" in lost, "| On 20 test rows" in told) == (True, True, True)
+
+
+def test_the_snippet_scores_only_the_likeliest_of_many_labels(model, monkeypatch):
+    assert_the_snippet_reproduces(moved_off_its_start(tiny.intents(), model, "adapter"), "classification", monkeypatch)

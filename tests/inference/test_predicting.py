@@ -31,7 +31,7 @@ def test_a_saved_baseline_predicts_what_its_run_reported(task, model_folder, met
 def test_prompt_tuning_from_an_ist_run(task, run):
     first = bbt_ipt.load(run).record
     second = bbt_ipt.baseline(task, method="prompt-tuning", init=run, steps=2, learning_rate=0.01).record
-    assert second["start_score"] == first["test_score"]
+    assert second["start_score"] == first["ladder"]["tuned"]
     assert second["cost"]["evaluations"] > first["cost"]["evaluations"]
 
 
@@ -87,9 +87,9 @@ def test_output_keeps_the_users_columns_and_holds_no_formula(run, cli):
     cli("predict", run, "in.jsonl", "--out", "in.jsonl", fails="would be lost")
 
 
-def test_predict_streams(run, monkeypatch):
+def test_predict_streams(task, model, monkeypatch):
     monkeypatch.setattr(LocalBackend, "score", lambda self, prompts, inputs: np.zeros((1, len(inputs), 2)))
-    tuned, peaks = bbt_ipt.load(run), []
+    tuned, peaks = bbt_ipt.baseline(task, method="zero-shot", model=model), []
     tuned.predict(["loads the model"])
     for count in (1000, 10_000):
         tiny.write_csv(Path("in.csv"), tiny.reviews(count))
@@ -97,7 +97,7 @@ def test_predict_streams(run, monkeypatch):
         tuned.predict_file("in.csv").write("out.csv")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < 1.3 * peaks[0]
+    assert peaks[1] - peaks[0] < 100 * 9000  # a row that was kept would take several hundred bytes
 
 
 def test_pairs_are_joined_as_in_training(model, cli):

@@ -1,15 +1,21 @@
 """A broken run ends where the unbroken one would have, and nothing is overwritten."""
 
 import json
+import os
+import shutil
+import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import tiny
 from filelock import FileLock
 
 import bbt_ipt
+from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.store.subspaces import load_subspace
 from bbt_ipt.tuning import gradient
@@ -111,3 +117,83 @@ def test_nothing_is_overwritten(task, subspace, cli, monkeypatch):
         cli(*command, "--out", "busy", fails="Another process")
     monkeypatch.setattr(FrozenModel, "score", None)
     assert cli(*command, "--resume").stdout == first
+
+
+def stop(figures):
+    if figures["generation"] == 3:
+        raise KeyboardInterrupt
+
+
+def broken_off(task, **options):
+    with pytest.raises(KeyboardInterrupt):
+        bbt_ipt.tune(task, out="run", callback=stop, **options)
+    return sorted(Path("run/work").glob("*.safetensors"))
+
+
+def resumed(task, **options):
+    return essentials(bbt_ipt.tune(task, out="run", resume=True, **options).record)
+
+
+@pytest.mark.parametrize("kind", ["subspace", "adapters"])
+def test_damaged_entries_of_the_journal_are_scored_again(task, kind, request):
+    options = dict(subspace=request.getfixturevalue(kind), budget=32, shots=4)
+    damages = [lambda b: b[:-16] + bytes(16), lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b]
+    for number, path in enumerate(broken_off(task, **options)):
+        path.write_bytes(damages[number % 4](path.read_bytes()))
+    assert resumed(task, **options) == essentials(bbt_ipt.tune(task, **options).record)
+
+
+def test_work_in_another_precision_is_done_again(task, subspace):
+    options = dict(subspace=subspace, budget=32, shots=4)
+    broken_off(task, dtype="bfloat16", **options)
+    assert resumed(task, dtype="float32", **options) == essentials(bbt_ipt.tune(task, **options).record)
+
+
+def test_another_score_function_or_other_data_is_refused_in_words(subspace):
+    options = dict(subspace=subspace, budget=32, shots=4)
+    broken_off(tiny.reviews(30), score=lambda guesses, accepted: 1.0, **options)
+    with pytest.raises(BbtIptError, match="your score function or optimizer is another"):
+        resumed(tiny.reviews(30), score=lambda guesses, accepted: 2.0, **options)
+    with pytest.raises(BbtIptError, match="the data has changed"):
+        resumed(tiny.reviews(32), score=lambda guesses, accepted: 1.0, **options)
+    assert resumed(tiny.reviews(30), score=lambda guesses, accepted: 1.0, **options)
+
+
+def test_a_model_that_moved_is_known_by_its_weights(task, model, model_folder):
+    options = dict(subspace="random", dim=2, budget=32, shots=4)
+    broken_off(task, model=shutil.copytree(model, "here"), **options)
+    Path("here").rename("there")
+    with pytest.raises(BbtIptError, match="model was"):
+        resumed(task, model=model_folder("t5"), **options)
+    assert resumed(task, model="there", **options) == essentials(bbt_ipt.tune(task, model=model, **options).record)
+
+
+def test_repeating_a_sweep_with_keep_weights_keeps_them(task, model):
+    grid = dict(methods=["fine-tuning"], seeds=[0], model=model, steps=1, shots=2, readout=False)
+    (cell,) = bbt_ipt.sweep([task], **grid).cells
+    with pytest.raises(BbtIptError, match="--keep-weights"):
+        bbt_ipt.load(cell.folder).predict(["a"])
+    assert [bbt_ipt.sweep([task], keep_weights=True, **grid).cells[0].status for _ in "12"] == ["done", "finished"]
+    assert bbt_ipt.load(cell.folder).predict(["a"])[0] in ("yes", "no")
+
+
+def test_a_sweep_waits_for_a_cell_that_another_is_at(task, model):
+    busy = Path("runs/sweep/reviews/zero-shot/seed-0")
+    busy.mkdir(parents=True)
+    with ThreadPoolExecutor(1) as pool, FileLock(busy / ".lock"):
+        sweep = pool.submit(bbt_ipt.sweep, [task], methods=["zero-shot"], seeds=[0, 1], model=model)
+        while not (sweep.done() or busy.with_name("seed-1").joinpath("run.json").exists()):
+            time.sleep(0.01)
+    assert [cell.status for cell in sweep.result().cells] == ["done", "done"]
+
+
+def test_ctrl_c_under_workers_is_one_line(task, subspace):
+    flags = ["--subspace", subspace, "--optimizer", "cma", "--budget", "99999", "--workers", "1", "--out", "run"]
+    command = [sys.executable, "-m", "bbt_ipt_cli", "ist", task, "--no-readout", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        while process.poll() is None and len(list(Path("run").glob("work/*.safetensors"))) < 5:
+            time.sleep(0.01)
+        os.killpg(process.pid, signal.SIGINT)
+        said = process.communicate(timeout=60)[1]
+    assert (process.returncode, said.splitlines()[-1][:8]) == (130, "Stopped.")
+    assert "Traceback" not in said

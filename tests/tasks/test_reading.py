@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import bbt_ipt
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.tasks import loading, tables
-from bbt_ipt.tasks.columns import ReadOptions, clean_label, clean_text
+from bbt_ipt.tasks.cells import as_label, clean_text
+from bbt_ipt.tasks.columns import ReadOptions
 from bbt_ipt.tasks.loading import load_task
 from bbt_ipt.tasks.shots import draw_shots
 from bbt_ipt.tasks.suites import find_tasks, read_split
@@ -101,13 +102,13 @@ def test_json_numbers_stay_as_typed():
     assert read(write("rows.jsonl", content)) == [("a\u2028b", "1.10"), ("c", "1")]
 
 
-cells = st.text(st.sampled_from(list('ab ,;"\n\té👍|=\u2028')), min_size=1, max_size=8).filter(clean_label)
+cells = st.text(st.sampled_from(list('ab ,;"\n\té👍|=\u2028')), min_size=1, max_size=8).filter(as_label)
 
 
 @given(rows=st.lists(st.tuples(cells, cells), min_size=1, max_size=5), delimiter=st.sampled_from(",;"))
 def test_what_a_csv_writer_wrote_is_read_back(rows, delimiter):
     path = tiny.write_csv(Path("any.csv"), [{"text": t, "label": label} for t, label in rows], delimiter=delimiter)
-    assert read(path) == [(clean_text(text), clean_label(label)) for text, label in rows]
+    assert read(path) == [(clean_text(text), as_label(label)) for text, label in rows]
 
 
 @given(content=st.text('text,label\n"\t;{}[]:1', max_size=40), suffix=st.sampled_from(tables.SUFFIXES))
@@ -216,7 +217,7 @@ GOOD = "text,label\n" + "".join(f"row {n},{['up', 'down'][n % 2]}\n" for n in ra
         ("a.csv", "text,label\n", "no rows"),
         ("a.csv", "text,label\na,x\nb,x\n", "only the label 'x'"),
         ("a.csv", GOOD + "lost,\n", "line 12 has no label"),
-        ("a.csv", GOOD + ",up\n", "line 12 has no text"),
+        ("a.csv", "text,label\n,up\n,down\n", "has no text in"),
         ("a.csv", GOOD + "more,Up\n", "line 12 .* case or a full stop"),
         ("a.csv", GOOD + "more,up.\n", "line 12 .* case or a full stop"),
         ("a.csv", GOOD + "one, two,up\n", "line 12 has more cells"),

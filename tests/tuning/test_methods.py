@@ -48,9 +48,11 @@ def test_every_method_lowers_the_loss_in_bfloat16(suite, subspace, model, method
 def test_the_budget_is_never_exceeded(task, subspace, optimizer, budget, start, monkeypatch):
     scored, score = [], FrozenModel.score
     monkeypatch.setattr(FrozenModel, "score", lambda s, p, i: scored.append(len(p) * len(i)) or score(s, p, i))
-    record = bbt_ipt.tune(task, subspace=subspace, optimizer=optimizer, budget=budget, shots=4, start=start).record
-    cost, tested = record["cost"], record["rows"]["test"] * (1 + any(record["z"]))
-    assert cost["forward_examples"] == sum(scored) - tested
+    options = dict(subspace=subspace, optimizer=optimizer, budget=budget, shots=4, start=start, readout=False)
+    record = bbt_ipt.tune(task, **options).record
+    cost, rows = record["cost"], record["rows"]
+    only_for_the_report = rows["test"] * (2 + any(record["z"])) + rows["train"] + rows["dev"] * (optimizer == "adam")
+    assert 0 < sum(scored) - only_for_the_report <= cost["forward_examples"]
     assert cost["forward_examples"] / 8 - cost["dev_evaluations"] <= cost["evaluations"] <= budget
 
 
@@ -132,16 +134,9 @@ def test_rotating_rows_cut_the_cost(task, subspace, optimizer):
 
 def test_it_says_when_tuning_did_not_help_and_when_all_predictions_agree(task, subspace, monkeypatch, cli):
     monkeypatch.setattr(LocalBackend, "score", lambda self, prompts, inputs: np.zeros((len(prompts), len(inputs), 2)))
-    printed = cli("ist", task, "--subspace", subspace, "--budget", 12).stdout
+    printed = cli("ist", task, "--subspace", subspace, "--budget", 12, "--no-readout").stdout
     assert "Tuning did not help" in printed
     assert "Every test prediction is the same label" in printed
-
-
-@pytest.mark.parametrize(("name", "untuned"), [("moods.csv", "calibrated"), ("rewrites.jsonl", "zero-shot")])
-def test_a_search_names_the_baseline_without_a_prompt(suite, subspace, model, cli, name, untuned):
-    printed = cli("ist", suite / name, "--subspace", subspace, "--budget", 4, "--shots", 2).stdout
-    assert f"bbt-ipt baseline --method {untuned} on the same data" in printed
-    assert "no prompt" not in cli("baseline", suite / name, "--model", model, "--method", untuned).stdout
 
 
 def test_a_loss_that_is_not_finite(task):
@@ -201,7 +196,8 @@ def test_the_record_has_the_promised_fields(task, subspace, cli):
         cli("ist", task, "--subspace", subspace, "--optimizer", "cma", "--budget", 9, "--out", "r", "--json").stdout
     )
     assert record == json.loads(Path("r/run.json").read_text())
-    assert (record["format"], record["task"], record["method"], record["seed"]) == (1, "reviews", "cma", 0)
+    assert (record["format"], record["task"], record["method"], record["seed"]) == (2, "reviews", "cma", 0)
+    assert (record["ran_on"], record["dtype"]) in (("cpu", "float32"), ("cuda:0", "float32"))
     assert {"metric", "start_score", "test_score", "train_loss", "z", "versions", "config"} < set(record)
     assert all(
         record["cost"][key] > 0

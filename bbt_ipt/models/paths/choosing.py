@@ -59,7 +59,7 @@ def _check_embeddings_stand_for_tokens(path: ScoringPath, family: Family) -> Non
     decoder = {"decoder_input_ids": id_tensor(path.decoder_lead, path.device)[None]} if family == "seq2seq" else {}
     try:
         ours, stock = model(inputs_embeds=embed(model, ids), **decoder), model(input_ids=ids, **decoder)
-        torch.testing.assert_close(ours.logits, stock.logits, atol=1e-3, rtol=1e-3, equal_nan=True)
+        torch.testing.assert_close(ours.logits, stock.logits, atol=1e-5, rtol=1e-5, equal_nan=True)
         # A soft prompt is no token's embedding.
         model(inputs_embeds=embed(model, ids) + 0.1, **decoder)
     except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
