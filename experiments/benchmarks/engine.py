@@ -90,7 +90,7 @@ def against_loops(model: FrozenModel, prompts: Prompts, inputs: Inputs, repeats:
     return {
         "speedup_vs_peft": per_second["ours"] / per_second["peft"],
         "speedup_vs_bbt": per_second["ours"] / per_second["bbt"],
-        "share_of_peak": min(1.0, rate / peak),
+        "share_of_peak": rate / peak,
         "evaluations_per_second": per_second,
         "peak_memory_mb": peaks,
         "useful_gflops": rate / 1e9,

@@ -60,7 +60,7 @@ class Study:
             self._entries(arm),
             variants=variants,
             seeds=arm.seeds,
-            shared=shared | {"calibrate": False},
+            shared=shared | {"calibrate": False, "edition": 1},
             out=self._runs(arm),
         )
         result = sweep.run(self.compute)

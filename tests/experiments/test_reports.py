@@ -1,5 +1,6 @@
 """The scripts that put reports together."""
 
+import json
 from pathlib import Path
 
 from click.testing import CliRunner
@@ -7,7 +8,7 @@ from helpers import fake_run
 
 import bbt_ipt
 from bbt_ipt.reports.comparison.statistics import analyse
-from experiments.reports import over_seeds, training_losses
+from experiments.reports import heads, over_seeds, training_losses, unseen
 
 
 def test_evaluations_to_match_another_optimizers_loss():
@@ -42,3 +43,24 @@ def test_tables_of_single_seeds_pool_to_the_figures_of_all_runs():
         assert analyse(group)[key] == together.data["groups"][0][key]
     assert "| 69.0 ± 9.0 |" in CliRunner().invoke(over_seeds.main, list(map(str, tables))).stdout
     assert "all.csv is not a table of one seed" in CliRunner().invoke(over_seeds.main, ["all.csv"]).stderr
+
+
+def test_the_unseen_tasks_tables_pair_runs_by_task_and_seed_and_outlive_the_runs():
+    for task, score in (("a", 60), ("emotion", 80)):
+        for seed in range(3):
+            ladder = {"untuned": 40, "tuned": score, "untuned_readout": 70, "tuned_readout": 72}
+            about = {"framing": {"kind": "classification"}, "ladder": ladder}
+            fake_run(task, "adapter-surrogate", seed, 72, **about)
+        fake_run(task, "random-adapter-surrogate", 0, 0, **about | {"ladder": ladder | {"tuned": 55}})
+    printed = CliRunner().invoke(unseen.main, ["runs", "--results", "all.jsonl"], catch_exceptions=False).stdout
+    assert "| adapter, surrogate | random adapter, surrogate | 1 | +15.0 | +5.0 to +25.0 | +5.0 |" in printed
+    assert "| Mean without a sibling | 40.0 | 80.0 |" in printed
+    assert CliRunner().invoke(unseen.main, ["--results", "all.jsonl"]).stdout == printed
+
+
+def test_the_heads_script_scores_as_the_baselines_do(task, model):
+    flags = ["--model", model, "--task", task, "--seeds", "1", "--results", "heads.json"]
+    CliRunner().invoke(heads.main, flags, catch_exceptions=False)
+    (by_task,) = json.loads(Path("heads.json").read_text()).values()
+    ladder = bbt_ipt.baseline(task, method="readout", model=model, sentence_model="none").record["ladder"]
+    assert list(by_task["reviews"].values()) == [[round(ladder[rung], 2)] for rung in ("untuned", "untuned_readout")]

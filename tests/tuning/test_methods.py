@@ -118,8 +118,20 @@ def test_test_rows_choose_nothing(task, subspace):
 )
 def test_other_losses(suite, subspace, optimizer, name, loss):
     record = bbt_ipt.tune(suite / name, subspace=subspace, optimizer=optimizer, loss=loss, budget=16, shots=2).record
-    start = record["history"][0]["train_loss"]
-    assert record["train_loss"] < start if loss == "hinge" else 0 <= record["train_loss"] <= start <= 1
+    if loss == "hinge":
+        assert record["train_loss"] < record["history"][0]["train_loss"]
+    else:
+        assert [1 - check["dev_score"] / 100 for check in record["history"]] == [
+            c["dev_loss"] for c in record["history"]
+        ]
+        assert record["cost"]["evaluations"] >= 15
+
+
+@pytest.mark.parametrize("optimizer", ["surrogate", "cma"])
+def test_a_search_on_the_metric_raises_it(task, model, optimizer):
+    options = dict(model=model, tune="adapter", dim=4, readout=False, calibrate=False)
+    record = bbt_ipt.tune(task, optimizer=optimizer, loss="metric", budget=60, **options).record
+    assert record["train_loss"] < record["history"][0]["train_loss"] - 0.05
 
 
 @pytest.mark.parametrize("optimizer", ["surrogate", "cma"])

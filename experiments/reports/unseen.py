@@ -1,0 +1,157 @@
+"""Adds finished runs to a small file of figures, and writes the tables of the unseen tasks from that file."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import click
+import numpy as np
+
+from bbt_ipt.core import files
+from bbt_ipt.core.markup import markdown_table
+from bbt_ipt.reports.comparison.reading import ComparedRun, find_runs
+from experiments.reports.training_losses import evaluations_to_reach
+
+RESULTS = Path(__file__).parent / "results"
+WITHOUT_SIBLING = ("emotion", "glue-qnli", "wiki_qa")
+_NEAR = 1.03
+Runs = dict[tuple[str, str, int], dict[str, Any]]
+"""By task, method and seed."""
+Column = tuple[str, str]
+"""A method, and one of its figures."""
+
+COLUMNS: dict[str, dict[str, Column]] = {
+    "With a head": {
+        "calibrated zero-shot": ("adapter-surrogate", "untuned"),
+        "embedding probe": ("embedding-probe", "score"),
+        "readout alone": ("adapter-surrogate", "untuned_readout"),
+        "adapter and readout": ("adapter-surrogate", "score"),
+        "prompt and readout": ("prompt-surrogate", "score"),
+    },
+    "Without the readout": {
+        "untuned": ("adapter-surrogate", "untuned"),
+        "adapter, surrogate": ("adapter-surrogate", "tuned"),
+        "random adapter, surrogate": ("random-adapter-surrogate", "tuned"),
+        "adapter, cma": ("adapter-cma", "tuned"),
+        "adapter, adam": ("adapter-adam", "tuned"),
+        "prompt, surrogate": ("prompt-surrogate", "tuned"),
+        "prompt tuning": ("prompt-tuning", "tuned"),
+    },
+}
+
+
+def figures_of(run: ComparedRun) -> dict[str, Any]:
+    rungs = {name: run.rung(name) for name in ("untuned", "tuned", "untuned_readout")}
+    own = {"score": run.score, **rungs, "train_loss": run.train_loss, "calibration_error": run.calibration_error}
+    steps = [
+        point for number, point in enumerate(run.loss_curve) if not number or point[1] < run.loss_curve[number - 1][1]
+    ]
+    return {
+        **{"task": run.task, "method": run.label or run.method, "seed": run.seed, "kind": run.framing.kind},
+        **{name: round(value, 4) for name, value in own.items() if value is not None},
+        "evaluations": run.cost.evaluations,
+        "loss_curve": [[spent, round(loss, 4)] for spent, loss in steps],
+    }
+
+
+def _values(runs: Runs, column: Column, tasks: Sequence[str], seeds: Sequence[int]) -> np.ndarray | None:
+    """[tasks, seeds], if none is missing."""
+    own = [[runs.get((task, column[0], seed), {}).get(column[1]) for seed in seeds] for task in tasks]
+    return None if any(None in row for row in own) else np.array(own)
+
+
+def _scores(runs: Runs, columns: dict[str, Column], tasks: Sequence[str], seeds: Sequence[int]) -> str:
+    known = {name: own for name, column in columns.items() if (own := _values(runs, column, tasks, seeds)) is not None}
+    rows = [[task, *(f"{own[n].mean():.1f}" for own in known.values())] for n, task in enumerate(tasks)]
+    rows.append(["Mean", *(f"{own.mean():.1f}" for own in known.values())])
+    if alone := [n for n, task in enumerate(tasks) if task in WITHOUT_SIBLING]:
+        rows.append(["Mean without a sibling", *(f"{own[alone].mean():.1f}" for own in known.values())])
+    return markdown_table(["Task", *known], rows)
+
+
+def _difference(runs: Runs, ours: Column, theirs: Column, tasks: Sequence[str]) -> list[str]:
+    """On the seeds that both have. The bootstrap draws tasks, so it speaks of new tasks like these."""
+    seeds = [s for s in range(3) if all(_values(runs, own, tasks, [s]) is not None for own in (ours, theirs))]
+    if not seeds:
+        return []
+    gaps = np.subtract(*(np.asarray(_values(runs, own, tasks, seeds)) for own in (ours, theirs))).mean(1)
+    low, high = np.percentile(np.random.RandomState(0).choice(gaps, (10_000, len(gaps))).mean(1), [2.5, 97.5])
+    return [str(len(seeds)), f"{gaps.mean():+.1f}", f"{low:+.1f} to {high:+.1f}", f"{gaps.min():+.1f}"]
+
+
+def _differences(runs: Runs, tasks: Sequence[str]) -> str:
+    named = COLUMNS["With a head"] | COLUMNS["Without the readout"]
+    with_head = [(ours, theirs) for ours in ("prompt and readout", "adapter and readout") for theirs in list(named)[:3]]
+    others = ("untuned", "random adapter, surrogate", "prompt, surrogate", "prompt tuning")
+    pairs = [*with_head, *(("adapter, surrogate", own) for own in others), ("adapter, cma", "adapter, adam")]
+    rows = [[a, b, *own] for a, b in pairs if (own := _difference(runs, named[a], named[b], tasks))]
+    return markdown_table(["Method", "Against", "Seeds", "Difference", "95% interval", "On the worst task"], rows)
+
+
+def _losses(runs: Runs, tasks: Sequence[str]) -> str:
+    methods, rows, counts = ("adapter-adam", "adapter-cma", "adapter-surrogate"), [], []
+    for task in (task for task in tasks if all((task, method, 0) in runs for method in methods)):
+        adam, cma, surrogate = (runs[task, method, 0] for method in methods)
+        counts.append([evaluations_to_reach(own["loss_curve"], _NEAR * adam["train_loss"]) for own in (cma, surrogate)])
+        rows.append([task, *(f"{own['train_loss']:.3f}" for own in (adam, cma, surrogate)), *map(_count, counts[-1])])
+    rows.append(["Median", "", "", "", *(_count(median(own)) for own in zip(*counts, strict=True))])
+    near = [f"{name} is within 3% of adam after" for name in ("cma", "surrogate")]
+    return markdown_table(["Task", "adam", "cma", "surrogate", *near], rows)
+
+
+def _count(evaluations: float) -> str:
+    return "never" if evaluations == math.inf else f"{evaluations:.0f}"
+
+
+def _calibration(runs: Runs) -> str:
+    def errors(method: str) -> list[float]:
+        return [
+            own["calibration_error"]
+            for own in runs.values()
+            if own["method"] == method and own["kind"] == "classification"
+        ]
+
+    methods = ("embedding-probe", "adapter-surrogate", "prompt-surrogate")
+    return markdown_table(
+        ["Method", "Mean"], [[name, f"{fmean(errors(name)):.3f}"] for name in methods if errors(name)]
+    )
+
+
+def tables(runs: Runs) -> str:
+    def tasks_where(wanted: Callable[[str], bool]) -> list[str]:
+        return sorted({task for (task, *_), own in runs.items() if wanted(own["kind"])})
+
+    tasks, others = (
+        tasks_where(lambda kind: kind == "classification"),
+        tasks_where(lambda kind: kind != "classification"),
+    )
+    parts = {
+        f"{title}, {name}": _scores(runs, columns, tasks, seeds)
+        for title, columns in COLUMNS.items()
+        for name, seeds in (("three seeds", [0, 1, 2]), ("seed 0", [0]))
+    }
+    parts["Paired differences"] = _differences(runs, tasks)
+    parts["Training loss, seed 0"] = _losses(runs, tasks)
+    parts["Expected calibration error"] = _calibration(runs)
+    if others:
+        parts["Choice and generation, seed 0"] = _scores(runs, COLUMNS["Without the readout"], others, [0])
+    return "# The unseen tasks\n\n" + "\n\n".join(f"## {title}\n\n{table}" for title, table in parts.items()) + "\n"
+
+
+@click.command(help=__doc__)
+@click.argument("folders", nargs=-1)
+@click.option("--results", type=Path, default=RESULTS / "unseen.jsonl")
+def main(folders: tuple[str, ...], results: Path) -> None:
+    known = list(map(json.loads, results.read_text().splitlines())) if results.is_file() else []
+    new = list(map(figures_of, find_runs(folders)[0])) if folders else []
+    runs = {(own["task"], own["method"], own["seed"]): own for own in known + new}
+    files.write_text(results, "".join(json.dumps(runs[key], separators=(",", ":")) + "\n" for key in sorted(runs)))
+    files.write_text(results.with_suffix(".md"), tables(runs))
+    click.echo(tables(runs))
+
+
+if __name__ == "__main__":
+    main()
