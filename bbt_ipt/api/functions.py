@@ -250,12 +250,13 @@ def serve(
         from bbt_ipt.inference import endpoint
     except ModuleNotFoundError as error:
         raise BbtIptError(f"Serving needs {error.name}. Install the serve extra: pip install '.[serve]'.") from error
-    compute, within = Compute(model, **placement), server.Limits(**(limits or {}))
+    within = server.Limits(**(limits or {}))
     if run is None:
-        return server.serve(compute, host, port, within)
+        return server.serve(Compute(model, **placement), host, port, within)
 
     from bbt_ipt.inference.answering import Answerer
     from bbt_ipt.store.runs import read_run
 
     method_table.warn_of_idle({"max_population"} if "population" in (limits or {}) else (), "--run")
-    endpoint.serve(Answerer(read_run(run), compute), host, port, within)
+    saved = read_run(run)
+    endpoint.serve(Answerer(saved, Compute.for_run(saved.record.model, model=model, **placement)), host, port, within)

@@ -33,6 +33,9 @@ class Placement(TypedDict, total=False):
     backend: str
     workers: int
     cuda_graphs: bool
+    quantize: str
+    revision: str
+    device_map: str
 
 
 class _Sampling(Reading, Placement, total=False):

@@ -24,6 +24,7 @@ from bbt_ipt.core.files import Arrays
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.quiet import quietly
 from bbt_ipt.core.records import Inputs, ModelInfo, Spelling
+from bbt_ipt.core.settings import Loading
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.loading import load_model, model_name
 
@@ -37,12 +38,12 @@ _LOOPBACK = "127.0.0.1"
 _LEAST_PROMPTS_TO_SPLIT_UNEVENLY = 8
 
 # These two live in each worker's process.
-_worker_models: dict[tuple[str, str], dict[str, FrozenModel]] = {}
+_worker_models: dict[Loading, dict[str, FrozenModel]] = {}
 _worker_lock = threading.Lock()
 
 
-def worker_models(device: str, dtype: str) -> dict[str, FrozenModel]:
-    return _worker_models.setdefault((device, dtype), {})
+def worker_models(how: Loading) -> dict[str, FrozenModel]:
+    return _worker_models.setdefault(how, {})
 
 
 def device_for(worker_name: object, device: str, gpus: int) -> str:
@@ -52,19 +53,20 @@ def device_for(worker_name: object, device: str, gpus: int) -> str:
     return device
 
 
-def _on_worker(job: Callable[..., Any], device: str, dtype: str, arguments: tuple) -> Any:
+def _on_worker(job: Callable[..., Any], how: Loading, arguments: tuple) -> Any:
     with _worker_lock:  # a worker with several threads still has one model
-        device = device_for(distributed.get_worker().name, device, torch.cuda.device_count())
+        if not how.device_map:
+            how = how._replace(device=device_for(distributed.get_worker().name, how.device, torch.cuda.device_count()))
         try:
-            return job(device, dtype, *arguments)
+            return job(how, *arguments)
         except BbtIptError as error:
             return error  # raised again by the client, without Dask logging a traceback
 
 
-def _call_backend(device: str, dtype: str, name: str, method: str, *arguments: object) -> Any:
-    models = worker_models(device, dtype)
+def _call_backend(how: Loading, name: str, method: str, *arguments: object) -> Any:
+    models = worker_models(how)
     if name not in models:
-        models[name] = load_model(name, device, dtype)
+        models[name] = load_model(name, how)
     backend = LocalBackend(models[name])
     return getattr(backend, method)(*arguments) if arguments else getattr(backend, method)
 
@@ -93,8 +95,8 @@ def _deaf_children() -> Iterator[None]:
 
 
 class Cluster:
-    def __init__(self, address: str | None, workers: int | None, device: str, dtype: str) -> None:
-        self._device, self._dtype = device, dtype
+    def __init__(self, address: str | None, workers: int | None, how: Loading) -> None:
+        self._how = how
         with ExitStack() as stack, track("Waiting for workers"), quietly("distributed"):
             target = self._start(stack, workers) if workers else str(address).replace("dask://", "tcp://", 1)
             try:
@@ -135,13 +137,13 @@ class Cluster:
     def spread(
         self, job: Callable[..., Any], arguments: Sequence[tuple], pinned: bool = False
     ) -> Iterator[tuple[int, Any]]:
-        """Yields (number, job(device, dtype, *arguments[number])) as they finish. Dask repeats lost work."""
+        """Yields (number, job(how, *arguments[number])) as they finish. Dask repeats lost work."""
         try:
             workers = self.workers() if pinned else []
             pending = {}
             for number, own in enumerate(arguments):
                 place = {"workers": [workers[number % len(workers)]], "allow_other_workers": True} if workers else {}
-                sealed = _Sealed(job, self._device, self._dtype, own)
+                sealed = _Sealed(job, self._how, own)
                 pending[self.client.submit(sealed, pure=False, **place)] = number
             while pending:
                 for future in self._finished(list(pending)):
@@ -187,7 +189,7 @@ class ClusterBackend(Backend):
         self._parts = parts or len(cluster.workers())
         with track(f"Loading {name} on {self._parts} workers"):
             infos: list[ModelInfo] = self._gather([("info",)] * self._parts)
-        if len({info.weights for info in infos}) > 1:
+        if not all(info.same_weights(infos[0]) for info in infos):
             raise BbtIptError(f"The workers hold different weights under the name {name}. Give all the same copy.")
         self.info = infos[0]
 

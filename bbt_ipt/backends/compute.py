@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, Self
 from bbt_ipt.backends import BACKENDS, DASK, LOCAL
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.progress import log
-from bbt_ipt.core.settings import DEFAULT_MODEL, DTYPES, check_choice
+from bbt_ipt.core.settings import DEFAULT_MODEL, DEVICE_MAPS, DTYPES, QUANTIZATIONS, Loading, check_choice
 
 if TYPE_CHECKING:
     from bbt_ipt.backends.cluster import Cluster
     from bbt_ipt.backends.protocol import Backend
+    from bbt_ipt.core.records import ModelInfo
     from bbt_ipt.models.encoding import TextEncoder
     from bbt_ipt.models.frozen import FrozenModel
     from bbt_ipt.models.sentences import SentenceEncoder
@@ -30,13 +31,20 @@ class Compute:
     backend: str | None = None
     workers: int | None = None
     cuda_graphs: bool = False
+    quantize: str | None = None
+    revision: str | None = None
+    device_map: str | None = None
     _models: dict[str, FrozenModel] = field(default_factory=dict, repr=False)
     _backends: dict[str, Backend] = field(default_factory=dict, repr=False)
     _sentence_encoders: dict[str, SentenceEncoder] = field(default_factory=dict, repr=False)
     _cluster: Cluster | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        check_choice("dtype", self.dtype, DTYPES)
+        for name, choices in (("dtype", DTYPES), ("quantize", QUANTIZATIONS), ("device_map", DEVICE_MAPS)):
+            if getattr(self, name) is not None:
+                check_choice(name, getattr(self, name), choices)
+        if self.device_map and (self.device != "auto" or self.workers):
+            raise BbtIptError("--device-map spreads one model over all GPUs. Leave out --device and --workers.")
         self.backend = None if self.backend == LOCAL else self.backend
         if self.backend and ("://" not in self.backend or self._scheme not in BACKENDS):
             forms = ", ".join(f"{scheme}://HOST:PORT" for scheme in BACKENDS if scheme != LOCAL)
@@ -52,8 +60,25 @@ class Compute:
             log.warning("tokenizer goes with a loaded model. A model that is named brings its own.")
         if self.dtype != "auto" and (not by_name or BACKENDS[self._scheme].scores_only):
             log.warning("--dtype has no effect: a loaded model, or a server's, stays in its own precision.")
-        if self.cuda_graphs and self.remote_place:
-            log.warning("--cuda-graphs has no effect on a server or cluster.")
+        on_server = BACKENDS[self._scheme].scores_only
+        if (self.quantize or self.revision or self.device_map) and (on_server or not by_name):
+            raise BbtIptError("--quantize, --revision and --device-map act when a model is loaded. Give them there.")
+        if self.cuda_graphs and on_server:
+            log.warning("--cuda-graphs has no effect on a server. Give it to `bbt-ipt serve`.")
+
+    @classmethod
+    def for_run(cls, info: ModelInfo, **placement: Any) -> Self:
+        """Loads the model as the run did, unless told otherwise."""
+        compute = cls(**placement)
+        if isinstance(compute.model, str | None) and not BACKENDS[compute._scheme].scores_only:
+            compute.revision = compute.revision or (info.revision if compute.model in (None, info.name) else None)
+            if info.quantized in QUANTIZATIONS and compute.dtype == "auto" and not compute.quantize:
+                compute.quantize, compute.dtype = info.quantized, info.dtype or "auto"
+        return compute
+
+    @property
+    def loading(self) -> Loading:
+        return Loading(**{name: getattr(self, name) for name in Loading._fields})
 
     @property
     def _scheme(self) -> str:
@@ -80,7 +105,7 @@ class Compute:
         name = self.name(default)
         if name not in self._models:
             by_name = isinstance(self.model, str | None)
-            model = load_model(name, self.device, self.dtype) if by_name else wrap_model(self.model, self.tokenizer)
+            model = load_model(name, self.loading) if by_name else wrap_model(self.model, self.tokenizer)
             model.cuda_graphs = self.cuda_graphs
             self._models[name] = model
         return self._models[name]
@@ -95,7 +120,8 @@ class Compute:
         """The tokenizer side alone, without reading any weights."""
         from bbt_ipt.models.loading import load_encoder
 
-        return load_encoder(self.name(default)) if isinstance(self.model, str | None) else self.local().encoder
+        by_name = isinstance(self.model, str | None)
+        return load_encoder(self.name(default), self.revision) if by_name else self.local().encoder
 
     def sentence_encoder(self, name: str) -> SentenceEncoder:
         """It always runs here."""
@@ -109,7 +135,7 @@ class Compute:
     def cluster(self) -> Cluster:
         from bbt_ipt.backends.cluster import Cluster
 
-        self._cluster = self._cluster or Cluster(self.backend, self.workers, self.device, self.dtype)
+        self._cluster = self._cluster or Cluster(self.backend, self.workers, self.loading)
         return self._cluster
 
     def spread(self, job: Callable[..., Any], arguments: Sequence[tuple]) -> Iterator[tuple[int, Any]]:
@@ -122,10 +148,10 @@ class Compute:
         else:
             yield from ((number, job(self, *own)) for number, own in enumerate(arguments))
 
-    def refuse_server(self, what: str) -> None:
+    def refuse_server(self, what: str, needs: str = "gradients") -> None:
         if BACKENDS[self._scheme].scores_only:
             raise BbtIptError(
-                f"{what} needs gradients, and a server gives only scores. "
+                f"{what} needs {needs}, and a server gives only scores. "
                 "Use a gradient-free optimizer, or leave out --backend."
             )
 
@@ -143,7 +169,7 @@ class Compute:
         self.close()
 
 
-def _on_worker(device: str, dtype: str, model: str | None, job: Callable[..., Any], arguments: tuple) -> Any:
+def _on_worker(how: Loading, model: str | None, job: Callable[..., Any], arguments: tuple) -> Any:
     from bbt_ipt.backends.cluster import worker_models
 
-    return job(Compute(model, device=device, dtype=dtype, _models=worker_models(device, dtype)), *arguments)
+    return job(Compute(model, **how._asdict(), _models=worker_models(how)), *arguments)

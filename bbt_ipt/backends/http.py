@@ -115,7 +115,7 @@ class HttpBackend(Backend):
         rows = len(inputs)
         if rows == 1 or rows <= min(self._limits.rows, _MOST_PASSES_PER_REQUEST // len(candidates)):
             known_by = {"fingerprint": self.info.fingerprint, "weights": self.info.weights}
-            request = asdict(inputs) | {"max_new_tokens": new_tokens} | known_by
+            request = asdict(inputs) | {"max_new_tokens": new_tokens, "rough": candidates.rough} | known_by
             body = wire.pack(candidates.arrays(), request)
             if len(body) <= self._limits.body_bytes:
                 return [read(self._send(route, body, patience()))]

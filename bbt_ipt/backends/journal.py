@@ -45,7 +45,10 @@ class Journal(Backend):
 
     def score(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
         keys = self._keys(candidates, inputs, 0)
-        return self._recall(keys, lambda: _Answer({"scores": self._inner.score(candidates, inputs)})).arrays["scores"]
+        answer = self._recall(
+            keys, lambda: _Answer({"scores": self._inner.score(candidates, inputs)}), candidates.rough
+        )
+        return answer.arrays["scores"]
 
     def generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[str]:
         keys = self._keys(candidate, inputs, max_new_tokens)
@@ -65,8 +68,8 @@ class Journal(Backend):
     def traffic(self) -> dict[str, int]:
         return dict(self._traffic)
 
-    def _is_of_this_model(self, notes: _Notes) -> bool:
-        same = notes.dtype in (None, self.info.dtype) and notes.weights in (None, self.info.weights)
+    def _is_of_this_model(self, notes: _Notes, dtype: str | None) -> bool:
+        same = notes.dtype in (None, dtype) and notes.weights in (None, self.info.weights)
         if not same:
             log.warning("The work so far was done in another precision or with other weights, so it is done again.")
         return same
@@ -83,10 +86,10 @@ class Journal(Backend):
             marks = files.digest_arrays({"first tokens": prompts[..., :1, :].cpu().numpy()})
             yield self._key(marks, list(prompts.shape), inputs, new_tokens)
 
-    def _recall(self, names: Iterable[str], ask: Callable[[], _Answer]) -> _Answer:
-        keys = list(names) if self._folder else []
+    def _recall(self, names: Iterable[str], ask: Callable[[], _Answer], rough: bool = False) -> _Answer:
+        keys, dtype = list(names) if self._folder else [], self.info.precision(rough)
         for path in (self._earlier.pop(key) for key in keys if key in self._earlier):
-            if (entry := _read_entry(path)) and self._is_of_this_model(entry[1]):
+            if (entry := _read_entry(path)) and self._is_of_this_model(entry[1], dtype):
                 answer, notes = entry
                 self._meter.credit(notes.seconds)
                 self._traffic.update(notes.traffic)
@@ -97,9 +100,7 @@ class Journal(Backend):
         self._traffic.update(traffic)
         if self._folder:
             seconds = time.perf_counter() - began
-            notes = _Notes(
-                texts=answer.texts, seconds=seconds, traffic=traffic, dtype=self.info.dtype, weights=self.info.weights
-            )
+            notes = _Notes(texts=answer.texts, seconds=seconds, traffic=traffic, dtype=dtype, weights=self.info.weights)
             files.write_arrays(self._folder / f"{keys[0]}.safetensors", answer.arrays, notes.model_dump())
         return answer
 

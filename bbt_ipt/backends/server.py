@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -112,7 +112,7 @@ class _Service:
         info = self._backend.info
         if question.fingerprint not in (None, info.fingerprint) or question.weights not in (None, info.weights):
             raise HTTPException(409, f"The server now holds another model, {info.name}. Serve the right one.")
-        prompts = _candidates(arrays, info.hidden_size)
+        prompts = replace(_candidates(arrays, info.hidden_size), rough=question.rough)
         self._gate.within("population", len(prompts))
         self._gate.within("prompt_length", prompts.prompt_length)
         self._gate.within("rows", len(question.examples))

@@ -18,7 +18,7 @@ TOKEN_VARIABLE = "BBT_IPT_TOKEN"
 MODEL_SECONDS = "X-Model-Seconds"
 OFFERS = ("states", "adapters", "spelling")
 """What a server of release 0.1 lacks."""
-LATER_FIELDS = ("weights", "dtype", "chat_frame")
+LATER_FIELDS = ("weights", "dtype", "chat_frame", "embedding_signs", "quantized", "search_dtype", "revision")
 """Of a model's description. They travel apart, as a client of release 0.1 refuses fields that it does not know."""
 MEDIA_TYPE = "application/octet-stream"
 
@@ -54,6 +54,8 @@ class Question(BaseModel):
     max_new_tokens: int = Field(32, ge=1)
     chat_frame: tuple[Annotated[str, Field(max_length=10_000)], Annotated[str, Field(max_length=10_000)]] | None = None
     layers: int | None = Field(None, ge=1)
+    rough: bool = False
+    """The scores only steer a search, and may be in the model's `search_dtype`."""
     weights: str | None = None
     fingerprint: str | None = None
     """If given, the server refuses to answer for any other model."""

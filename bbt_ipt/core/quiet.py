@@ -1,25 +1,66 @@
 """Keeps `transformers` and the hub client from printing, for the length of one call."""
 
 import logging
+import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial
 
 from huggingface_hub import utils as hub
 
 
+class SharedChange:
+    """A change to the whole process. The first thread in makes it, and the last one out undoes it."""
+
+    def __init__(self, change: Callable[[], AbstractContextManager[object]]) -> None:
+        self._change, self._undo, self._lock, self._users = change, ExitStack(), threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(self._change())
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
 @contextmanager
-def quietly(*others: str) -> Iterator[None]:
+def _silenced(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextmanager
+def _without_printing() -> Iterator[None]:
     from transformers.utils import logging as transformers_logging
 
-    with ExitStack() as undo:
+    with ExitStack() as undo, _silenced("transformers"), _silenced("huggingface_hub"), _silenced("bitsandbytes"):
         undo.enter_context(warnings.catch_warnings(action="ignore"))
-        for logger in map(logging.getLogger, ("transformers", "huggingface_hub", *others)):
-            undo.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.CRITICAL)
         hook = transformers_logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
         undo.callback(transformers_logging.set_tqdm_hook, hook)
         if not hub.are_progress_bars_disabled():
             undo.callback(hub.enable_progress_bars)
             hub.disable_progress_bars()
+        yield
+
+
+_QUIET = SharedChange(_without_printing)
+_quiet_logger = cache(lambda name: SharedChange(partial(_silenced, name)))
+
+
+@contextmanager
+def quietly(*other_loggers: str) -> Iterator[None]:
+    with _QUIET, ExitStack() as others:
+        for name in other_loggers:
+            others.enter_context(_quiet_logger(name))
         yield

@@ -79,11 +79,20 @@ class ModelInfo:
     """Of all layers, and the same in any precision. Release 0.1 knew neither this nor the fields below."""
     dtype: str | None = None
     chat_frame: ChatFrame | None = None
+    embedding_signs: str | None = None
+    """Quantizing keeps these, and changes the layers so much that a quantized model has no `weights`."""
+    quantized: str | None = None
+    search_dtype: str | None = None
+    """For rough scores, if that is not `dtype`."""
+    revision: str | None = None
 
     def same_weights(self, other: "ModelInfo") -> bool:
-        return (
-            self.weights == other.weights if self.weights and other.weights else self.fingerprint == other.fingerprint
-        )
+        """By the most telling mark that both have."""
+        marks = ((getattr(self, name), getattr(other, name)) for name in ("weights", "embedding_signs", "fingerprint"))
+        return next((ours == theirs for ours, theirs in marks if ours and theirs), False)
+
+    def precision(self, rough: bool = False) -> str | None:
+        return self.quantized or (rough and self.search_dtype) or self.dtype
 
 
 class Spelling(NamedTuple):

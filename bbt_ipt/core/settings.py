@@ -22,9 +22,22 @@ GRADIENT_STEPS = 60
 MOST_LEARNED_DIM = 100
 
 LOSS_NAMES = ("cross-entropy", "hinge", "metric")
-DTYPES = ("auto", "float32", "bfloat16")
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+QUANTIZATIONS = ("int8", "int4")
+DEVICE_MAPS = ("auto", "balanced", "sequential")
 TUNED_KINDS = ("prompt", "adapter")
 STARTS = ("centre", "codes")
+
+
+class Loading(NamedTuple):
+    """How a model that is given by name is loaded, here or on a worker."""
+
+    device: str = "auto"
+    dtype: str = "auto"
+    quantize: str | None = None
+    revision: str | None = None
+    device_map: str | None = None
+    cuda_graphs: bool = False
 
 
 class Recipe(NamedTuple):

@@ -114,8 +114,9 @@ class Tuned:
 
     @classmethod
     def load(cls, run: str | Path, **placement: Any) -> "Tuned":
-        """Opens a run folder or hub repository. Takes `model`, `tokenizer`, `device`, `dtype` and `backend`."""
-        return cls(read_run(run), Compute(**placement), Path(run) if Path(run).is_dir() else None)
+        """Opens a run folder or hub repository. It takes the keywords of `bbt_ipt.load`."""
+        saved = read_run(run)
+        return cls(saved, Compute.for_run(saved.record.model, **placement), Path(run) if Path(run).is_dir() else None)
 
     def export(self, folder: str | Path, *, test: object = None) -> Path:
         """Writes a PEFT adapter (prompt tuning or LoRA), with a card whose snippet needs only peft and transformers.

@@ -1,11 +1,15 @@
 """Text to token ids: the template, the model's special tokens, the answers and shortening."""
 
 import re
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from datetime import date
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
+
+from cachetools import LRUCache, cached
 
 from bbt_ipt.core import templates
 from bbt_ipt.core.errors import BbtIptError, UnusableTask, listed
@@ -18,6 +22,8 @@ _LIMIT_WITHOUT_POSITIONS = 4096  # T5 has no limit of its own, but attention gro
 _MARKER, _ANSWER_MARKER = "qzq", "zqz"
 _STEADY_DATE = date(2024, 7, 26)
 _SPELLED_CHARACTERS = 2000
+_REMEMBERED_CHARACTERS, _CHARACTERS_PER_ENTRY = 1_000_000, 100
+Result = TypeVar("Result")
 
 
 class Encoded(NamedTuple):
@@ -44,6 +50,18 @@ def outer_scale(config: Any) -> float:
     return config.d_model**0.5 if outside else 1
 
 
+def _remembering(function: Callable[..., Result], characters: Callable[..., int]) -> Callable[..., Result]:
+    """A cache that is bounded by the size of its texts, so that long ones can't grow a server."""
+    sized = cached(LRUCache(_REMEMBERED_CHARACTERS, getsizeof=itemgetter(1)), lock=threading.Lock())(
+        lambda *given: (function(*given), characters(*given) + _CHARACTERS_PER_ENTRY)
+    )
+    return lambda *given: sized(*given)[0]
+
+
+def _characters(example: Example, wording: Inputs, *_: int) -> int:
+    return len(example.text) + len(wording.template) + sum(map(len, (*example.answers, *(wording.chat_frame or ()))))
+
+
 class TextEncoder:
     def __init__(self, tokenizer: Any, config: Any, family: Family) -> None:
         self.tokenizer = tokenizer
@@ -64,9 +82,9 @@ class TextEncoder:
         self.blank_answer = self.answer_end or self._ids(".")
         self.decoder_lead = self._decoder_lead(config) if family == "seq2seq" else ()
         self.outer_scale = outer_scale(config)
-        self.plain = lru_cache(maxsize=1024)(self._plain)
-        self._answers = lru_cache(maxsize=256)(self._encode_answers)
-        self._example = lru_cache(maxsize=4096)(self._encode_example)
+        self.plain = _remembering(self._plain, lambda text: len(text))
+        self._answers = _remembering(self._encode_answers, lambda answers, _: sum(map(len, answers)))
+        self._example = _remembering(self._encode_example, _characters)
 
     def encode(self, inputs: Inputs, prompt_length: int, new_tokens: int = 0) -> list[Encoded]:
         if inputs.kind == "generation" and self.family == "masked":

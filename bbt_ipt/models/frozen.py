@@ -1,33 +1,37 @@
 """The only place where what is tuned meets tokens."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bbt_ipt.core.adaptation import Adaptation, Adapters
-from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.core.progress import log
-from bbt_ipt.core.quiet import quietly
+from bbt_ipt.core.quiet import SharedChange, quietly
 from bbt_ipt.core.records import Family, Inputs
 from bbt_ipt.models.adapting import AdapterEngine
 from bbt_ipt.models.cuda_graphs import GraphedCall
 from bbt_ipt.models.encoding import TextEncoder
 from bbt_ipt.models.generation import generate_batch
 from bbt_ipt.models.identity import describe
-from bbt_ipt.models.paths.base import Scored
+from bbt_ipt.models.memory import TokenBudget
+from bbt_ipt.models.paths.base import Scored, ScoringPath
 from bbt_ipt.models.paths.choosing import choose_path
 from bbt_ipt.models.paths.packing import id_tensor
 from bbt_ipt.models.paths.plain import embed
+from bbt_ipt.models.precision import in_bfloat16
+from bbt_ipt.models.products import quick_products
 
-Result = TypeVar("Result")
-_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")  # MPS and the CPU raise no special type
-_CPU_TOKEN_BUDGET = 1536
+_MOST_ANSWERS_AT_ONCE = 32_768  # a plan takes a few KB for each row and answer
+# cuDNN's attention makes a plan for every new shape, and nearly every batch here has one.
+_WITHOUT_CUDNN = SharedChange(
+    partial(sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+)
 _MOST_PROMPTS_AT_ONCE = 32
 _GENERATION_BUDGET_FACTOR = 4  # decoding adds one token a row, so it needs more rows to keep busy
 
@@ -47,17 +51,24 @@ class _Plan:
 class FrozenModel:
     """A `transformers` model that reads [prompt][tokens], or runs under an adapter. It never changes the model."""
 
-    def __init__(self, model: Any, tokenizer: Any, family: Family, name: str) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, family: Family, name: str, path_type: type[ScoringPath] | None = None
+    ) -> None:
         self.model = model
         self.device: torch.device = model.device
         self.encoder = TextEncoder(tokenizer, model.config, family)
+        lead = self.encoder.decoder_lead
         with self._evaluating(), quietly():
-            self.path = choose_path(model, family, self.encoder.decoder_lead)
+            self.path = path_type(model, lead) if path_type else choose_path(model, family, lead)
         self.info = describe(model, name, family, self.encoder.chat_frame)
-        self.token_budget = _token_budget(self.device, self.info.hidden_size)
         self.cuda_graphs = False
-        _keep_activations_mapped()
         self._plan = lru_cache(maxsize=4)(self._make_plan)
+        self.budget = TokenBudget(self.device, self.info.hidden_size, self._plan.cache_clear)
+
+    @cached_property
+    def _rounded(self) -> "FrozenModel":
+        rounded = in_bfloat16(self.model)
+        return FrozenModel(rounded, self.encoder.tokenizer, self.info.family, self.info.name, type(self.path))
 
     def embed(self, ids: Sequence[int]) -> Tensor:
         return embed(self.model, id_tensor(ids, self.device)).detach().float()
@@ -68,24 +79,32 @@ class FrozenModel:
         An entry is the log-probability of an answer among its row's candidates (-inf where a row
         has fewer than C). For generation it is the reference's mean log-probability per token.
         """
+        if candidates.rough and self.info.search_dtype:
+            return self._rounded.score(replace(candidates, rough=False), inputs)
         if isinstance(candidates, Adapters) or not self.cuda_graphs:
             return self.read(candidates, inputs).scores
         prompts = candidates.values.to(self.device, self.model.dtype)
         with self._evaluating():
-            return self.fitting_memory(lambda: self._replay(prompts, inputs))
+            return self.budget.fit(lambda: self._replay(prompts, inputs))
 
     def read(self, candidates: Adaptation, inputs: Inputs) -> Scored:
         """The scores, with the states that they were read from."""
-        candidates = candidates.to(self.device, self.model.dtype)
+        candidates, width = candidates.to(self.device, self.model.dtype), inputs.width
+        if len(inputs) > (most := max(1, _MOST_ANSWERS_AT_ONCE // width)):
+            parts = [
+                self.read(candidates, inputs.take(range(len(inputs))[n : n + most]))
+                for n in range(0, len(inputs), most)
+            ]
+            return Scored.join([Scored(F.pad(s, (0, width - s.shape[2]), value=-torch.inf), h) for s, h in parts], 1)
 
         def run() -> Scored:
             if isinstance(candidates, Adapters):
-                return self.adapters.score(candidates, inputs, self.token_budget)
-            plan = self._plan(inputs, len(candidates), candidates.prompt_length, self.token_budget)
+                return self.adapters.score(candidates, inputs, self.budget.tokens)
+            plan = self._plan(inputs, len(candidates), candidates.prompt_length, self.budget.tokens)
             return self._run(plan, candidates.values)
 
         with self._evaluating():
-            return self.fitting_memory(run)
+            return self.budget.fit(run)
 
     @cached_property
     def adapters(self) -> AdapterEngine:
@@ -100,7 +119,7 @@ class FrozenModel:
 
         def run() -> list[str]:
             texts: dict[int, str] = {}
-            for group in self.path.group(rows, sizes, self.token_budget * _GENERATION_BUDGET_FACTOR):
+            for group in self.path.group(rows, sizes, self.budget.tokens * _GENERATION_BUDGET_FACTOR):
                 batch = [rows[number] for number in group]
                 with (
                     self.adapters.generating(candidate, len(batch))
@@ -112,33 +131,15 @@ class FrozenModel:
             return [texts[number] for number in range(len(rows))]
 
         with self._evaluating(), quietly():
-            return self.fitting_memory(run)
+            return self.budget.fit(run)
 
     def forget(self) -> None:
         self._plan.cache_clear()
         if "adapters" in vars(self):
             self.adapters.forget()
 
-    def fitting_memory(self, work: Callable[[], Result]) -> Result:
-        """Runs `work`, halving the token budget for good each time that memory runs out."""
-        while True:
-            try:
-                return work()
-            except RuntimeError as error:
-                if not (isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error))):
-                    raise
-            if self.token_budget == 1:
-                raise BbtIptError(
-                    f"One row does not fit in the memory of {self.device}. Lower --max-tokens, "
-                    "or use a smaller model or another --device."
-                )
-            self.token_budget //= 2
-            self._plan.cache_clear()
-            torch.cuda.empty_cache()
-            log.info("Out of memory; going on with %d tokens a batch.", self.token_budget)
-
     def _replay(self, prompts: Tensor, inputs: Inputs) -> Tensor:
-        plan = self._plan(inputs, len(prompts), prompts.shape[1], self.token_budget)
+        plan = self._plan(inputs, len(prompts), prompts.shape[1], self.budget.tokens)
         plan.uses += 1
         can_capture = prompts.is_cuda and not self.path.equal_lengths_only and torch.is_inference_mode_enabled()
         if not (can_capture and plan.uses > 1):
@@ -176,23 +177,8 @@ class FrozenModel:
         for module in training:
             module.training = False
         try:
-            yield
+            with quick_products(self.device), _WITHOUT_CUDNN if self.device.type == "cuda" else nullcontext():
+                yield
         finally:
             for module in training:
                 module.training = True
-
-
-def _keep_activations_mapped() -> None:
-    """glibc hands freed activations back to the system, and then faults them in again in the next layer.
-
-    It keeps twice the largest block that it has seen freed, up to 32 MB; so it is shown one, never touched.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8)
-
-
-def _token_budget(device: torch.device, hidden_size: int) -> int:
-    """On a CPU, what stays in cache. On a GPU, a share of the free memory."""
-    if device.type == "cuda":
-        live_bytes_per_token = 160 * hidden_size
-        return max(1024, min(2**17, torch.cuda.mem_get_info(device)[0] // (2 * live_bytes_per_token)))
-    return _CPU_TOKEN_BUDGET if device.type == "cpu" else 8192

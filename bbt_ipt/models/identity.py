@@ -10,6 +10,7 @@ from bbt_ipt.core.files import digest_arrays
 from bbt_ipt.core.records import ChatFrame, Family, ModelInfo
 from bbt_ipt.models.paths.packing import id_tensor
 from bbt_ipt.models.paths.plain import embed
+from bbt_ipt.models.precision import quantization_of
 
 _SIGNS_OF_A_TENSOR = 8192
 
@@ -22,6 +23,8 @@ def describe(model: Any, name: str, family: Family, chat_frame: ChatFrame | None
     sample = table[ids].bfloat16().float().cpu()
     inner_scale = float(embed(model, ids).float().std() / table[ids].float().std())
     scale = float(f"{float(sample.std()) * inner_scale:.3g}")
+    layers = sorted((name, weight) for name, weight in model.named_parameters() if re.search(r"\.\d+\.", name))
+    quantized = quantization_of(model.config)
     return ModelInfo(
         name=name,
         family=family,
@@ -29,17 +32,18 @@ def describe(model: Any, name: str, family: Family, chat_frame: ChatFrame | None
         embedding_scale=scale,
         fingerprint=digest_arrays({"embeddings": sample.numpy()}),
         chat=chat_frame is not None,
-        weights=_digest_of_signs(model),
+        weights=None if quantized else _digest_of_signs([table, *(weight for _, weight in layers)]),
         dtype=str(model.dtype).removeprefix("torch."),
         chat_frame=chat_frame,
+        embedding_signs=_digest_of_signs([table]),
+        quantized=quantized,
     )
 
 
-def _digest_of_signs(model: Any) -> str:
+def _digest_of_signs(weights: list[torch.Tensor]) -> str:
     """No rounding changes a weight's sign, and even slight training changes some of so many."""
-    layers = sorted((name, weight) for name, weight in model.named_parameters() if re.search(r"\.\d+\.", name))
     digest = hashlib.sha256()
-    for weight in (model.get_input_embeddings().weight, *(weight for _, weight in layers)):
+    for weight in weights:
         sample = weight.flatten()[:: (weight.numel() // _SIGNS_OF_A_TENSOR) | 1]
         digest.update(sample.signbit().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]

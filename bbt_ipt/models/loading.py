@@ -1,8 +1,10 @@
 """Finds a model's family and device, and loads it."""
 
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +14,19 @@ from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file
 
 from bbt_ipt.core.errors import BbtIptError, first_line, hub_advice
-from bbt_ipt.core.progress import track
+from bbt_ipt.core.progress import log, track
 from bbt_ipt.core.quiet import quietly
 from bbt_ipt.core.records import Family
+from bbt_ipt.core.settings import Loading
+from bbt_ipt.models import precision
 from bbt_ipt.models.encoding import TextEncoder
 from bbt_ipt.models.frozen import FrozenModel
+from bbt_ipt.models.memory import is_out_of_memory
 
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 _FEWEST_TOKENS = 5
+_ONE_AT_A_TIME = threading.RLock()  # transformers patches torch while it loads
+_TOO_LARGE = "It does not fit in memory: try --quantize int4, --dtype bfloat16 or --device-map auto."
 LOADERS: dict[Family, str] = {
     "seq2seq": "AutoModelForSeq2SeqLM",
     "masked": "AutoModelForMaskedLM",
@@ -47,13 +54,6 @@ def pick_device(name: str) -> torch.device:
         raise BbtIptError(f"Cannot use the device {name!r} ({first_line(error)}). Try --device auto.") from error
 
 
-def pick_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name == "auto":
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if native else torch.float32
-    return getattr(torch, name)
-
-
 def model_name(name: str) -> str:
     """A folder's full path, so that what names it can be used from anywhere; or the hub id."""
     return str(Path(name).resolve()) if Path(name).is_dir() else name
@@ -62,7 +62,7 @@ def model_name(name: str) -> str:
 @contextmanager
 def loading(name: str) -> Iterator[None]:
     try:
-        with track(f"Loading {name}"), quietly():
+        with _ONE_AT_A_TIME, track(f"Loading {name}"), quietly():
             yield
     except BbtIptError:
         raise
@@ -71,10 +71,14 @@ def loading(name: str) -> Iterator[None]:
 
 
 def _advice(error: Exception) -> str:
+    if is_out_of_memory(error) or "dispatched on the CPU" in str(error):
+        return _TOO_LARGE
+    if type(error).__name__ == "RevisionNotFoundError" or "not a valid git identifier" in str(error):
+        return "Give --revision a branch, tag or commit of its repository."
     if re.search("sentencepiece|tiktoken", str(error), re.I):
         return "It has no tokenizer.json, so more libraries are needed: pip install sentencepiece protobuf tiktoken."
     if isinstance(error, ImportError):
-        return "Install the library that it needs, or use a checkpoint that is not quantized."
+        return "Install the library that it needs; for bitsandbytes, pip install '.[quantize]'."
     return hub_advice(error) or "Give a Hugging Face model id or a folder, with safetensors weights."
 
 
@@ -86,9 +90,13 @@ def load_tokenizer(name: str, **options: object) -> Any:
     return tokenizer
 
 
-def load_weights(loader: str, name: str, **options: object) -> Any:
+def load_weights(loader: str, name: str, **options: Any) -> Any:
     # If it finds no safetensors, transformers asks a public service to open a pull request that adds them.
-    found = (cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in _WEIGHT_FILES)
+    revision = options.get("revision")
+    found = (
+        cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+        for file in _WEIGHT_FILES
+    )
     if not any(found):
         raise BbtIptError(
             f"{name} has no safetensors weights, and pickled ones are never loaded. "
@@ -97,26 +105,56 @@ def load_weights(loader: str, name: str, **options: object) -> Any:
     return getattr(transformers, loader).from_pretrained(name, use_safetensors=True, trust_remote_code=False, **options)
 
 
-def load_encoder(name: str) -> TextEncoder:
+def _load_config(name: str, revision: str | None) -> Any:
+    if revision and Path(name).is_dir():
+        raise BbtIptError(f"--revision picks a version on the hub, and {name} is a folder. Leave it out.")
+    return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+
+
+def load_encoder(name: str, revision: str | None = None) -> TextEncoder:
     """The tokenizer side alone: no weights are read."""
     with loading(name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        return TextEncoder(load_tokenizer(name), config, family_of(config))
+        config = _load_config(name, revision)
+        return TextEncoder(load_tokenizer(name, revision=revision), config, family_of(config))
 
 
-def load_model(name: str, device: str = "auto", dtype: str = "auto") -> FrozenModel:
-    target = pick_device(device)
-    encoder = load_encoder(name)
+def load_model(name: str, how: Loading | None = None) -> FrozenModel:
+    how = how or Loading()
+    target = pick_device(how.device)
     with loading(name), torch.random.fork_rng(devices=[]):
-        precision = pick_dtype(dtype, target)
-        model, report = load_weights(LOADERS[encoder.family], name, dtype=precision, output_loading_info=True)
+        config = _load_config(name, how.revision)
+        family, tokenizer = family_of(config), load_tokenizer(name, revision=how.revision)
+        options = _weight_options(name, how, target, precision.quantization_of(config))
+        model, report = load_weights(LOADERS[family], name, output_loading_info=True, **options)
+        model = model if "device_map" in options else model.to(target)
     if missing := sorted(report["missing_keys"]):
         raise BbtIptError(
             f"{name} has no weights for {missing[0]}, so its scores would be random. "
             "Use a checkpoint with its language-model head."
         )
-    model = model.to(target).eval().requires_grad_(False)
-    return FrozenModel(model, encoder.tokenizer, encoder.family, model_name(name))
+    if any(weight.is_meta for weight in model.parameters()):
+        raise BbtIptError(f"Part of {name} would be left outside the devices. {_TOO_LARGE}")
+    precision.keep_unpacked(model)
+    frozen = FrozenModel(model.eval().requires_grad_(False), tokenizer, family, model_name(name))
+    rounds = how.dtype == "auto" and not frozen.info.quantized and precision.searches_in_bfloat16(model)
+    frozen.info = replace(frozen.info, revision=how.revision, search_dtype="bfloat16" if rounds else None)
+    frozen.cuda_graphs = how.cuda_graphs
+    if how.cuda_graphs and (frozen.device.type != "cuda" or frozen.path.equal_lengths_only):
+        log.warning("--cuda-graphs has no effect: it needs CUDA, and a model that has a fast path.")
+    return frozen
+
+
+def _weight_options(name: str, how: Loading, target: torch.device, stored: str | None) -> dict[str, Any]:
+    """`stored` is the checkpoint's own quantization."""
+    if stored and how.quantize not in (None, stored):
+        raise BbtIptError(f"{name} is quantized already, to {stored}. Leave out --quantize.")
+    dtype = precision.pick_dtype(how.dtype, target, quantized=bool(stored or how.quantize))
+    options: dict[str, Any] = {"dtype": dtype, "revision": how.revision}
+    if how.quantize and not stored:
+        options["quantization_config"] = precision.quantization_config(how.quantize, dtype)
+    if how.device_map or how.quantize or stored:
+        options["device_map"] = how.device_map or {"": target}
+    return options
 
 
 def wrap_model(model: Any, tokenizer: Any = None) -> FrozenModel:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 from bbt_ipt.core.adaptation import Adapters
@@ -84,10 +85,12 @@ def updating(adapters: Adapters, positions: tuple[int, int] | None = None) -> Ho
     cores = dict(zip(basis.places, adapters.values.unbind(1), strict=True))
 
     def update(name: str, x: Tensor, output: Tensor) -> Tensor:
-        x = x.reshape(positions[0] if positions else len(adapters), -1, x.shape[-1]).to(basis.down[name].dtype)
-        written = x @ basis.down[name].T @ cores[name].mT
+        # A layer may lie on another device than the first, or be kept in a higher precision.
+        down, core, up = (own.to(x) for own in (basis.down[name], cores[name], basis.up[name]))
+        x = x.reshape(positions[0] if positions else len(adapters), -1, x.shape[-1])
+        written = F.linear(x, down) @ core.mT
         if positions:
             written = written * (torch.arange(x.shape[1], device=x.device) >= x.shape[1] - positions[1])[:, None]
-        return output + (written @ basis.up[name].T).view(output.shape)
+        return output + F.linear(written, up).view(output.shape)
 
     return update

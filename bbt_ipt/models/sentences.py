@@ -13,9 +13,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers.utils import cached_file
 
+from bbt_ipt.core.files import Arrays
 from bbt_ipt.core.records import SentenceModel, SentenceRecipe
 from bbt_ipt.models.identity import describe
 from bbt_ipt.models.loading import load_tokenizer, load_weights, loading, model_name, pick_device
+from bbt_ipt.models.products import quick_products
 
 _BATCH_ROWS = 32
 _MOST_TOKENS = 512
@@ -81,6 +83,13 @@ class SentenceEncoder:
         twin.recipe = recipe
         return twin
 
+    def with_weights(self, weights: Arrays) -> "SentenceEncoder":
+        """A fine-tuned copy."""
+        twin = copy.copy(self)
+        twin._model = copy.deepcopy(self._model)
+        twin._model.load_state_dict({name: torch.tensor(own) for name, own in weights.items()})
+        return twin
+
     @torch.inference_mode()
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         recipe, order = self.recipe, np.argsort([len(text) for text in texts], kind="stable")
@@ -91,7 +100,8 @@ class SentenceEncoder:
                 own, padding=True, truncation=True, max_length=recipe.max_tokens, return_tensors="pt"
             )
             batch = batch.to(self._model.device)
-            pooled.append(self._pool(self._model(**batch)[0], batch["attention_mask"][..., None]))
+            with quick_products(self.device):
+                pooled.append(self._pool(self._model(**batch)[0], batch["attention_mask"][..., None]))
         x = torch.cat(pooled)
         for folder, squashes in recipe.dense:
             x = F.linear(x, self._dense[folder]["linear.weight"], self._dense[folder].get("linear.bias"))

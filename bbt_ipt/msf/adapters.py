@@ -155,7 +155,7 @@ def kept_slopes(parts: Sequence[FramedRows], basis: Basis, compute: Compute, kep
 
 def _key(compute: Compute, *more: object) -> str:
     model = compute.local()
-    return files.digest([model.info.weights, model.info.dtype, *more])
+    return files.digest([model.info.weights or model.info.embedding_signs, model.info.precision(), *more])
 
 
 def _slopes(compute: Compute, basis: Basis, rows: FramedRows) -> files.Arrays:

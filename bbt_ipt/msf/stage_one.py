@@ -51,7 +51,7 @@ def keep(path: Path, prompt: np.ndarray, scores: dict[str, float], info: ModelIn
 
 
 def _made_for(info: ModelInfo) -> str:
-    return f"{info.weights} in {info.dtype}"
+    return f"{info.weights} in {info.precision()}"
 
 
 def tune_task(

@@ -82,13 +82,19 @@ def measure_rates(job: Job, compute: Compute, shots: Shots) -> Rates:
             replace(own, rows=tuple(row._replace(options=few) for row in own.rows)) for own in (warm_up, rows)
         )
     backend, adapts = job.backend(compute), job.settings.tune == "adapter"
-    candidates: Adaptation = Prompts(torch.zeros(1, trial.prompt_length * job.row.tunes, trial.info.hidden_size))
+    candidates: Adaptation = Prompts(
+        torch.zeros(1, trial.prompt_length * (job.row.tunes and not job.row.changes_model), trial.info.hidden_size)
+    )
     if adapts:
         subspace = subspace_of(replace(trial, train=warm_up))
         candidates = subspace.decode(np.zeros((1 if job.row.needs == "gradients" else _POPULATION, subspace.dim)))
     backend.score(candidates[0], warm_up.inputs)
     first = _timed(lambda own: backend.score(candidates[0], own.inputs), rows)
     again = _timed(lambda own: backend.score(candidates, own.inputs), rows) / len(candidates) if adapts else first
+    if job.row.tunes and job.row.needs == "scores" and not adapts and backend.info.search_dtype:
+        rough = replace(candidates, rough=True)
+        backend.score(rough, rows.inputs)
+        again = _timed(lambda own: backend.score(rough, own.inputs), rows)
     generates = rows.framing.kind == "generation"
     generation = _timed(lambda own: generate(backend, candidates[0], own), rows) if generates else 0.0
     return rates._replace(first=first, again=again, generation=generation)
@@ -98,17 +104,19 @@ def estimate(job: Job, shots: Shots, rates: Rates) -> Estimate:
     settings, row, test = job.settings, job.row, len(job.task.test)
     train, dev = len(shots.train), len(shots.dev)
     most = MOST_JUDGED_ROWS if is_bounded(job) else train + dev
-    judged = RowTotals(min(train, most), min(dev or train, most), rotate=train > most)
+    judged = RowTotals(min(train, most), min(dev or train, most), rotate=train > most, test=test)
     narrows = bool(settings.readout) and len(job.task.labels) > MOST_LISTED_LABELS
+    exact = rates.again if settings.tune == "adapter" else rates.first
     only_reads_out = settings.readout and not row.tunes
-    seconds = 0.0 if only_reads_out else rates.again * row.method().passes(settings, judged)
+    each = rates.embedding if row.needs == "encoder" else rates.again
+    seconds = 0.0 if only_reads_out else each * row.method().passes(settings, judged)
     if rates.generation:
         generated = test * (1 + row.tunes) + judged.dev * (TYPICAL_DEV_CHECKS if row.tunes else 1)
         generated += settings.evaluations * judged.train * (settings.loss == "metric")
         seconds += rates.generation * generated
     else:
         # An adapter finds the test rows' contexts ready. A prompt's start is not the untuned model.
-        seconds += test * (rates.first + row.tunes * 2 * rates.again + narrows * _STATE_SHARE * rates.first)
+        seconds += test * (rates.first + row.tunes * 2 * exact + narrows * _STATE_SHARE * rates.first)
     if settings.readout or settings.tune == "adapter":
         seconds += (train + dev) * rates.first * (_STATE_SHARE if narrows else 1)
     seconds += (train + dev + test) * rates.embedding + (train + dev) * _SECONDS_PER_FITTED_ROW * bool(rates.embedding)

@@ -102,7 +102,7 @@ def execute(job: Job, compute: Compute, work: Path | None = None) -> Run:
         init=job.init.record.method if job.init else None,
         config=settings,
         ran_on=compute.remote_place or str(backend.device if backend else encoder and encoder.device),
-        dtype=trial.info.dtype,
+        dtype=trial.info.precision(fit.rough),
         versions=versions(),
         history=fit.history,
         checksum=files.digest_arrays(kept.arrays()),
@@ -145,6 +145,8 @@ def _notes(job: Job, fit: Fit, tested: Mapping[str, Tested]) -> list[str]:
         notes.append("Tuning did not help: no point beat the start on dev, so the start is kept.")
     elif job.row.tunes and tested and tested["tuned"].score <= tested["start"].score:
         notes.append("Tuning did not help on the test rows, though it did on dev.")
+    if fit.trained_on_dev:
+        notes.append("It trains on the dev rows too, so its dev score is no test.")
     if len(set(predictions)) == 1 and len({row.outputs[0] for row in job.task.test}) > 1:
         notes.append(f"Every test prediction is the same label, {predictions[0]!r}.")
     return notes

@@ -68,7 +68,7 @@ class Job:
         return replace(self, settings=self.settings.changed(**kept), model_begun_as=begun["model"] if moved else None)
 
     def backend(self, compute: Compute) -> Backend:
-        if self.row.needs == "gradients":
+        if self.row.needs_model:
             return LocalBackend(compute.local(self.default_model))
         return compute.forward_only(self.default_model)
 
@@ -84,6 +84,8 @@ class Job:
             "subspace": self.subspace.checksum if self.subspace else RANDOM,
             "init": self.init and self.init.record.checksum,
             "own_code": self.own_code,
+            "quantize": compute.quantize,
+            "revision": compute.revision,
         }
 
     def is_done_in(self, folder: Path) -> bool:
@@ -167,10 +169,12 @@ def plan_job(
     callback: Callback | None = None,
 ) -> Job:
     row = find_method(settings.method)
-    if row.needs == "gradients":
-        compute.refuse_server(f"--optimizer {settings.method}" if row.searches else settings.method)
+    if row.needs_model:
+        compute.refuse_server(f"--optimizer {settings.method}" if row.searches else settings.method, row.needs)
     if row.needs == "encoder" and task.kind != "classification":
-        raise UnusableTask(f"The embedding probe classifies, and {task.name} is a {task.kind} task.")
+        raise UnusableTask(
+            f"The {settings.method.replace('-', ' ')} method classifies, and {task.name} is a {task.kind} task."
+        )
     if row.reads_out and task.kind != "classification":
         raise UnusableTask(f"The readout classifies, and {task.name} is a {task.kind} task.")
     if settings.loss == "hinge" and task.kind == "generation":
@@ -187,7 +191,7 @@ def plan_job(
         "tune": tune,
         "calibrate": calibrate,
         "readout": _reads_out(row, settings, task, calibrate),
-        "budget": settings.budget or (row.adapter_budget if tune == "adapter" else PROMPT_BUDGET),
+        "budget": settings.budget or (row.adapter_budget if tune == "adapter" else row.budget or PROMPT_BUDGET),
     }
     if subspace and settings.subspace and row.searches:
         _check_shape(subspace, settings)

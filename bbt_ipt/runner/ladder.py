@@ -36,7 +36,7 @@ def rungs(job: Job, trial: Trial, searched: Trial, fit: Fit, head: UntunedFit | 
     if head is None:
         in_train = set(trial.train.rows)
         held_back = [row not in in_train for row in dev.rows]
-        has_odds = any(held_back) and dev.framing.kind != "generation"
+        has_odds = any(held_back) and not fit.trained_on_dev and dev.framing.kind != "generation"
         return Rungs(fit.result, plain, tuned(dev).logits[held_back] if has_odds else np.zeros((0, 1)))
     readout, logits = head.joined(tuned, dev) if job.row.tunes else (head.readout, head.all_logits)
     read = lru_cache(maxsize=1)(feature_reader(readout, fit.result, source))

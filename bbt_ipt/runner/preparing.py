@@ -42,7 +42,7 @@ def prepare_trial(job: Job, shots: Shots, compute: Compute, work: Path | None) -
     backend, meter = job.backend(compute), Meter()
     if work:
         folders.note_model(work, backend.info)
-    if job.row.needs == "gradients":
+    if job.row.needs_model:
         forward, model = _forward_trial(job, shots, Recent(backend), meter), compute.local(job.default_model)
         return GradientTrial(**vars(forward), model=model, checkpoint=work and work / "descent" / "state.safetensors")
     return _forward_trial(job, shots, Recent(Journal(backend, work, meter)), meter)

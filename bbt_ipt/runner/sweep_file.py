@@ -35,6 +35,9 @@ class _SweepFile(ReadingKeys):
     model: Text = None
     device: Text = None
     dtype: Text = None
+    quantize: Text = None
+    revision: Text = None
+    device_map: Text = None
     backend: Text = None
     workers: Annotated[int | None, Field(description="a whole number")] = None
     cuda_graphs: _Switch = None

@@ -22,6 +22,7 @@ from bbt_ipt.core.validation import Validated
 from bbt_ipt.measures.losses import Loss
 from bbt_ipt.measures.selection import DevCheck, chosen
 from bbt_ipt.models.frozen import FrozenModel
+from bbt_ipt.models.memory import needing_memory
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.evaluation import NOT_FINITE, Evaluator
 
@@ -48,11 +49,13 @@ class Schedule:
     checks: int
     seed: int
     start_competes: bool = True
+    plain: bool = False
+    """Steps along the gradient at a constant rate, in place of Adam's."""
 
     @classmethod
-    def of(cls, settings: RunSettings, grid: tuple[float, ...]) -> "Schedule":
+    def of(cls, settings: RunSettings, grid: tuple[float, ...], steps: int = GRADIENT_STEPS) -> "Schedule":
         return cls(
-            steps=settings.steps or GRADIENT_STEPS,
+            steps=settings.steps or steps,
             rates=(settings.learning_rate,) if settings.learning_rate else grid,
             batch_size=settings.batch_rows or GRADIENT_BATCH_ROWS,
             checks=_CHECKS_PER_RATE,
@@ -69,21 +72,23 @@ def loss_gradients(
     """The mean loss on the rows and its gradient for each leaf. The model's own `.grad` is not touched."""
 
     def attempt() -> tuple[float, list[Tensor]]:
-        total, sums = 0.0, [torch.zeros_like(leaf) for leaf in leaves]
-        most_rows = max(1, model.token_budget // _TYPICAL_TOKENS_PER_ROW)
-        for rows in np.array_split(np.arange(len(part)), math.ceil(len(part) / most_rows)):
-            chunk, share = part.take(rows), len(rows) / len(part)
-            scores = model.score(candidate, chunk.inputs)[0]
-            value, slope = loss(scores.detach().cpu().numpy(), chunk.targets)
-            weights = torch.as_tensor(slope * share, dtype=scores.dtype, device=scores.device)
-            for summed, own in zip(sums, torch.autograd.grad(scores, leaves, weights, allow_unused=True), strict=True):
+        sums = [torch.zeros_like(leaf) for leaf in leaves]
+        chunks = part.chunks(max(1, model.budget.tokens // _TYPICAL_TOKENS_PER_ROW))
+        # A centred loss ties the rows together. So that it is the same on any hardware, all are scored first.
+        with torch.set_grad_enabled(len(chunks) == 1):
+            whole = model.score(candidate, part.inputs)[0]
+        value, slope = loss(whole.detach().cpu().numpy(), part.targets)
+        slopes = torch.as_tensor(slope, dtype=whole.dtype, device=whole.device).split([len(own) for own in chunks])
+        for chunk, weights in zip(chunks, slopes, strict=True):
+            scores = whole if len(chunks) == 1 else model.score(candidate, chunk.inputs)[0]
+            gradients = torch.autograd.grad(scores, leaves, weights[:, : scores.shape[1]], allow_unused=True)
+            for summed, own in zip(sums, gradients, strict=True):
                 summed += 0 if own is None else own
-            total += float(value) * share
-        return total, sums
+        return float(value), sums
 
     meter.cost.forward_examples += len(part)
     meter.cost.backward_examples += len(part)
-    return model.fitting_memory(attempt)
+    return model.budget.fit(attempt)
 
 
 def backpropagate(model: FrozenModel, candidate: Adaptation, batch: FramedRows, evaluator: Evaluator) -> float:
@@ -123,7 +128,7 @@ class Descent:
     """What else `backward` carries from step to step. It is saved with each checkpoint."""
 
     def __post_init__(self) -> None:
-        self._best, self._adam = self._snapshot(), self._new_adam()
+        self._best, self._optimizer = self._snapshot(), self._new_optimizer()
 
     def run(self) -> list[DevCheck]:
         start, steps, rates, checks = self._best, self.schedule.steps, self.schedule.rates, self.schedule.checks
@@ -138,7 +143,7 @@ class Descent:
                 rate, step = rates[overall // steps], overall % steps
                 if step == 0:
                     self._assign(start)
-                    self._adam = self._new_adam()
+                    self._optimizer = self._new_optimizer()
                 loss = self._step(step, rate)
                 if step + 1 in check_after:
                     self._judge(rate, step + 1)
@@ -152,16 +157,18 @@ class Descent:
         return self.history
 
     def _step(self, step: int, rate: float) -> float:
-        self._adam.zero_grad()
+        self._optimizer.zero_grad()
         with torch.enable_grad():
             loss = self.backward(step)
-        norm = torch.nn.utils.clip_grad_norm_(list(self.parameters.values()), 1.0)
+        norm = torch.nn.utils.clip_grad_norm_(list(self.parameters.values()), math.inf if self.schedule.plain else 1.0)
         if not (math.isfinite(loss) and norm.isfinite()):
             raise BbtIptError(NOT_FINITE)
-        decay = min(1.0, 2 * (1 - step / self.schedule.steps))  # level for half the steps, then down to zero
-        for name, group in zip(self.parameters, self._adam.param_groups, strict=True):
+        # Level for half the steps, then down to zero.
+        decay = 1.0 if self.schedule.plain else min(1.0, 2 * (1 - step / self.schedule.steps))
+        for name, group in zip(self.parameters, self._optimizer.param_groups, strict=True):
             group["lr"] = rate * decay * self.rate_factors.get(name, 1.0)
-        self._adam.step()
+        with needing_memory("Adam's state", "Tune fewer weights, as prompt tuning does, or use a smaller model."):
+            self._optimizer.step()
         return loss
 
     def _judge(self, rate: float, step: int) -> None:
@@ -171,8 +178,10 @@ class Descent:
         if chosen(self.history) == len(self.history) - 1:
             self._best = self._snapshot()
 
-    def _new_adam(self) -> torch.optim.Adam:
-        return torch.optim.Adam([{"params": [parameter]} for parameter in self.parameters.values()])
+    def _new_optimizer(self) -> torch.optim.Optimizer:
+        return (torch.optim.SGD if self.schedule.plain else torch.optim.Adam)(
+            [{"params": [parameter]} for parameter in self.parameters.values()]
+        )
 
     def _snapshot(self) -> dict[str, Tensor]:
         return {name: parameter.detach().to("cpu", copy=True) for name, parameter in self.parameters.items()}
@@ -185,7 +194,7 @@ class Descent:
     def _save(self, path: Path, done: int) -> None:
         tensors: files.Arrays = {}
         for name, parameter in self.parameters.items():
-            own = {"value": parameter, "best": self._best[name], **self._adam.state[parameter]}
+            own = {"value": parameter, "best": self._best[name], **self._optimizer.state[parameter]}
             tensors |= {f"{part}/{name}": tensor.detach().cpu().numpy() for part, tensor in own.items()}
         tensors |= {f"state/{name}": tensor.cpu().numpy() for name, tensor in self.state.items()}
         progress = _Progress(done=done, history=self.history, cost=self.meter.cost, seconds=self.meter.seconds)
@@ -198,9 +207,9 @@ class Descent:
         saved = {name: torch.from_numpy(array) for name, array in arrays.items()}
         self._assign({name: saved[f"value/{name}"] for name in self.parameters})
         self._best = {name: saved[f"best/{name}"] for name in self.parameters}
-        for name, parameter in self.parameters.items():
+        for name, parameter in () if self.schedule.plain else self.parameters.items():
             moments = {part: saved[f"{part}/{name}"].to(parameter.device) for part in _MOMENTS}
-            self._adam.state[parameter] = {"step": saved[f"step/{name}"], **moments}
+            self._optimizer.state[parameter] = {"step": saved[f"step/{name}"], **moments}
         for name, tensor in self.state.items():
             tensor.copy_(saved[f"state/{name}"])
         progress = _Progress.model_validate_json(json.dumps(notes))

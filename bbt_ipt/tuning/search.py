@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ class SearchRules(NamedTuple):
     """In an adapter subspace, a standard normal z moves the scores by this much."""
     choice_reach: float = 0.7
     generation_reach: float = 1.0
+    rough_adapters: bool = False
 
     def reach_for(self, kind: Kind) -> float:
         return {"classification": self.reach, "choice": self.choice_reach, "generation": self.generation_reach}[kind]
@@ -61,6 +63,7 @@ class Search:
         strength = self._rules.adapter_prior_strength if self._adapts else self._rules.prior_strength
         has_prior = (self._adapts or bool(subspace.tasks)) and evaluator.loss_name != "metric"
         self.prior_weight = strength / len(self._train) if has_prior else 0.0
+        self.rough = self._rules.rough_adapters if self._adapts else settings.edition > 1
         self.left = settings.evaluations
         self.history: list[DevCheck] = []
         self.lowest_loss = math.inf
@@ -155,7 +158,7 @@ class Search:
         return rows.take(batch_rows(len(rows), self._batch, generation, self._settings.seed))
 
     def _evaluate(self, points: np.ndarray, rows: FramedRows) -> Generation:
-        losses, scores = self._evaluator.evaluate(self.subspace.decode(points), rows)
+        losses, scores = self._evaluator.evaluate(replace(self.subspace.decode(points), rough=self.rough), rows)
         self.left -= len(points)
         objectives = losses + prior(self.prior_weight, points)
         if rows is self._train:

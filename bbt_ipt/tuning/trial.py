@@ -71,6 +71,9 @@ class Fit:
     lowest_loss: float = math.inf
     """Of the points that were evaluated and never checked on dev."""
     loss_curve: list[tuple[int, float]] | None = None
+    rough: bool = False
+    """Whether rough scores steered it."""
+    trained_on_dev: bool = False
 
 
 def chosen_solutions(history: list[DevCheck], start: Adaptation, result: Adaptation) -> tuple[Solution, Solution]:

@@ -8,7 +8,17 @@ from typing import Any, get_args
 import click
 
 from bbt_ipt.core.records import Kind
-from bbt_ipt.core.settings import DTYPES, LOSS_NAMES, SENTENCE_MODEL, STARTS, TUNED_KINDS, RunSettings, Settings
+from bbt_ipt.core.settings import (
+    DEVICE_MAPS,
+    DTYPES,
+    LOSS_NAMES,
+    QUANTIZATIONS,
+    SENTENCE_MODEL,
+    STARTS,
+    TUNED_KINDS,
+    RunSettings,
+    Settings,
+)
 
 Decorator = Callable[[Any], Any]
 PATH = click.Path(path_type=Path)
@@ -83,7 +93,10 @@ template = click.option(
 hardware = group(
     model,
     click.option("--device", metavar="NAME", help="cpu, cuda, cuda:1, mps.  [default: auto]"),
-    click.option("--dtype", type=click.Choice(DTYPES), help="auto takes bfloat16 on GPUs that have it."),
+    click.option("--dtype", type=click.Choice(DTYPES), help="auto uses bfloat16 where it is quick and does no harm."),
+    click.option("--quantize", type=click.Choice(QUANTIZATIONS), help="Load the weights in 8 or 4 bits."),
+    click.option("--revision", metavar="NAME", help="A branch, tag or commit of the model on the hub."),
+    click.option("--device-map", type=click.Choice(DEVICE_MAPS), help="Spread the model over all GPUs."),
 )
 cuda_graphs = click.option("--cuda-graphs", is_flag=True, default=None, help="Replay passes as CUDA graphs.")
 placement = group(

@@ -43,7 +43,11 @@ def ist(**flags: Any) -> None:
 @click.argument("data", metavar="[TASK]", required=False)
 @click.option("--method", type=click.Choice(baseline_names()), required=True)
 @click.option("--init", metavar="RUN", help="Start prompt tuning from this run's prompt.")
-@options.setting(RunSettings, "--probe-model", str, "The embedding probe's encoder.")
+@options.setting(RunSettings, "--probe-model", str, "The encoder of the embedding probe or SetFit.")
+@click.option("--budget", type=int, help="Evaluations of bbt.  [default: 1200]")
+@click.option("--dim", type=int, help="Dimensions of bbt's projection.  [default: 500]")
+@click.option("--population", type=int, help="Points in a generation of bbt.  [default: 20]")
+@click.option("--step-size", type=float, help="The first step of bbt.")
 @_shared
 def baseline(**flags: Any) -> None:
     """Run a baseline on the shots that ist gets."""
@@ -105,7 +109,7 @@ def _show_scores(record: dict[str, Any]) -> None:
         "tuned": [ladder["tuned"], ladder.get("tuned_readout")],
     }
     row = row_or_search(record["method"])
-    if not row.tunes:
+    if not row.tunes and ladder.get("untuned") in (None, ladder["tuned"]):
         rungs = {"untuned" if ladder.get("untuned") is not None else record["method"]: rungs["tuned"]}
     header = [f"{record['metric']} on {rows['test']} test rows", "calibrated" if record["calibration"] else "alone"]
     header += ["with the readout"] * (ladder.get("tuned_readout") is not None)

@@ -84,7 +84,8 @@ class _Remembering(LocalBackend):
 _backend_of = lru_cache(maxsize=1)(_Remembering)
 
 
-def _load(case: Case, gym: Path) -> Task:
+def task_of(name: str, gym: Path) -> Task:
+    case = CASES[name]
     task = load_task(gym / "tasks" / case.task)
     if not case.true_for:
         return task
@@ -97,7 +98,7 @@ def evaluator_for(
 ) -> Evaluator:
     """Its dev rows are the validation rows, as evenly spread over the labels as the pool allows."""
     case, backend = CASES[name], _backend_of(compute.local())
-    task = _load(case, gym)
+    task = task_of(name, gym)
     train = draw_shots(task, case.shots, seed).train
     rest = replace(task, pool=tuple(row for row in task.pool if row not in train))
     validation = draw_shots(rest, _VALIDATION_ROWS // (len(task.labels) or 2), seed=0).train

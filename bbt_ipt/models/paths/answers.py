@@ -6,12 +6,22 @@ from torch.nn import functional as F
 
 from bbt_ipt.models.paths.packing import Answers, Step, fork, id_tensor
 
-_MOST_LOGITS = 2**23
+_LOGITS_AT_ONCE = {"cpu": 2**19}
+"""On a CPU, what stays in cache."""
+_FEWEST_WORDS, _MOST_WORDS = 256, 8192
 
 
 def normalize(totals: Tensor) -> Tensor:
     """Log-probabilities over the candidates. A lone reference keeps its own."""
     return totals.log_softmax(-1) if totals.shape[-1] > 1 else totals
+
+
+def _denominators(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """In float32 whatever the model's precision: a bfloat16 logit can be a quarter of a nat off."""
+    words = min(_MOST_WORDS, max(_FEWEST_WORDS, _LOGITS_AT_ONCE.get(states.device.type, 2**26) // len(states)))
+    blocks = (slice(first, first + words) for first in range(0, len(weight), words))
+    logits = (F.linear(states, weight[own].float(), None if bias is None else bias[own].float()) for own in blocks)
+    return torch.stack([own.logsumexp(-1) for own in logits]).logsumexp(0)
 
 
 class AnswerScorer:
@@ -48,8 +58,7 @@ class AnswerScorer:
         if bias is not None:
             logits = logits + bias[self._tokens].float()
         if len(self._full):
-            chunks = states.index_select(1, self._full).flatten(0, 1).split(max(1, _MOST_LOGITS // len(weight)))
-            denominators = torch.cat([F.linear(x, weight, bias).float().logsumexp(-1) for x in chunks])
+            denominators = _denominators(states.index_select(1, self._full).flatten(0, 1).float(), weight, bias)
             logits = logits - F.pad(denominators.view(len(states), -1), (1, 0))[:, self._denominator_of]
         totals = (logits[:, self._slots] * self._weights).sum(-1)
         return normalize(totals.masked_fill(self._absent, -torch.inf))

@@ -97,6 +97,11 @@ class StagedPath(ScoringPath):
         raise NotImplementedError
 
 
+def plus(made: Tensor, x: Tensor) -> Tensor:
+    """In place, unless backprop is to pass: a quantized layer's output can't be changed then."""
+    return made + x if made.requires_grad else made.add_(x)
+
+
 def rms_norm(x: Tensor, norm: Any) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
 

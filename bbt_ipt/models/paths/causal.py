@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from bbt_ipt.models.encoding import Encoded, Ids
 from bbt_ipt.models.paths.answers import AnswerScorer
-from bbt_ipt.models.paths.base import Kept, Scored, StagedPath, activate, rms_norm
-from bbt_ipt.models.paths.packing import Trees, additive, common_length, id_tensor
+from bbt_ipt.models.paths.base import Kept, Scored, StagedPath, activate, plus, rms_norm
+from bbt_ipt.models.paths.packing import Trees, additive, by_head, common_length, id_tensor
 
 
 class _Batch(NamedTuple):
@@ -66,7 +66,7 @@ class _CausalPath(StagedPath):
         return prefix
 
     def _attend_causally(self, *qkv: Tensor) -> Tensor:
-        q, k, v = (x.unflatten(-1, (-1, self.head_size)).transpose(1, 2) for x in qkv)
+        q, k, v = (by_head(x, self.head_size) for x in qkv)
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)
 
     def score(self, prefix: _Prefix, batch: _Batch) -> Scored:
@@ -177,9 +177,9 @@ class LlamaPath(_CausalPath):
         return x, project
 
     def _finish(self, x: Tensor, mixed: Tensor, layer: Any) -> Tensor:
-        x = layer.self_attn.o_proj(mixed).add_(x)
+        x = plus(layer.self_attn.o_proj(mixed), x)
         mlp, normed = layer.mlp, rms_norm(x, layer.post_attention_layernorm)
-        return mlp.down_proj(mlp.up_proj(normed).mul_(activate(mlp.gate_proj(normed), mlp.act_fn))).add_(x)
+        return plus(mlp.down_proj(activate(mlp.gate_proj(normed), mlp.act_fn).mul_(mlp.up_proj(normed))), x)
 
     def _leave(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.model.model.norm)

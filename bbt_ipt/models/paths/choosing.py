@@ -1,5 +1,6 @@
 """Picks the fastest path that is known to be right for a model."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from bbt_ipt.models.paths.masked import BertPath
 from bbt_ipt.models.paths.packing import id_tensor
 from bbt_ipt.models.paths.plain import PlainCausal, PlainMasked, PlainSeq2Seq, embed
 from bbt_ipt.models.paths.seq2seq import BartPath, T5Path
+from bbt_ipt.models.precision import InFloat32, quantization_of
 
 PLAIN_PATHS: dict[Family, type[ScoringPath]] = {
     "seq2seq": PlainSeq2Seq,
@@ -38,14 +40,16 @@ _FAST_PATHS: dict[str, type[ScoringPath]] = {
 def choose_path(model: Any, family: Family, decoder_lead: Ids) -> ScoringPath:
     plain = PLAIN_PATHS[family](model, decoder_lead)
     fast_type = _FAST_PATHS.get(type(model).__name__)
-    if fast_type is None or _depends_on_length(model.config):
+    if fast_type is None or _depends_on_length(model.config) or _is_mixed(model):
         _check_embeddings_stand_for_tokens(plain, family)
         return plain
     # Fast paths reach into layers, which a config option, an adapter or a new release can change.
     try:
         fast = fast_type(model, decoder_lead)
-        tolerance = 1e-3 if model.dtype == torch.float32 else 0.5
-        torch.testing.assert_close(_probe(fast), _probe(plain), atol=tolerance, rtol=tolerance / 10)
+        quantized = quantization_of(model.config) is not None
+        tolerance = 1.0 if quantized else 1e-3  # a quantized layer rounds in its own way
+        with nullcontext() if quantized or model.dtype == torch.float32 else InFloat32():
+            torch.testing.assert_close(_probe(fast), _probe(plain), atol=tolerance, rtol=tolerance / 10)
     except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         log.warning("The fast path does not fit this model (%s); using the plain one.", first_line(error))
         return plain
@@ -69,6 +73,11 @@ def _check_embeddings_stand_for_tokens(path: ScoringPath, family: Family) -> Non
         ) from error
 
 
+def _is_mixed(model: Any) -> bool:
+    """Whether it lies on several devices, or keeps some layers in float32 as T5 does in float16."""
+    return len({(own.device, own.dtype) for own in model.parameters() if own.is_floating_point()}) > 1
+
+
 def _depends_on_length(config: Any) -> bool:
     """Options that only show on long inputs, where the short probe would miss them."""
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
@@ -77,6 +86,8 @@ def _depends_on_length(config: Any) -> bool:
 
 @torch.inference_mode()
 def _probe(path: ScoringPath) -> torch.Tensor:
-    row = Encoded(context=(5, 6, 7, 8), answers=((9,), (10, 11)), first_mask=1, shortened=False)
-    prompts = embed(path.model, id_tensor([12, 13], path.device))[None]
-    return path.score(path.begin(prompts, id_tensor([], path.device)), path.prepare([row], 2, 0, 2)).scores
+    """Rows of two lengths, so that padding is tried too."""
+    rows = [Encoded(context, ((9,), (10, 11)), 1, False) for context in ((5, 6, 7, 8), (8, 7, 6, 5, 9, 10))]
+    begun = path.begin(embed(path.model, id_tensor([12, 13], path.device))[None], id_tensor([], path.device))
+    groups = path.group(rows, [1] * len(rows), len(rows))
+    return torch.cat([path.score(begun, path.prepare([rows[n] for n in own], 2, 0, 2)).scores for own in groups], 1)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from bbt_ipt.models.encoding import Encoded
 from bbt_ipt.models.paths.answers import AnswerScorer
-from bbt_ipt.models.paths.base import Kept, Scored, StagedPath, activate
+from bbt_ipt.models.paths.base import Kept, Scored, StagedPath, activate, plus
 from bbt_ipt.models.paths.packing import Answers, Contexts, Step, id_tensor
 
 
@@ -40,7 +40,8 @@ class BertPath(StagedPath):
 
     def score(self, prompts: Tensor, batch: _Batch) -> Scored:
         apart = self._embed(prompts, batch.contexts)
-        return self._leave(self._layers(batch.contexts.join(*apart), batch, slice(None), apart), batch)
+        x = batch.contexts.join(*apart)
+        return self._leave(self._layers(x, batch, slice(None), apart if prompts.numel() else ()), batch)
 
     def below(self, rows: Sequence[Encoded], first: int) -> list[Kept]:
         batch = self.prepare(rows, 0, 0, max(len(row.answers) for row in rows))
@@ -74,9 +75,9 @@ class BertPath(StagedPath):
             mixed, apart = contexts.layout.attend(qkv, own.attention_head_size, mask), ()
             if layer is layers[-1]:
                 x, mixed = x.index_select(1, batch.readers), mixed.index_select(1, batch.readers)
-            x = out.LayerNorm(out.dense(mixed).add_(x))
+            x = out.LayerNorm(plus(out.dense(mixed), x))
             wide = activate(layer.intermediate.dense(x), layer.intermediate.intermediate_act_fn)
-            x = layer.output.LayerNorm(layer.output.dense(wide).add_(x))
+            x = layer.output.LayerNorm(plus(layer.output.dense(wide), x))
         return x
 
     def _leave(self, states: Tensor, batch: _Batch) -> Scored:

@@ -20,6 +20,12 @@ def id_tensor(values: Sequence[int], device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.long, device=device)
 
 
+def by_head(x: Tensor, head_size: int) -> Tensor:
+    """[rows, tokens, hidden] -> [rows, heads, tokens, head]. On MPS, attention can misread a transposed view."""
+    heads = x.unflatten(-1, (-1, head_size)).transpose(1, 2)
+    return heads.contiguous() if x.is_mps else heads
+
+
 class Ragged:
     """Converts between packed states [K, T, ...] and the padded rows that attention needs."""
 
@@ -63,7 +69,7 @@ class Ragged:
                 torch.cat([shared.repeat_interleave(self.rows, 0), own], 1)
                 for shared, own in zip(prefix, (k, v), strict=True)
             )
-        q, k, v = (x.unflatten(-1, (-1, head_size)).transpose(1, 2) for x in (q, k, v))
+        q, k, v = (by_head(x, head_size) for x in (q, k, v))
         if (group := q.shape[1] // k.shape[1]) > 1:
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
         mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bbt_ipt.models.encoding import Encoded
 from bbt_ipt.models.paths.answers import AnswerScorer
-from bbt_ipt.models.paths.base import Kept, Scored, StagedPath, activate, rms_norm
+from bbt_ipt.models.paths.base import Kept, Scored, StagedPath, activate, plus, rms_norm
 from bbt_ipt.models.paths.packing import Contexts, Ragged, Trees, additive, per_prompt
 
 
@@ -33,6 +33,8 @@ class _Memory:
         self._answers = answers
 
     def attend(self, queries: Tensor, key: Any, value: Any, heads: int) -> Tensor:
+        if {type(key), type(value)} != {torch.nn.Linear}:  # a quantized or adapted layer can only be called
+            return self._attend_plainly(queries, key, value, heads)
         hidden = self._states.shape[-1]
         key_weight, value_weight = (layer.weight.view(heads, -1, hidden) for layer in (key, value))
         # A key bias would add the same to all of a query's logits.
@@ -44,6 +46,13 @@ class _Memory:
         mixed = self._answers.unpad((weights @ self._states).view(probes.shape).transpose(0, 1).flatten(0, 1))
         values = torch.einsum("kthe,hde->kthd", mixed, value_weight).flatten(2)
         return values if value.bias is None else values + value.bias
+
+    def _attend_plainly(self, queries: Tensor, key: Any, value: Any, heads: int) -> Tensor:
+        keys, values = (layer(self._states).unflatten(-1, (heads, -1)) for layer in (key, value))
+        queries = self._answers.pad(queries.unflatten(-1, (heads, -1))).unflatten(0, (-1, len(keys)))
+        logits = torch.einsum("krthd,rshd->rkths", queries, keys)
+        weights = (logits if self._mask is None else logits + self._mask[:, None, None]).softmax(-1)
+        return self._answers.unpad(torch.einsum("rkths,rshd->krthd", weights, values).flatten(0, 1)).flatten(2)
 
 
 class _Seq2SeqPath(StagedPath):
@@ -115,9 +124,10 @@ class T5Path(_Seq2SeqPath):
         apart = prompts, encoder.embed_tokens(contexts.ids)
         x = contexts.join(*apart)
         for number, (own, feed_forward) in enumerate(block.layer for block in encoder.block):
-            qkv = self._project(x, own) if number else [*map(contexts.join, *(self._project(y, own) for y in apart))]
-            x = self._self_attention(qkv, own, layout, mask).add_(x)
-            x = self._feed_forward(x, feed_forward).add_(x)
+            whole = number or not prompts.numel()
+            qkv = self._project(x, own) if whole else [*map(contexts.join, *(self._project(y, own) for y in apart))]
+            x = plus(self._self_attention(qkv, own, layout, mask), x)
+            x = plus(self._feed_forward(x, feed_forward), x)
         return rms_norm(x, encoder.final_layer_norm)
 
     @staticmethod
@@ -178,8 +188,8 @@ class BartPath(_Seq2SeqPath):
     def _self_attention(x: Tensor, layer: Any, layout: Ragged, mask: Tensor | None) -> Tensor:
         own = layer.self_attn
         mixed = layout.attend((own.q_proj(x), own.k_proj(x), own.v_proj(x)), own.head_dim, mask)
-        return layer.self_attn_layer_norm(own.out_proj(mixed).add_(x))
+        return layer.self_attn_layer_norm(plus(own.out_proj(mixed), x))
 
     @staticmethod
     def _feed_forward(x: Tensor, layer: Any) -> Tensor:
-        return layer.final_layer_norm(layer.fc2(activate(layer.fc1(x), layer.activation_fn)).add_(x))
+        return layer.final_layer_norm(plus(layer.fc2(activate(layer.fc1(x), layer.activation_fn)), x))

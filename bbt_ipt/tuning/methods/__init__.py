@@ -21,8 +21,8 @@ OWN_OPTIMIZER = "custom"
 class MethodRow(NamedTuple):
     implementation: str
     """As "module:class"."""
-    needs: Literal["scores", "gradients", "encoder"] = "scores"
-    """It is handed a ForwardTrial, a GradientTrial or an EncoderTrial."""
+    needs: Literal["scores", "weights", "gradients", "encoder"] = "scores"
+    """For scores it is handed a ForwardTrial, for an encoder an EncoderTrial, and else a GradientTrial."""
     searches: bool = False
     """Whether it tunes in a subspace. Those that do belong to `ist`, and the others to `baseline`."""
     calibrates: bool | None = None
@@ -36,12 +36,27 @@ class MethodRow(NamedTuple):
     uses_dev: bool = True
     takes_init: bool = False
     trains_weights: bool = False
+    """Whether it trains, and so saves, a whole model."""
+    changes_model: bool = False
+    """Whether it predicts with weights of its own, which no server has."""
+    budget: int | None = None
+    """The default, for a baseline that searches."""
+    also_uses: tuple[str, ...] = ()
+    """Settings that the fields above don't imply."""
     reference: Literal["floor", "ceiling", "full"] | None = None
     """Its part in `compare`'s ratios."""
 
     @property
     def tunes(self) -> bool:
-        return self.searches or self.needs == "gradients"
+        return self.searches or self.needs_model or self.budget is not None
+
+    @property
+    def needs_model(self) -> bool:
+        return self.needs in ("weights", "gradients")
+
+    @property
+    def backpropagates(self) -> bool:
+        return self.needs == "gradients" or self.trains_weights
 
     def method(self) -> "Method":
         return resolve_name(self.implementation)()
@@ -59,13 +74,31 @@ METHODS = {
         f"{_HERE}.embedding_probe:EmbeddingProbe", "encoder", calibrates=False, reads_out=False, is_head=True
     ),
     "readout": MethodRow(f"{_HERE}.zero_shot:ZeroShot", calibrates=True, reads_out=True, is_head=True, uses_dev=False),
+    "in-context": MethodRow(f"{_HERE}.in_context:InContext", reads_out=False),
     "surrogate": _SEARCH._replace(adapter_budget=200),
     OWN_OPTIMIZER: _SEARCH,
+    "bbt": MethodRow(
+        f"{_HERE}.bbt:BlackBoxTuning", budget=1200, also_uses=("budget", "dim", "population", "step_size")
+    ),
+    "mezo": MethodRow(f"{_HERE}.mezo:Mezo", "weights", changes_model=True),
     "adam": MethodRow(f"{_HERE}.adam:AdamInSubspace", "gradients", searches=True, takes_init=True, adapter_budget=150),
     "prompt-tuning": MethodRow(
         f"{_HERE}.prompt_tuning:PromptTuning", "gradients", takes_init=True, reference="ceiling"
     ),
-    "fine-tuning": MethodRow(f"{_HERE}.fine_tuning:FineTuning", "gradients", trains_weights=True, reference="full"),
+    "lora": MethodRow(f"{_HERE}.lora:Lora", "gradients", changes_model=True),
+    "fine-tuning": MethodRow(
+        f"{_HERE}.fine_tuning:FineTuning", "gradients", trains_weights=True, changes_model=True, reference="full"
+    ),
+    "setfit": MethodRow(
+        f"{_HERE}.setfit:SetFit",
+        "encoder",
+        calibrates=False,
+        reads_out=False,
+        is_head=True,
+        uses_dev=False,
+        trains_weights=True,
+        also_uses=("steps", "learning_rate", "batch_rows", "max_tokens"),
+    ),
 }
 """In the order of `compare`'s tables. Every row of OPTIMIZERS is a method too."""
 
@@ -101,19 +134,20 @@ def check_settings(settings: RunSettings) -> None:
 def idle_settings(settings: RunSettings) -> set[str]:
     """Those that were given, and that the method has no use for."""
     row = find_method(settings.method)
-    descends, reads_out = row.needs == "gradients", settings.readout is not False and row.reads_out is not False
+    descends, reads_out = row.needs_model, settings.readout is not False and row.reads_out is not False
     uses = {
         ("budget", "start", "dim", "tune", "layers"): row.searches,
         ("population", "step_size"): row.searches and not descends and settings.method != OWN_OPTIMIZER,
         ("steps", "learning_rate"): descends,
         ("loss", "batch_rows"): row.tunes,
-        ("prompt_length",): row.tunes and not row.trains_weights,
+        ("prompt_length",): row.tunes and not row.changes_model,
         ("template", "instruction", "subspace", "max_tokens"): row.needs != "encoder",
         ("calibrate",): row.needs != "encoder" or not settings.calibrate,
         ("probe_model",): row.needs == "encoder",
         ("sentence_model",): reads_out and (bool(settings.readout) or settings.calibrate is not False),
     }
-    return {name for names, used in uses.items() if not used for name in names} & settings.model_fields_set
+    idle = {name for names, used in uses.items() if not used for name in names}
+    return (idle & settings.model_fields_set) - set(row.also_uses)
 
 
 def warn_of_idle(names: Collection[str], user: str) -> None:

@@ -23,7 +23,7 @@ _LEAST_EVALUATIONS_PER_RATE = 10
 
 class AdamInSubspace(Method[GradientTrial]):
     def fit(self, trial: GradientTrial) -> Fit:
-        search = begin_search(trial)
+        search = begin_search(trial, exact=True)
         schedule = _schedule(trial.settings, len(trial.evaluator.train), search.left)
         return fit_of(search, _descend(trial, search, schedule) if schedule.steps >= 1 else search.history)
 

@@ -21,6 +21,8 @@ class RowTotals(NamedTuple):
     train: int
     dev: int
     rotate: bool = False
+    test: int = 0
+    """For a method whose predictions cost more than one pass."""
 
 
 class Method(ABC, Generic[OwnTrial]):
@@ -36,7 +38,9 @@ class Method(ABC, Generic[OwnTrial]):
         return rows.train + rows.dev
 
 
-def descent_passes(settings: RunSettings, rows: RowTotals, *, rates: int, step_passes: float) -> float:
+def descent_passes(
+    settings: RunSettings, rows: RowTotals, *, rates: int, step_passes: float, steps: int = GRADIENT_STEPS
+) -> float:
     batch = min(rows.train, settings.batch_rows or GRADIENT_BATCH_ROWS)
-    steps = (1 if settings.learning_rate else rates) * (settings.steps or GRADIENT_STEPS)
+    steps = (1 if settings.learning_rate else rates) * (settings.steps or steps)
     return TYPICAL_DEV_CHECKS * (rows.train + (rows.dev or rows.train)) + steps * batch * step_passes

@@ -26,10 +26,11 @@ def subspace_of(trial: ForwardTrial) -> Subspace:
     return PromptSubspace.random(trial.info, dim=dim, prompt_length=trial.prompt_length, seed=settings.seed)
 
 
-def begin_search(trial: ForwardTrial) -> Search:
+def begin_search(trial: ForwardTrial, exact: bool = False) -> Search:
     search = Search(
         subspace_of(trial).to(trial.evaluator.backend.device), trial.evaluator, trial.settings, callback=trial.callback
     )
+    search.rough &= not exact
     search.begin(np.array(trial.init.record.z) if trial.init else None)
     return search
 
@@ -44,6 +45,7 @@ def fit_of(search: Search, history: list[DevCheck], curve: list[tuple[int, float
         subspace=search.subspace,
         lowest_loss=search.lowest_loss,
         loss_curve=curve,
+        rough=search.rough,
     )
 
 

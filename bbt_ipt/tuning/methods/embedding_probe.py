@@ -2,15 +2,19 @@
 
 from dataclasses import asdict
 
+import numpy as np
+
 from bbt_ipt.backends.source import ModelSource
 from bbt_ipt.core.adaptation import Prompts
+from bbt_ipt.core.settings import RunSettings
 from bbt_ipt.heads.probe import Probe
 from bbt_ipt.measures import metrics
 from bbt_ipt.measures.losses import cross_entropy
 from bbt_ipt.measures.selection import DevCheck, chosen
+from bbt_ipt.models.sentences import SentenceEncoder
 from bbt_ipt.store.runs import Solution
 from bbt_ipt.tasks.task import FramedRows
-from bbt_ipt.tuning.methods.base import Method
+from bbt_ipt.tuning.methods.base import Method, RowTotals
 from bbt_ipt.tuning.predictors import Answers, Predictor
 from bbt_ipt.tuning.trial import EncoderTrial, Fit
 
@@ -26,23 +30,31 @@ class EmbeddingProbe(Method[EncoderTrial]):
         solutions, history = [], []
         for strength in STRENGTHS:
             probe = Probe.fit(on_train, train.targets, labels=len(train.framing.labels), strength=strength)
-            scores = probe.apply(on_dev)
             solutions.append(Solution(Prompts.none(on_train.shape[1]), weights=asdict(probe)))
-            history.append(
-                DevCheck(
-                    dev_loss=float(cross_entropy(scores, dev.targets)[0]),
-                    dev_score=metrics.measure(trial.metric, dev.choose(scores), dev.accepted),
-                    train_loss=float(cross_entropy(probe.apply(on_train), train.targets)[0]),
-                    spent=trial.meter.spent(),
-                )
-            )
+            history.append(judged(probe, trial, on_train, on_dev))
         return Fit(history=history, start=solutions[0], result=solutions[chosen(history)])
 
     def load(self, solution: Solution, source: ModelSource) -> Predictor:
-        encoder, probe = source.encoder, Probe(**solution.weights)
+        return probe_predictor(Probe(**solution.weights), source.encoder)
 
-        def predict(rows: FramedRows) -> Answers:
-            scores = probe.apply(encoder.embed(rows.texts))
-            return Answers.of(rows, scores, scores)
+    def passes(self, settings: RunSettings, rows: RowTotals) -> float:
+        """None besides the one embedding of each row."""
+        return 0
 
-        return predict
+
+def judged(probe: Probe, trial: EncoderTrial, on_train: np.ndarray, on_dev: np.ndarray) -> DevCheck:
+    dev, scores = trial.dev, probe.apply(on_dev)
+    return DevCheck(
+        dev_loss=float(cross_entropy(scores, dev.targets)[0]),
+        dev_score=metrics.measure(trial.metric, dev.choose(scores), dev.accepted),
+        train_loss=float(cross_entropy(probe.apply(on_train), trial.train.targets)[0]),
+        spent=trial.meter.spent(),
+    )
+
+
+def probe_predictor(probe: Probe, encoder: SentenceEncoder) -> Predictor:
+    def predict(rows: FramedRows) -> Answers:
+        scores = probe.apply(encoder.embed(rows.texts))
+        return Answers.of(rows, scores, scores)
+
+    return predict

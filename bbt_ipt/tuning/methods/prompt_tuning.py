@@ -16,15 +16,19 @@ from bbt_ipt.tuning.trial import Fit, GradientTrial, chosen_solutions
 
 RATES = (0.03, 0.1, 0.3)
 """In units of the model's embedding scale, so that one grid suits every model."""
+_COMMON_WORDS = " Which of these options best fits the following text? Read it and choose one answer."
 
 
 class PromptTuning(Method[GradientTrial]):
+    start = "words"
+
     def fit(self, trial: GradientTrial) -> Fit:
-        first = (
-            trial.init.solution.adaptation
-            if trial.init
-            else initial_prompt(trial.model, trial.prompt_length, trial.settings.seed)
-        )
+        is_old = trial.settings.edition == 1
+        first: Adaptation = initial_prompt(trial.model, trial.prompt_length, trial.settings.seed)
+        if trial.init:
+            first = trial.init.solution.adaptation
+        elif self.start == "words" and not is_old:
+            first = _with_label_words(first, trial.model, trial.train.framing.words)
         schedule = Schedule.of(trial.settings, RATES)
         tuned, history = tune_prompt(trial.model, trial.evaluator, first, schedule, checkpoint=trial.checkpoint)
         start, result = chosen_solutions(history, first, tuned)
@@ -38,6 +42,16 @@ def initial_prompt(model: FrozenModel, length: int, seed: int) -> Prompts:
     """Gaussian, at the embeddings' scale. Real tokens would be copied into generated text."""
     drawn = np.random.default_rng(seed).standard_normal((1, length, model.info.hidden_size), dtype=np.float32)
     return Prompts(torch.from_numpy(drawn * model.info.embedding_scale).to(model.device))
+
+
+def _with_label_words(prompt: Adaptation, model: FrozenModel, words: tuple[str, ...]) -> Adaptation:
+    """As Lester et al. (2021) begin: a token for each label, the mean of its embeddings, and then common tokens."""
+    if not words:
+        return prompt
+    labels = [model.embed(model.encoder.plain(f" {word}") or model.encoder.blank_answer).mean(0) for word in words]
+    common = model.embed(model.encoder.plain(_COMMON_WORDS))
+    tokens = torch.cat([torch.stack(labels), common, prompt.values[0]])
+    return prompt.with_values(tokens[None, : prompt.prompt_length])
 
 
 def tune_prompt(

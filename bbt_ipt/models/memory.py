@@ -1,0 +1,80 @@
+"""How much a pass may hold at once, and what happens when that was too much."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.progress import log
+
+Result = TypeVar("Result")
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")  # MPS and the CPU raise no special type
+_CPU_TOKENS = 1536
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+@contextmanager
+def needing_memory(what: str, advice: str) -> Iterator[None]:
+    """For work that can't be done in smaller parts."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise BbtIptError(f"{what} does not fit in memory. {advice}") from error
+
+
+class TokenBudget:
+    """On a CPU, what stays in cache. On a GPU, a share of the free memory."""
+
+    def __init__(self, device: torch.device, hidden_size: int, on_halving: Callable[[], None]) -> None:
+        self._device, self._on_halving, self._thread = device, on_halving, threading.local()
+        self.tokens = _CPU_TOKENS if device.type == "cpu" else 8192
+        if device.type == "cuda":
+            live_bytes_per_token = 160 * hidden_size
+            self.tokens = max(1024, min(2**17, torch.cuda.mem_get_info(device)[0] // (2 * live_bytes_per_token)))
+        _keep_activations_mapped()
+
+    def fit(self, work: Callable[[], Result]) -> Result:
+        """Runs `work`, halving the budget for good each time that memory runs out.
+
+        Only the outermost call tries again, as backprop holds on to every batch of the inner ones.
+        """
+        if getattr(self._thread, "fitting", False):
+            return work()
+        while True:
+            self._thread.fitting = True
+            try:
+                return work()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            finally:
+                self._thread.fitting = False
+            self._halve()
+
+    def _halve(self) -> None:
+        if self.tokens == 1:
+            raise BbtIptError(
+                f"One row does not fit in the memory of {self._device}. Lower --max-tokens, "
+                "or use a smaller model or another --device."
+            )
+        self.tokens //= 2
+        self._on_halving()
+        torch.cuda.empty_cache()
+        log.info("Out of memory; going on with %d tokens a batch.", self.tokens)
+
+
+def _keep_activations_mapped() -> None:
+    """glibc hands freed activations back to the system, and then faults them in again in the next layer.
+
+    It keeps twice the largest block that it has seen freed, up to 32 MB; so it is shown one, never touched.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8)

@@ -1,0 +1,77 @@
+"""Which precision a model is loaded in, searched in and checked in."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.models.products import has_bfloat16
+
+_NARROWEST_TO_GAIN = 256
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+def pick_dtype(name: str, device: torch.device, quantized: bool = False) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    return torch.bfloat16 if quantized and device.type == "cpu" and has_bfloat16() else torch.float32
+
+
+def searches_in_bfloat16(model: Any) -> bool:
+    """Whether `--dtype auto` gives a search a rounded copy. What is reported and saved never comes from that copy."""
+    is_wide = model.get_input_embeddings().weight.shape[1] >= _NARROWEST_TO_GAIN
+    return model.device.type == "cpu" and model.dtype == torch.float32 and is_wide and has_bfloat16()
+
+
+def in_bfloat16(model: Any) -> Any:
+    """Buffers, such as rotary frequencies, keep their precision."""
+    rounded = {id(own): nn.Parameter(own.detach().bfloat16(), requires_grad=False) for own in model.parameters()}
+    return copy.deepcopy(model, rounded)
+
+
+def quantization_of(config: Any) -> str | None:
+    if (own := getattr(config, "quantization_config", None)) is None:
+        return None
+    own = own if isinstance(own, dict) else own.to_dict()
+    method = own.get("quant_method", "quantized")
+    return (
+        "int4" if own.get("load_in_4bit") else "int8" if own.get("load_in_8bit") else getattr(method, "value", method)
+    )
+
+
+def quantization_config(name: str, dtype: torch.dtype) -> Any:
+    if not transformers.utils.is_bitsandbytes_available():
+        raise BbtIptError("--quantize needs bitsandbytes. Install the quantize extra: pip install '.[quantize]'.")
+    if name == "int8":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+
+
+def keep_unpacked(model: Any) -> None:
+    """On some CPUs bitsandbytes repacks 4-bit weights at first use. Backprop then misreads them, and odd sizes fail."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+
+
+class InFloat32(TorchFunctionMode):
+    """Does a half-precision model's arithmetic in float32, one weight at a time, so that no rounding hides a fault."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, given: Any = (), named: Any = None) -> Any:
+        if function.__name__ not in ("__get__", "__setitem__", "size", "dim"):
+            given, named = tree_map(_widened, (given, named))
+        return function(*given, **named or {})
+
+
+def _widened(value: object) -> object:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in _HALVES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value

@@ -1,0 +1,109 @@
+"""SetFit (Tunstall et al., 2022), by its own library: the encoder is fine-tuned on pairs of rows, under a probe.
+
+It chooses nothing on dev, so it trains on the dev rows too, as the readout does.
+"""
+
+import io
+import math
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict, replace
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+
+from bbt_ipt.backends.source import ModelSource
+from bbt_ipt.core import files
+from bbt_ipt.core.adaptation import Prompts
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.progress import track
+from bbt_ipt.core.quiet import quietly
+from bbt_ipt.core.settings import GRADIENT_BATCH_ROWS, RunSettings
+from bbt_ipt.heads.probe import Probe
+from bbt_ipt.models.products import quick_products
+from bbt_ipt.store.runs import Solution
+from bbt_ipt.tasks.task import FramedRows
+from bbt_ipt.tuning.methods.base import RowTotals
+from bbt_ipt.tuning.methods.embedding_probe import EmbeddingProbe, judged, probe_predictor
+from bbt_ipt.tuning.predictors import Predictor
+from bbt_ipt.tuning.trial import EncoderTrial, Fit
+
+_BODY = "body/"
+_STEP_PASSES = 4.0
+
+
+class SetFit(EmbeddingProbe):
+    pairs_per_row, rate = 40, 2e-5
+
+    def fit(self, trial: EncoderTrial) -> Fit:
+        rows = FramedRows(trial.train.framing, tuple(dict.fromkeys(trial.train.rows + trial.dev.rows)))
+        size, steps = self._size(trial.settings, len(rows))
+        body = self._tuned_body(trial, rows, size, steps)
+        trial.meter.cost.backward_examples = 2 * size * steps
+        trial.meter.cost.forward_examples = 2 * size * steps + len(rows)
+        trial.meter.cost.evaluations = trial.meter.cost.dev_evaluations = 1
+        embedded = trial.encoder.with_weights(body).embed(rows.texts)
+        probe = Probe.fit(embedded, rows.targets, labels=len(rows.framing.labels), strength=1.0)
+        solution = Solution(Prompts.none(embedded.shape[1]), weights=asdict(probe) | files.nest(_BODY, body))
+        check = judged(probe, replace(trial, train=rows, dev=rows), embedded, embedded)
+        return Fit(history=[check], start=solution, result=solution, trained_on_dev=True)
+
+    def _size(self, settings: RunSettings, rows: int) -> tuple[int, int]:
+        """The pairs in a batch, and the steps."""
+        size = settings.batch_rows or GRADIENT_BATCH_ROWS
+        return size, settings.steps or math.ceil(self.pairs_per_row * rows / size)
+
+    def _tuned_body(self, trial: EncoderTrial, rows: FramedRows, size: int, steps: int) -> files.Arrays:
+        setfit, encoder = _library(), trial.encoder
+        if encoder.recipe.dense:
+            raise BbtIptError(f"{encoder.info.name} has dense layers, which SetFit here can't save. Use another.")
+        from sentence_transformers import SentenceTransformer
+
+        with _contained(), TemporaryDirectory() as scratch, track("Training SetFit"), quick_products(encoder.device):
+            body = SentenceTransformer(encoder.info.name, device=str(encoder.device), local_files_only=True).float()
+            body.max_seq_length = min(encoder.recipe.max_tokens, trial.settings.max_tokens)
+            arguments = setfit.TrainingArguments(
+                output_dir=scratch,
+                batch_size=size,
+                num_iterations=math.ceil(steps * size / len(rows) / 2),  # each gives a row two pairs
+                max_steps=steps,
+                body_learning_rate=trial.settings.learning_rate or self.rate,
+                seed=trial.settings.seed,
+                save_strategy="no",
+                report_to="none",
+                show_progress_bar=False,
+            )
+            trainer = setfit.Trainer(model=setfit.SetFitModel(body), args=arguments)
+            trainer.train_embeddings([encoder.recipe.prefix + text for text in rows.texts], rows.targets.tolist())
+        return {name: weight.detach().cpu().numpy() for name, weight in body[0].auto_model.state_dict().items()}
+
+    def load(self, solution: Solution, source: ModelSource) -> Predictor:
+        probe = Probe(solution.weights["coefficients"], solution.weights["intercepts"])
+        return probe_predictor(probe, source.encoder.with_weights(files.unnest(_BODY, solution.weights)))
+
+    def passes(self, settings: RunSettings, rows: RowTotals) -> float:
+        return 2 * math.prod(self._size(settings, rows.train + rows.dev)) * _STEP_PASSES
+
+
+def _library() -> Any:
+    try:
+        with quietly():
+            import setfit
+    except ImportError as error:
+        raise BbtIptError("SetFit needs its library. Install the setfit extra: pip install '.[setfit]'.") from error
+    return setfit
+
+
+@contextmanager
+def _contained() -> Iterator[None]:
+    """The library prints, and seeds every global generator."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    try:
+        with quietly("setfit", "sentence_transformers"), torch.random.fork_rng(), redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)

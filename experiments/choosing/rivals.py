@@ -1,0 +1,83 @@
+"""Tunes each rival's settings on the tasks that chose ours. Spare rows of the pool stand in for test rows."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bbt_ipt.backends.compute import Compute
+from bbt_ipt.core import files
+from bbt_ipt.core.settings import RunSettings
+from bbt_ipt.runner.execution import execute
+from bbt_ipt.runner.job import plan_job
+from bbt_ipt.tuning.methods import METHODS
+from bbt_ipt.tuning.methods.prompt_tuning import PromptTuning
+from bbt_ipt.tuning.methods.setfit import SetFit
+from experiments.choosing import validation
+from experiments.gym import GYM
+
+CASES = ("sms_spam", "ag_news as true or false", "tweet_eval-sentiment", "ethos-national_origin")
+
+
+class GaussianStart(PromptTuning):
+    start = "gaussian"
+
+
+class WordStart(PromptTuning):
+    start = "words"
+
+
+class FewPairs(SetFit):
+    pairs_per_row = 10
+
+
+class ManyPairs(SetFit):
+    pairs_per_row = 40
+
+
+VARIANTS = {GaussianStart: "prompt-tuning", WordStart: "prompt-tuning", FewPairs: "setfit", ManyPairs: "setfit"}
+
+
+def _prompts(method: str, rate: float, steps: int = 60, **more: Any) -> dict[str, Any]:
+    return {"method": method, "learning_rate": rate, "steps": steps, **more}
+
+
+ARMS: dict[str, dict[str, Any]] = {
+    **{f"prompt tuning, Gaussian start, rate {r}": _prompts("GaussianStart", r) for r in (0.1, 0.3)},
+    **{f"prompt tuning, label words, rate {r}": _prompts("WordStart", r) for r in (0.1, 0.3)},
+    "prompt tuning, label words, rate 0.1, not calibrated": _prompts("WordStart", 0.1, calibrate=False),
+    **{f"lora, rate {r}": {"method": "lora", "learning_rate": r, "steps": 40} for r in (1e-3, 3e-3, 1e-2)},
+    **{f"mezo, rate {r}": {"method": "mezo", "learning_rate": r, "steps": 60} for r in (3e-4, 1e-3, 3e-3)},
+    **{f"bbt, step {step}": {"method": "bbt", "step_size": step, "budget": 105} for step in (0.3, 1.0, 3.0)},
+    **{f"setfit, 10 pairs, rate {r}": {"method": "FewPairs", "learning_rate": r} for r in (2e-5, 1e-4)},
+    "setfit, 40 pairs, rate 2e-05": {"method": "ManyPairs", "learning_rate": 2e-5},
+}
+
+
+def _judge(compute: Compute, arm: str, case: str) -> dict[str, float]:
+    for variant, method in VARIANTS.items():
+        METHODS[variant.__name__] = METHODS[method]._replace(implementation=f"{__name__}:{variant.__name__}")
+    evaluator, task = validation.evaluator_for(case, GYM, compute), validation.task_of(case, GYM)
+    # With the validation rows as dev, each arm stops at its best check, which favours the rivals a little.
+    rows = {"pool": evaluator.train.rows, "dev": evaluator.dev.rows, "test": evaluator.dev.rows}
+    settings = RunSettings(shots="all", max_tokens=evaluator.train.framing.max_tokens, readout=False, **ARMS[arm])
+    if METHODS[settings.method].needs == "encoder":
+        rows["dev"] = evaluator.train.rows  # or it would train on the validation rows
+    record = execute(plan_job(replace(task, **rows), settings, compute), compute).record  # type: ignore[arg-type]
+    loss = min(check.dev_loss for check in record.history[-3:])
+    return {"score": record.test_score or 0, "loss": loss, "train_loss": record.train_loss}
+
+
+@click.command(help=__doc__)
+@click.option("--only", default="", help="The arms whose names begin so.")
+@click.option("--case", "cases", multiple=True, default=CASES, type=click.Choice(list(validation.CASES)))
+@click.option("--results", type=Path, default=validation.RESULTS / "rivals.json")
+def main(only: str, cases: tuple[str, ...], results: Path) -> None:
+    table = validation.judge_all(_judge, [arm for arm in ARMS if arm.startswith(only)], cases, Compute(), results)
+    files.write_text(results.with_suffix(".md"), table + "\n")
+    click.echo(table)
+
+
+if __name__ == "__main__":
+    main()
