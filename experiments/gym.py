@@ -1,6 +1,6 @@
-"""Where the collection of public tasks is. It holds tasks/NAME and splits/NAME.json."""
+"""Where `bbt-ipt get-tasks gym` puts the public tasks, when it is run at the root of the repository."""
 
 import os
 from pathlib import Path
 
-GYM = Path(os.environ.get("BBT_IPT_GYM") or Path(__file__).resolve().parents[2] / "shared" / "gym")
+GYM = Path(os.environ.get("BBT_IPT_GYM") or Path(__file__).resolve().parents[1] / "gym")

@@ -141,6 +141,19 @@ def learn_subspace(
         )
 
 
+def get_tasks(folder: PathLike, *, tasks: Sequence[str] = (), clones: PathLike | None = None) -> Path:
+    """Builds the gym of public tasks in `folder`, and returns it. A second call goes on where the first stopped.
+
+    Args:
+        tasks: Only these; by default all.
+        clones: A folder of git clones of the sources, each under its own name. The others are downloaded.
+    """
+    from bbt_ipt.tasks.gym import building, catalogue
+
+    building.build_gym(catalogue.catalogue(), Path(folder), _path(clones), [tasks] if isinstance(tasks, str) else tasks)
+    return Path(folder)
+
+
 def _path(value: PathLike | None) -> Path | None:
     return None if value is None else Path(value)
 

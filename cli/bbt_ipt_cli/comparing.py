@@ -1,4 +1,4 @@
-"""bbt-ipt sweep and bbt-ipt compare"""
+"""bbt-ipt get-tasks, bbt-ipt sweep and bbt-ipt compare"""
 
 import os
 import sys
@@ -14,6 +14,19 @@ from bbt_ipt_cli import options
 def _listed(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[Any, ...]:
     items = [item.strip() for value in values for item in value.split(",") if item.strip()]
     return tuple(click.INT(item, parameter, context) if parameter.name == "seeds" else item for item in items)
+
+
+@click.command("get-tasks")
+@click.argument("folder", metavar="DIR", type=options.PATH)
+@click.option("--tasks", "--task", multiple=True, callback=_listed, metavar="A,B", help="Only these.  [default: all]")
+@click.option("--clones", type=options.PATH, metavar="DIR", help="Git clones of the sources, in place of a download.")
+def get_tasks(folder: Path, **flags: Any) -> None:
+    """Build 120 public tasks from their sources. Repeat it to go on after a break."""
+    import bbt_ipt
+    from bbt_ipt_cli import console
+
+    bbt_ipt.get_tasks(folder, **options.given(flags))
+    console.say(f"The tasks in {folder} match their checksums. {folder / 'CREDITS.md'} says whose work they are.")
 
 
 @click.command()

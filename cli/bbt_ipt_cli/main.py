@@ -49,6 +49,7 @@ for command in (
     inspecting.inspect,
     msf.msf,
     tuning.baseline,
+    comparing.get_tasks,
     comparing.sweep,
     comparing.compare,
     using.serve,
