@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 
@@ -171,6 +171,7 @@ def sweep(
     suite: PathLike | None = None,
     split: PathLike | None = None,
     side: str = "test",
+    test: PathLike | None = None,
     out: PathLike = "runs/sweep",
     dry_run: bool = False,
     keep_weights: bool = False,
@@ -180,6 +181,7 @@ def sweep(
 
     Args:
         tasks: Paths; or names in `suite`, by default all of them or the `side` of `split`.
+        test: The test rows, if there is one task.
         methods: Names; or a mapping from your own names to options, each with a "method".
     """
     from bbt_ipt.runner.sweep import Sweep
@@ -188,6 +190,10 @@ def sweep(
     if side != "test" and not split:
         log.warning("--side is a side of --split, and has no effect without it.")
     entries = suites.choose_tasks(tasks, suite, split, side, reading)
+    if test is not None:
+        if len(entries) > 1:
+            raise BbtIptError("--test goes with one task. For several, give each its test file in a manifest.")
+        entries = [replace(entries[0], test=str(test))]
     variants = methods if isinstance(methods, Mapping) else {name: {} for name in methods}
     grid = Sweep(entries, variants=variants, seeds=seeds, shared=shared, out=Path(out), keep_weights=keep_weights)
     with compute:
@@ -201,11 +207,14 @@ def sweep_file(path: PathLike, **keywords: Any) -> "SweepResult":
     return sweep(**with_flags(read_sweep_file(Path(path)), keywords))
 
 
-def compare(*folders: PathLike) -> "Comparison":
-    """Compares every run found under the folders. It needs no model."""
+def compare(*folders: PathLike, pairs: Sequence[Sequence[str]] = ()) -> "Comparison":
+    """Compares every run found under the folders. It needs no model.
+
+    `data` pairs every two methods. `pairs` names those that the tables show, each as two of the tables' names.
+    """
     from bbt_ipt.reports.comparison import Comparison
 
-    return Comparison.of(folders)
+    return Comparison.of(folders, pairs)
 
 
 def inspect(

@@ -14,6 +14,7 @@ _LATEX |= {
     "]": "{]}",
 }
 _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
+_LATIN_LETTERS = set(map(chr, range(0xC0, 0x100))) - set("ÐðÞþ")
 
 
 def one_line(text: object) -> str:
@@ -44,7 +45,13 @@ def markdown_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -
 
 
 def latex(text: object) -> str:
-    return "".join(_LATEX.get(character, character) for character in one_line(text))
+    """pdflatex stops at a character that its fonts lack, so such a one is shown by its number."""
+
+    def shown(character: str) -> str:
+        is_known = character.isascii() or character in _LATIN_LETTERS
+        return _LATEX.get(character, character if is_known else f"{{[U+{ord(character):04X}]}}")
+
+    return "".join(map(shown, one_line(text)))
 
 
 def spreadsheet(cell: object) -> str:

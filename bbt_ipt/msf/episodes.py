@@ -22,11 +22,9 @@ class Episodes(NamedTuple):
     """What users don't set. The experiment that chooses these does."""
 
     learns: str = "reads"
-    """The mixing of the "reads"; of "both" sides; or "all" of every core."""
+    """The mixing of the "reads", or of "both" sides."""
     rate: float = 0.01
     relabelled_share: float = 0.5
-    turned_share: float = 0.0
-    """How often the written directions are rotated at random, as unknown label words would."""
     decay: float = 0.5
     """At the start, the nth read direction weighs n to the minus this."""
 
@@ -65,24 +63,21 @@ def learn_cores(
     places, writes, reads = tasks[0].slopes.shape[2:]
     first, generator = first_cores((dim, places, writes, reads), episodes.decay, seed), np.random.default_rng(seed)
     reading, writing = (torch.eye(size).repeat(places, 1, 1) for size in (reads, writes))
-    change, gains = torch.zeros_like(first), torch.zeros(places, 1, 1)
-    learned = [gains, *{"reads": [reading], "both": [reading, writing], "all": [change]}[episodes.learns]]
+    gains = torch.zeros(places, 1, 1)
+    learned = [gains, *{"reads": [reading], "both": [reading, writing]}[episodes.learns]]
     adam = torch.optim.Adam([{"params": [own.requires_grad_()]} for own in learned], episodes.rate)
     schedule = torch.optim.lr_scheduler.LinearLR(adam, 1.0, 0.0, steps)
 
     def cores() -> Tensor:
-        return (3 * gains).exp() * writing @ (first + change) @ reading
+        return (3 * gains).exp() * writing @ first @ reading
 
     with track("Learning the subspace", steps) as update, torch.enable_grad():
         for step in range(steps):
             adam.zero_grad()
             for number in generator.integers(len(tasks), size=_TASKS_PER_STEP):
                 task, shots = draw(tasks[number], generator, episodes.relabelled_share)
-                own = cores()
-                if generator.random() < episodes.turned_share:
-                    own = torch.tensor(np.linalg.qr(generator.standard_normal((writes, writes)))[0]).float() @ own
                 if 1 < shots < len(task):
-                    held_back_loss(task, shots, own, rules).backward()
+                    held_back_loss(task, shots, cores(), rules).backward()
             if torch.nn.utils.clip_grad_norm_(learned, 1.0).isfinite():
                 adam.step()
                 schedule.step()

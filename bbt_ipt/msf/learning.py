@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any, get_args
 
 from bbt_ipt.backends.compute import Compute
@@ -55,7 +56,19 @@ def learn_subspace(
             record, arrays = _learn(tasks, settings, compute, work=work, kept=kept, trainer=trainer)
             files.write_text(folder / "README.md", write_card(record))
             save_subspace(folder, record, arrays)
+            _warn_if_worse(record)
     return folder
+
+
+def _warn_if_worse(record: SubspaceRecord) -> None:
+    start, end = fmean(t.start_score for t in record.tasks), fmean(t.reconstructed_score for t in record.tasks)
+    if end < start:
+        log.warning(
+            "Reconstruction is worse than its start: the mean dev score fell from %.1f to %.1f. "
+            "Try more --steps or --shots, and compare with --subspace random.",
+            start,
+            end,
+        )
 
 
 def _check_applies(settings: MsfSettings) -> None:

@@ -30,6 +30,7 @@ _STYLE = {
     "text.parse_math": False,  # a $ in a task's name is a $
     "svg.fonttype": "none",
     "svg.hashsalt": "bbt-ipt",
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,

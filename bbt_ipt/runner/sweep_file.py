@@ -9,7 +9,7 @@ from bbt_ipt.core.errors import BbtIptError, listed
 from bbt_ipt.core.settings import RunSettings
 from bbt_ipt.tasks.toml import ReadingKeys, Text, TomlTable, read_toml
 
-_PATH_KEYS = ("suite", "split", "subspace", "model", "probe_model")
+_PATH_KEYS = ("suite", "split", "test", "subspace", "model", "probe_model")
 _Switch = Annotated[bool | None, Field(description="true or false")]
 
 
@@ -30,6 +30,7 @@ class _SweepFile(ReadingKeys):
     suite: Text = None
     split: Text = None
     side: Text = None
+    test: Text = None
     out: Text = None
     keep_weights: _Switch = None
     model: Text = None

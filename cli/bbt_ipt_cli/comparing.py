@@ -48,6 +48,7 @@ def get_tasks(folder: Path, **flags: Any) -> None:
 @click.option("--dry-run", is_flag=True, help="Print the grid and an estimate of the time.")
 @click.option("--keep-weights", is_flag=True, default=None, help="Save fine-tuned weights in every cell.")
 @click.option("--resume", is_flag=True, hidden=True, expose_value=False)  # a sweep always does
+@options.test
 @options.search
 @options.tuning
 @options.steps
@@ -84,13 +85,18 @@ def sweep(sources: tuple[str, ...], as_json: bool, dry_run: bool, **flags: Any) 
 @click.option("--markdown", type=options.PATH, metavar="FILE", help="Tables as Markdown; - for stdout.")
 @click.option("--csv", type=options.PATH, metavar="FILE", help="A row for each task and method; - for stdout.")
 @click.option("--latex", type=options.PATH, metavar="FILE", help="Tables for booktabs; - for stdout.")
+@click.option("--charts", type=options.PATH, metavar="DIR", help="The page's charts, as PDF and PNG.")
+@click.option("--pair", "pairs", nargs=2, multiple=True, metavar="A B", help="Show this pair of methods. Repeatable.")
 @options.as_json
-def compare(folders: tuple[str, ...], as_json: bool, **outputs: Path | None) -> None:
+def compare(folders: tuple[str, ...], as_json: bool, charts: Path | None, pairs: tuple, **outputs: Path | None) -> None:
     """Compare the runs found under the folders. Needs no model."""
     import bbt_ipt
     from bbt_ipt_cli import console
 
-    comparison = bbt_ipt.compare(*folders)
+    comparison = bbt_ipt.compare(*folders, pairs=pairs)
+    if charts:
+        comparison.save_charts(charts)
+        console.say(f"Wrote the charts into {charts}", err=True)
     for form, path in options.given(outputs).items():
         if str(path) == "-":
             click.echo(getattr(comparison, form)(), nl=False)
@@ -103,5 +109,7 @@ def compare(folders: tuple[str, ...], as_json: bool, **outputs: Path | None) -> 
     elif not piped:
         for table in comparison.tables:
             console.print_table(table.title, table.header, table.rows, table.note)
+        for group in comparison.data["groups"]:
+            console.say(group["verdict"])
     for note in comparison.notes:
         console.say(note, err=as_json or piped)

@@ -25,7 +25,7 @@ from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation, Prompts
 from bbt_ipt.core.records import Inputs
-from bbt_ipt.core.settings import DEFAULT_MODEL, RunSettings
+from bbt_ipt.core.settings import DEFAULT_MODEL, Loading, RunSettings
 from bbt_ipt.models.loading import load_model
 from bbt_ipt.runner.execution import execute
 from bbt_ipt.runner.job import plan_job
@@ -97,7 +97,7 @@ def many_clients(url: str, local: LocalBackend, prompts: Prompts, inputs: Inputs
 
 
 def cluster_scaling(model: str, prompts: Prompts, inputs: Inputs, repeats: int) -> dict[str, float]:
-    with closing(Cluster(None, 2, "cpu", "float32")) as cluster:
+    with closing(Cluster(None, 2, Loading("cpu", "float32"))) as cluster:
         cluster.client.run(torch.set_num_threads, 1)
         both, one = ClusterBackend(cluster, model), ClusterBackend(cluster, model, parts=1)
         both.score(Prompts(prompts.values[:2]), inputs)
@@ -122,12 +122,12 @@ def _size(device: str, dtype: str, prompts: np.ndarray, inputs: Inputs) -> int:
 
 @click.command(help=__doc__)
 @click.option("--model", default=DEFAULT_MODEL, show_default=True)
-@click.option("--task", default=str(workload.DEFAULT_TASK), help="By default the gym's rotten_tomatoes.")
+@click.option("--task", default=workload.default_tasks()[0], help="By default the gym's rotten_tomatoes.")
 @click.option("--budget", default=50, show_default=True)
 @click.option("--repeats", default=3, show_default=True, help="For the cluster; the median is reported.")
 @click.option("--only", type=click.Choice(["searches", "cluster"]))
 def main(model: str, task: str, budget: int, repeats: int, only: str | None) -> None:
-    loaded = load_model(model, "cpu")
+    loaded = load_model(model, Loading("cpu"))
     prompts, inputs = workload.benchmark_prompts(loaded, 20, 20), workload.benchmark_inputs(task, loaded.info, 32)
     results: dict[str, Any] = {"model": model, "hardware": workload.hardware(loaded.device)}
     if only != "cluster":

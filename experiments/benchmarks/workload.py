@@ -7,23 +7,56 @@ from pathlib import Path
 from statistics import median
 
 import torch
+import transformers
+from transformers.utils import cached_file
 
 from bbt_ipt.core.adaptation import Prompts
+from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import Inputs, ModelInfo
+from bbt_ipt.core.settings import Loading
 from bbt_ipt.core.templates import default_template
 from bbt_ipt.models.frozen import FrozenModel
+from bbt_ipt.models.loading import LOADERS, family_of, load_encoder, load_model, pick_device, wrap_model
 from bbt_ipt.tasks.loading import load_task
+from bbt_ipt.tasks.shots import sample_of
+from bbt_ipt.tasks.sources import DEFAULT_SAMPLE
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.methods.prompt_tuning import initial_prompt
+from experiments.benchmarks import random_models
 from experiments.gym import GYM
 
-DEFAULT_TASK = GYM / "tasks" / "rotten_tomatoes"
+MODELS = tuple(random_models.CONFIGS)
+
+
+def default_tasks() -> tuple[str, ...]:
+    """Labels of one token, then labels of several. A sample stands in where the gym has not been built."""
+    tasks = [GYM / "tasks" / name for name in ("rotten_tomatoes", "clinc-auto_and_commute")]
+    return tuple(str(task) for task in tasks if task.is_dir()) or (DEFAULT_SAMPLE,)
+
+
+def can_be_had(name: str) -> bool:
+    try:
+        load_encoder(name)
+        return bool(cached_file(name, "model.safetensors"))
+    except (BbtIptError, OSError):
+        return False
+
+
+def model_for(name: str, device: str, dtype: str, random_weights: bool) -> FrozenModel:
+    if not random_weights:
+        return load_model(name, Loading(device, dtype))
+    if name in random_models.CONFIGS:
+        config, tokenizer = random_models.config_of(name), random_models.word_tokenizer(*default_tasks())
+    else:
+        config, tokenizer = transformers.AutoConfig.from_pretrained(name), load_encoder(name).tokenizer
+    model = random_models.build(LOADERS[family_of(config)], config)
+    return wrap_model(model.to(pick_device(device), getattr(torch, dtype)), tokenizer)
 
 
 def benchmark_inputs(task_path: str | Path, info: ModelInfo, rows: int, copies: int = 1) -> Inputs:
     task = load_task(task_path)
     framing = task.framing(default_template(info, task.kind, len(task.labels)), max_tokens=256)
-    return FramedRows(framing, task.pool[:rows] * copies).inputs
+    return FramedRows(framing, sample_of(task.pool, rows) * copies).inputs
 
 
 def benchmark_prompts(model: FrozenModel, population: int, length: int) -> Prompts:
@@ -46,4 +79,6 @@ def median_seconds(contestants: Mapping[str, Callable[[], object]], repeats: int
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{platform.machine()} {device.type}, {torch.get_num_threads()} threads"
+    known = torch.cpu.get_capabilities()
+    vectors = ", ".join(name for name in ("avx2", "avx512_f", "avx512_bf16", "amx_bf16") if known.get(name))
+    return f"{known.get('cpu_name') or platform.machine()} ({vectors}), {torch.get_num_threads()} threads"

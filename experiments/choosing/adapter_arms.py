@@ -18,6 +18,8 @@ class Arm(NamedTuple):
     search: dict[str, Any] = {}
 
 
+_WIDE = Arm(dim=100, budget=170)
+
 ARMS = {
     "untuned": Arm("untuned"),
     "random": Arm("random"),
@@ -25,7 +27,14 @@ ARMS = {
     "two stages": Arm("two stages"),
     "reads": Arm(episodes=Episodes("reads")),
     "reads and writes": Arm(episodes=Episodes("both")),
-    "whole cores, turned": Arm(episodes=Episodes("all", rate=0.03, turned_share=0.5)),
-    "random, d = 100": Arm("random", dim=100, budget=170),
-    "reads and writes, d = 100": Arm(dim=100, budget=170, episodes=Episodes("both")),
+    "random, d = 100": _WIDE._replace(source="random"),
+    "reads, d = 100": _WIDE,
+    "reads, d = 100, prior 3": _WIDE._replace(rules=SearchRules(adapter_prior_strength=3.0)),
+    "reads, d = 100, reach 2.5": _WIDE._replace(rules=SearchRules(reach=2.5)),
+    "reads, d = 100, bfloat16": _WIDE._replace(rules=SearchRules(rough_adapters=True)),
+    "reads, d = 100, 400 evaluations": _WIDE._replace(budget=400),
+    **{
+        f"reads, d = 100, cma, step {step}": _WIDE._replace(optimizer="cma", budget=2000, search={"step_size": step})
+        for step in (0.15, 0.4)
+    },
 }

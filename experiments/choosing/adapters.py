@@ -29,6 +29,7 @@ from experiments.choosing.adapter_arms import ARMS, Arm
 from experiments.gym import GYM
 
 MSF = MsfSettings(shots=48, max_tokens=64, recipe="derived")
+_LONG = 200
 GROUPS = {
     "No sibling": ("sms_spam", "scitail", "ag_news as true or false", "hate_speech_offensive as true or false"),
     "A sibling": ("clinc-meta", "tweet_eval-sentiment", "tweet_eval-stance_feminist", "ethos-national_origin"),
@@ -87,18 +88,20 @@ def table(done: Mapping[str, Mapping[str, Mapping[str, float]]]) -> str:
 
 @click.command(help=__doc__)
 @click.argument("arms", nargs=-1, type=click.Choice(list(ARMS)))
-@click.option("--seeds", default=3, show_default=True)
+@click.option("--seeds", default=2, show_default=True)
 @click.option("--results", type=Path, default=validation.RESULTS / "adapters.json")
 def main(arms: tuple[str, ...], seeds: int, results: Path) -> None:
     done = json.loads(results.read_text()) if results.is_file() else {}
     judge = Judge(Compute(), GYM, json.loads(validation.SPLIT.read_text())["train"])
     for name in arms or ARMS:
         own = done.setdefault(name, {})
-        for case in (case for cases in GROUPS.values() for case in cases):
+        # The long searches leave out choice and generation, whose evaluations cost many times more.
+        groups = list(GROUPS.values())[: 2 if ARMS[name].budget > _LONG else None]
+        for case in (case for cases in groups for case in cases):
             for seed in (seed for seed in range(seeds) if f"{case}/{seed}" not in own):
                 figures = judge(ARMS[name], case, seed)
                 own[f"{case}/{seed}"] = {key: round(figures[key], 3) for key in ("score", "loss", "train_loss")}
-        results.write_text(json.dumps(done))
+            results.write_text(json.dumps(done))
     files.write_text(results.with_suffix(".md"), table(done) + "\n")
     click.echo(table(done))
 

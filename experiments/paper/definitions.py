@@ -43,7 +43,10 @@ _TYPES = ("cls", "noncls")
 
 def _arm(size: Size, name: str, side: str = "test", more: tuple[str, ...] = (), **changes: Any) -> Arm:
     space = replace(Space(size.model, size.split, size.dim, size.msf_shots, size.seen_tasks), **changes)
-    return Arm(name, space, space.split, side, size.shots, size.seeds, ("prompt-tuning", *IST, *more))
+    methods = ("prompt-tuning", *size.optimizers, *more)
+    if size.adapts:  # the gradient baselines take minutes a run, where a search takes seconds
+        methods = (*size.optimizers, *[RECONSTRUCTED] * (RECONSTRUCTED in more and side == "train"))
+    return Arm(name, space, space.split, side, size.shots, size.seeds, methods)
 
 
 def _on_msf_rows(arm: Arm) -> Arm:
@@ -55,12 +58,16 @@ def dimension(size: Size) -> list[Arm]:
         _arm(size, f"{shown}, d = {dim}", side, ("fine-tuning",), model=BART, split="random", dim=dim)
         for side, shown in _SIDES.items()
         for dim in size.dims
+        if side == "test" or not size.adapts
     ]
 
 
 def limits(size: Size) -> list[Arm]:
     arms = [_arm(size, shown, side, (RECONSTRUCTED,), model=BART, split="random") for side, shown in _SIDES.items()]
-    return [_on_msf_rows(replace(arms[0], name="MSF's own rows")), *arms]
+    more_rows = [
+        replace(arms[1], name=f"unseen tasks, {4 * size.shots} shots", shots=4 * size.shots, methods=("adam",))
+    ]
+    return [_on_msf_rows(replace(arms[0], name="MSF's own rows")), *arms, *more_rows * size.adapts]
 
 
 def task_type(size: Size) -> list[Arm]:
@@ -68,12 +75,12 @@ def task_type(size: Size) -> list[Arm]:
         replace(_arm(size, f"{source} to {target}, d = {dim}", split=source, dim=dim), split=target)
         for source in _TYPES
         for target in _TYPES
-        for dim in (size.dims[0], size.dims[-1])
+        for dim in ((size.dim, size.dims[-1]) if size.dim != size.dims[-1] else (size.dims[0], size.dim))
     ]
 
 
 def task_map(size: Size) -> list[Arm]:
-    arm = _arm(size, "", split="random", dim=size.dims[-1], tasks=None)
+    arm = _arm(size, "", split="random", dim=size.dim if size.adapts else size.dims[-1], tasks=None)
     return [replace(arm, name=f"unseen {target}", split=target) for target in _TYPES]
 
 
@@ -82,15 +89,19 @@ def task_count(size: Size) -> list[Arm]:
 
 
 def shots(size: Size) -> list[Arm]:
+    if size.adapts:
+        return [replace(_arm(size, f"{k} shots"), shots=k) for k in size.shot_counts]
     return [_on_msf_rows(_arm(size, f"{k} shots", "train", (RECONSTRUCTED,), shots=k)) for k in size.shot_counts]
 
 
 def stability(size: Size) -> list[Arm]:
-    return [replace(_arm(size, "unseen tasks", more=("fine-tuning", WARM)), seeds=size.stability_seeds, rows="fixed")]
+    arms = random_control(size) if size.adapts else [_arm(size, "unseen tasks", more=("fine-tuning", WARM))]
+    return [replace(arm, seeds=size.stability_seeds, rows="fixed") for arm in arms]
 
 
 def random_control(size: Size) -> list[Arm]:
-    return [_arm(size, "learned subspace"), _arm(size, "random subspace", random=True)]
+    arms = [_arm(size, "learned subspace"), _arm(size, "random subspace", random=True)]
+    return [replace(arm, seeds=size.stability_seeds if size.adapts else arm.seeds) for arm in arms]
 
 
 EXPERIMENTS: dict[str, Callable[[Size], list[Arm]]] = {

@@ -25,6 +25,7 @@ def _of_method(summary: dict[str, Any], cells: list[dict[str, Any]]) -> dict[str
     return {
         "method": summary["method"].partition("@")[0],
         "scores": {cell["task"]: cell["mean"] for cell in own},
+        "spreads": {cell["task"]: cell["spread"] for cell in own if cell["spread"] is not None},
         "train_loss": fmean(cell["train_loss"] for cell in own),
         **{key: summary[key] for key in _FROM_COMPARE},
     }

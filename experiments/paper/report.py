@@ -1,12 +1,14 @@
 """An experiment's tables and figure."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from bbt_ipt.core.markup import markdown_table
 from bbt_ipt.reports import drawing
 from bbt_ipt.reports.comparison.tables import number, with_spread
-from experiments.paper.definitions import METHODS
+from experiments.paper.definitions import METHODS, Arm
+from experiments.paper.sizes import Size
 
 _COLUMNS = {
     "E_rel": ("e_rel", "{:.0f}%"),
@@ -14,6 +16,37 @@ _COLUMNS = {
     "gain recovered": ("gain_recovered", "{:.0f}%"),
     "training loss": ("train_loss", "{:.2f}"),
 }
+
+
+def scale_of(size: Size, arms: list[Arm], rows: list[dict[str, Any]]) -> dict[str, Any]:
+    def each(values: Iterable[object]) -> str:
+        return " or ".join(map(str, dict.fromkeys(values)))
+
+    return {
+        "model": each(arm.space.model for arm in arms),
+        "tuned": f"{size.tune}s",
+        "tasks in MSF": each(arm.space.tasks or "all of its split's" for arm in arms),
+        "tasks an arm": each(len(row["scores"]) for row in rows),
+        "shots": each(arm.shots for arm in arms),
+        "seeds": each(len(arm.seeds) for arm in arms),
+        "evaluations": size.budget,
+        "test rows at most": size.test_rows or "all",
+        "tokens a text at most": size.max_tokens,
+        "calibrated": "yes" if size.adapts else "no",
+    }
+
+
+def findings_table(findings: list[dict[str, Any]]) -> str:
+    lines = [
+        [
+            own["claim"],
+            f"{own['effect']:+.1f}",
+            "{:+.1f} to {:+.1f}".format(*own["interval"]) if own["interval"] else "",
+            own["verdict"],
+        ]
+        for own in findings
+    ]
+    return markdown_table(["claim", "effect in points", "95% interval", "verdict"], lines) + "\n"
 
 
 def scores_table(rows: list[dict[str, Any]]) -> str:

@@ -1,6 +1,6 @@
 """How large each experiment is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bbt_ipt.core.settings import DEFAULT_MODEL
@@ -35,6 +35,14 @@ class Size:
     split: str
     splits: Path | None = None
     """The folder of split files; None for `splits`, beside the suite."""
+    tune: str = "prompt"
+    optimizers: tuple[str, ...] = ("adam", "cma", "surrogate")
+    seen_tuned_tasks: int | None = None
+    """In place of `tuned_tasks`, on the seen side."""
+
+    @property
+    def adapts(self) -> bool:
+        return self.tune == "adapter"
 
 
 SIZES = {
@@ -106,3 +114,20 @@ SIZES = {
         split="random",
     ),
 }
+SIZES["adapters"] = replace(
+    SIZES["cpu"],
+    tune="adapter",
+    optimizers=("adam", "surrogate"),
+    seen_tasks=24,
+    tuned_tasks=None,
+    seen_tuned_tasks=4,
+    shots=16,
+    shot_counts=(4, 16, 32),
+    dim=10,
+    dims=(5, 10, 50, 100),
+    budget=150,
+    max_tokens=64,
+    test_rows=150,
+    splits=Path(__file__).parent / "adapter_splits",
+)
+SIZES["smoke-adapters"] = replace(SIZES["smoke"], tune="adapter", optimizers=("adam", "surrogate"), budget=10)

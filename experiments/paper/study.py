@@ -54,13 +54,17 @@ class Study:
     def run(self, arm: Arm) -> list[Path]:
         """Runs what is missing of an arm, and gives its run folders."""
         size, self.compute.model = self.size, arm.space.model
-        shared = {"shots": arm.shots, "max_tokens": size.max_tokens, "prompt_length": size.prompt_length}
+        shared = (
+            {"readout": False}
+            if size.adapts
+            else {"prompt_length": size.prompt_length, "calibrate": False, "edition": 1}
+        )
         variants = self._variants(arm)
         sweep = Sweep(
             self._entries(arm),
             variants=variants,
             seeds=arm.seeds,
-            shared=shared | {"calibrate": False, "edition": 1},
+            shared={"shots": arm.shots, "max_tokens": size.max_tokens, **shared},
             out=self._runs(arm),
         )
         result = sweep.run(self.compute)
@@ -73,15 +77,18 @@ class Study:
     def subspace(self, space: Space) -> Path:
         size = self.size
         tasks = [entry.load() for entry in pick(find_tasks(self.suite), self._seen(space))]
-        settings = MsfSettings(
+        papers = {
+            "prompt_length": size.prompt_length,
+            "prompt_steps": size.prompt_steps,
+            "recipe": "plain",
+            "alpha": 1.0,
+        }
+        settings = MsfSettings.given(
             shots=space.shots,
             max_tokens=size.max_tokens,
-            prompt_length=size.prompt_length,
             dim=space.dim,
-            prompt_steps=size.prompt_steps,
             steps=size.msf_steps_per_task * len(tasks),
-            recipe="plain",
-            alpha=1.0,
+            **{"tune": "adapter"} if size.adapts else papers,
         )
         folder = self.work / "subspaces" / Path(space.model).name / self._tag(space)
         return learn_subspace(
@@ -100,16 +107,21 @@ class Study:
 
     def _entries(self, arm: Arm) -> list[SuiteEntry]:
         names = self._seen(arm.space) if arm.side == "train" else read_split(self.splits / f"{arm.split}.json")["test"]
-        entries = pick(find_tasks(self.suite), _spaced(names, self.size.tuned_tasks))
+        count = (arm.side == "train" and self.size.seen_tuned_tasks) or self.size.tuned_tasks
+        entries = pick(find_tasks(self.suite), _spaced(names, count))
         cuts: dict[str, Any] = {"test_rows": self.size.test_rows, "rows": arm.rows, "shots": arm.shots}
         return [_Trimmed(**vars(entry), **cuts) for entry in entries]
 
     def _variants(self, arm: Arm) -> dict[str, dict[str, Any]]:
         """Baselines name no subspace, so one run of each serves every arm."""
         space, tag = arm.space, self._tag(arm.space)
-        where = {"subspace": "random", "dim": space.dim} if space.random else {"subspace": str(self.subspace(space))}
+        where: dict[str, Any] = (
+            {"subspace": "random", "dim": space.dim} if space.random else {"subspace": str(self.subspace(space))}
+        )
         gradient = {"subspace": "random", "steps": self.size.gradient_steps}
         variants: dict[str, dict[str, Any]] = {"zero-shot": {"subspace": "random"}}
+        if self.size.adapts:  # its searches are calibrated
+            where["tune"], variants["zero-shot"]["method"] = "adapter", "calibrated"
         for method in arm.methods:
             if method in IST:
                 variants[f"{method}@{tag}"] = {"method": method, "budget": self.size.budget, **where}
@@ -123,6 +135,9 @@ class Study:
 
     def reconstructed(self, arm: Arm) -> dict[str, float]:
         """Test scores. An unseen task's prompt is first tuned, then encoded and decoded."""
+        if self.size.adapts:  # every run on a seen task has scored MSF's code for it
+            runs = (read_run(folder).record for folder in self.run(replace(arm, methods=("adam",))))
+            return {run.task: run.reconstructed_score for run in runs if run.reconstructed_score is not None}
         subspace, scores = load_subspace(self.subspace(arm.space)), {}
         assert isinstance(subspace, PromptSubspace)
         for entry in self._entries(arm):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bbt_ipt.core import files
+from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.reports.comparison import formats
 from bbt_ipt.reports.comparison.grouping import Group, group_runs
 from bbt_ipt.reports.comparison.reading import find_runs
@@ -20,16 +21,19 @@ class Comparison:
     """Every figure, as `compare --json` prints it."""
 
     @classmethod
-    def of(cls, folders: Sequence[str | Path]) -> "Comparison":
+    def of(cls, folders: Sequence[str | Path], pairs: Sequence[Sequence[str]] = ()) -> "Comparison":
         results, unread = find_runs(folders)
         groups, apart = group_runs(results)
-        return cls(
-            groups,
-            {"groups": [analyse(group) for group in groups], "not_comparable": apart, "unread": unread},
-        )
+        names = list(dict.fromkeys(name for group in groups for name in group.methods))
+        figures = [analyse(group, [_checked(pair, names) for pair in pairs]) for group in groups]
+        return cls(groups, {"groups": figures, "not_comparable": apart, "unread": unread})
 
     @property
     def notes(self) -> list[str]:
+        return self._about_runs + [caution for group in self.data["groups"] for caution in group["cautions"]]
+
+    @property
+    def _about_runs(self) -> list[str]:
         return [f"Not comparable: {note}" for note in self.data["not_comparable"]] + self.data["unread"]
 
     @property
@@ -38,6 +42,13 @@ class Comparison:
 
     def write(self, form: Literal["markdown", "latex", "csv", "html"], path: str | Path) -> None:
         files.write_text(Path(path), getattr(self, form)())
+
+    def save_charts(self, folder: str | Path) -> None:
+        """The page's charts, each as PDF and PNG."""
+        from bbt_ipt.reports.comparison.charts import save_all
+
+        for number, (group, figures) in enumerate(zip(self._groups, self.data["groups"], strict=True), 1):
+            save_all(group, figures, Path(folder), f"group-{number}-" * (number > 1))
 
     def markdown(self) -> str:
         return formats.as_markdown(self.tables, self.notes)
@@ -53,4 +64,10 @@ class Comparison:
         """One page that loads nothing from anywhere."""
         from bbt_ipt.reports.comparison.page import as_html
 
-        return as_html(self._groups, self.data["groups"], self.notes)
+        return as_html(self._groups, self.data["groups"], self._about_runs)
+
+
+def _checked(pair: Sequence[str], names: Sequence[str]) -> tuple[str, str]:
+    if isinstance(pair, str) or len(pair) != 2 or pair[0] == pair[1] or not set(pair) <= set(names):
+        raise BbtIptError(f"--pair takes two different methods of these runs: {', '.join(map(repr, names))}.")
+    return pair[0], pair[1]

@@ -1,7 +1,10 @@
-"""The charts of the HTML page, each as inline SVG."""
+"""A comparison's charts. Each is handed, still open, to a function that writes it."""
 
+import re
+from collections.abc import Callable
+from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -16,6 +19,7 @@ from bbt_ipt.reports.comparison.grouping import Group
 from bbt_ipt.reports.comparison.reading import ComparedRun
 
 _COST = "cost (forward passes of one row)"
+Written = TypeVar("Written")
 
 
 def _legend(figure: Figure, names: list[str], shown: set[str]) -> None:
@@ -42,7 +46,7 @@ def _curves(run: ComparedRun) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     )
 
 
-def progress(group: Group, task: str) -> str | None:
+def progress(group: Group, task: str, write: Callable[[Figure], Written]) -> Written | None:
     """Thin lines are single seeds."""
     names = list(group.methods)
     own = [run for run in group.results if run.task == task and run.history]
@@ -61,27 +65,38 @@ def progress(group: Group, task: str) -> str | None:
         _label(left, task, "training loss")
         _label(right, "", "dev score")
         _legend(figure, names, {run.name for run in own})
-        return drawing.as_svg(figure)
+        return write(figure)
 
 
-def score_against_cost(group: Group, figures: dict[str, Any]) -> str | None:
+def score_against_cost(group: Group, figures: dict[str, Any], write: Callable[[Figure], Written]) -> Written | None:
     rows = [row for row in figures["summary"] if row["slice"] == "all" and row["e_abs"] is not None]
     if not rows:
         return None
     names = list(group.methods)
     with drawing.figure(10, 3.6) as figure:
-        axes = figure.subplots()
+        by_time, by_passes = figure.subplots(1, 2, sharey=True)
         for row in rows:
-            cost = fmean(run.priced(run.cost.model_dump()) for run in group.results if run.name == row["method"])
+            runs = [run for run in group.results if run.name == row["method"]]
+            costs = fmean(r.cost.seconds for r in runs), fmean(r.priced(r.cost.model_dump()) for r in runs)
             style = drawing.style(names.index(row["method"]))
-            axes.errorbar(cost, row["e_abs"], yerr=row["spread"], ms=8, capsize=3, **style)
-        _label(axes, "", "mean test score")
+            for axes, cost in zip((by_time, by_passes), costs, strict=True):
+                axes.errorbar(cost, row["e_abs"], yerr=row["spread"], ms=8, capsize=3, **style)
+        for axes, measure in ((by_time, "mean test score"), (by_passes, "")):
+            axes.set_xscale("symlog", linthresh=1)  # zero-shot costs nothing
+            _label(axes, "", measure)
+            axes.set_xlim(0, 2 * max(1, axes.dataLim.xmax))
+        by_time.set_xlabel("seconds a run")
         _legend(figure, names, {row["method"] for row in rows})
-        return drawing.as_svg(figure)
+        return write(figure)
 
 
-def differences(group: Group, figures: dict[str, Any], method: str) -> str:
-    pairs = [pair for pair in figures["paired"] if pair["gradient_free"] == method]
+def compared_methods(figures: dict[str, Any]) -> list[str]:
+    """Those that get a chart of their differences."""
+    return list(dict.fromkeys(pair["gradient_free"] for pair in figures["paired"] if pair["shown"]))
+
+
+def differences(group: Group, figures: dict[str, Any], method: str, write: Callable[[Figure], Written]) -> Written:
+    pairs = [pair for pair in figures["paired"] if pair["gradient_free"] == method and pair["shown"]]
     names, tasks = list(group.methods), group.tasks
     with drawing.figure(10, 1.5 + len(tasks) * (0.2 + 0.05 * len(pairs))) as figure:
         axes = figure.subplots()
@@ -98,4 +113,22 @@ def differences(group: Group, figures: dict[str, Any], method: str) -> str:
         )
         axes.grid(alpha=0.25)
         _legend(figure, names, {pair["against"] for pair in pairs})
-        return drawing.as_svg(figure)
+        return write(figure)
+
+
+def save_all(group: Group, figures: dict[str, Any], folder: Path, prefix: str) -> None:
+    def saving(name: str) -> Callable[[Figure], None]:
+        def save(figure: Figure) -> None:
+            for suffix in ("pdf", "png"):
+                drawing.save(figure, folder / f"{prefix}{name}.{suffix}")
+
+        return save
+
+    def plain(number: int, name: str) -> str:
+        return f"{number}-{re.sub('[^A-Za-z0-9]+', '-', name)[:60].strip('-')}"
+
+    score_against_cost(group, figures, saving("score-against-cost"))
+    for number, method in enumerate(compared_methods(figures), 1):
+        differences(group, figures, method, saving(f"differences-{plain(number, method)}"))
+    for number, task in enumerate(group.tasks, 1):
+        progress(group, task, saving(f"progress-{plain(number, task)}"))

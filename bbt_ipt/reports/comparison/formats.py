@@ -2,12 +2,26 @@
 
 import csv
 import io
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from bbt_ipt.core import markup
 from bbt_ipt.reports.comparison.reading import COSTS
 from bbt_ipt.reports.comparison.tables import ReportTable
+
+_LATEX_OPENING = r"""% It compiles alone. To \input it, use the package booktabs; with graphicx, wide tables shrink to fit.
+\expandafter\ifx\csname @nodocument\endcsname\relax
+  \def\bbtiptbegin{}\def\bbtiptend{}
+\else
+  \def\bbtiptbegin{\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}}
+  \def\bbtiptend{\end{document}}
+\fi
+\bbtiptbegin
+\def\bbtiptfit#1{\sbox0{#1}%
+  \ifdefined\resizebox\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{#1}}\fi\fi\usebox0}
+"""
 
 
 def as_markdown(tables: Sequence[ReportTable], notes: Sequence[str]) -> str:
@@ -19,22 +33,25 @@ def as_markdown(tables: Sequence[ReportTable], notes: Sequence[str]) -> str:
 
 
 def as_latex(tables: Sequence[ReportTable], notes: Sequence[str]) -> str:
-    def row(cells: Sequence[str]) -> str:
+    def row(cells: Sequence[str], bold: Collection[int] = ()) -> str:
+        texts = (rf"\textbf{{{own}}}" if n in bold else own for n, own in enumerate(map(markup.latex, cells)))
         # The braces keep a leading * from being read as part of the \\ before it.
-        return "{}" + " & ".join(map(markup.latex, cells)) + r" \\"
+        return "{}" + " & ".join(texts) + r" \\"
 
-    lines = [r"% Needs \usepackage{booktabs}.", *(f"% {markup.one_line(note)}" for note in notes)]
+    lines, labels = [_LATEX_OPENING, *(f"% {markup.latex(note)}" for note in notes)], Counter[str]()
     for table in tables:
+        labels[name := re.sub("[^a-z]+", "-", table.title.partition(":")[0].lower())] += 1
         lines += [
-            r"\begin{table}[ht]\centering\small",
+            r"\begin{table}[htp]\centering\small",
             rf"\caption{{{markup.latex(f'{table.title}. {table.note}'.strip())}}}",
-            rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}\toprule",
+            rf"\label{{tab:{name}{f'-{labels[name]}' * (labels[name] > 1)}}}",
+            rf"\bbtiptfit{{\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}\toprule",
             row(table.header) + r" \midrule",
-            *map(row, table.rows),
-            r"\bottomrule\end{tabular}\end{table}",
+            *(row(own, {c for r, c in table.best if r == n}) for n, own in enumerate(table.rows)),
+            r"\bottomrule\end{tabular}}\end{table}",
             "",
         ]
-    return "\n".join(lines)
+    return "\n".join([*lines, r"\bbtiptend", ""])
 
 
 def as_csv(data: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ from bbt_ipt.reports.comparison import charts
 from bbt_ipt.reports.comparison.grouping import Group
 from bbt_ipt.reports.comparison.reading import FROZEN_BACKWARD_PRICE, TRAINED_BACKWARD_PRICE
 from bbt_ipt.reports.comparison.tables import tables_of
+from bbt_ipt.reports.drawing import as_svg
 
 
 def as_html(groups: Sequence[Group], figures: Sequence[dict[str, Any]], notes: Sequence[str]) -> str:
@@ -17,12 +18,11 @@ def as_html(groups: Sequence[Group], figures: Sequence[dict[str, Any]], notes: S
         {
             "title": group.title,
             "tables": list(tables_of(own)),
-            "score_against_cost": charts.score_against_cost(group, own),
-            "differences": [
-                charts.differences(group, own, method)
-                for method in dict.fromkeys(pair["gradient_free"] for pair in own["paired"])
-            ],
-            "progress": [chart for task in group.tasks if (chart := charts.progress(group, task))],
+            "verdict": own["verdict"],
+            "cautions": own["cautions"],
+            "score_against_cost": charts.score_against_cost(group, own, as_svg),
+            "differences": [charts.differences(group, own, name, as_svg) for name in charts.compared_methods(own)],
+            "progress": [chart for task in group.tasks if (chart := charts.progress(group, task, as_svg))],
         }
         for group, own in zip(groups, figures, strict=True)
     ]

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from bbt_ipt.core import files
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.measures.selection import DevCheck
+from bbt_ipt.measures.selection import DevCheck, chosen
 from bbt_ipt.store import folders
 from bbt_ipt.store.run_record import FORMAT, Ladder, StartAndResult, SubspaceUsed
 from bbt_ipt.tuning.methods import MethodRow, row_or_search
@@ -97,6 +97,10 @@ class ComparedRun(BaseModel):
         """The score without the readout."""
         return self.ladder.tuned if self.ladder else self.score
 
+    @property
+    def kept_start(self) -> bool:
+        return self.row.tunes and bool(self.history) and chosen(self.history) == 0
+
     def rung(self, name: str) -> float | None:
         return self.tuned if name == "tuned" else getattr(self.ladder, name, None)
 
@@ -117,7 +121,8 @@ class ComparedRun(BaseModel):
     def settings(self) -> dict[str, Hashable]:
         """What would make two runs of this method different experiments."""
         keys: tuple[str, ...] = _SEARCH_SETTINGS if self.row.searches else ()
-        keys += _GRADIENT_SETTINGS if self.row.needs == "gradients" else ()
+        keys += _GRADIENT_SETTINGS if self.row.needs_model else ()
+        keys += self.row.also_uses
         own: dict[str, Hashable] = {
             "subspace": self.subspace and (self.subspace.checksum, self.subspace.dim),
             "prompt_length": self.prompt_length,

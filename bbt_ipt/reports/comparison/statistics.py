@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from bbt_ipt.reports.comparison import verdicts
 from bbt_ipt.reports.comparison.grouping import Group
 from bbt_ipt.reports.comparison.reading import COSTS, RUNGS, ComparedRun
 
 ABOUT_ZERO = 1.0
 """In points. A reference score or gain below this makes a ratio meaningless."""
 _DRAWS = 4000
+_MOST_METHODS_ALL_PAIRED = 5
 Cells = dict[tuple[str, str], dict[str, Any]]
 
 
@@ -23,7 +25,7 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known and len(known) == len(collected) else None
 
 
-def analyse(group: Group) -> dict[str, Any]:
+def analyse(group: Group, asked: Sequence[tuple[str, str]] = ()) -> dict[str, Any]:
     tasks = [_describe_task(group, task) for task in group.tasks]
     cells = {(task, name): _cell(group, task, name) for task in group.tasks for name in group.methods}
     slices = {"all": group.tasks}
@@ -34,7 +36,8 @@ def analyse(group: Group) -> dict[str, Any]:
         slices |= {
             label: own for value, label in names.items() if (own := [t["task"] for t in tasks if t[key] == value])
         }
-    return {
+    pairs = _pairs(group, asked)
+    figures = {
         "title": group.title,
         "model": group.model,
         "shots": group.shots,
@@ -45,10 +48,11 @@ def analyse(group: Group) -> dict[str, Any]:
         "summary": [
             _summary(group, cells, name, label, own) for label, own in slices.items() for name in group.methods
         ],
-        "paired": [pair for a, b in _pairs(group) if (pair := _paired(group, a, b))],
+        "paired": [pair | {"shown": shown} for names, shown in pairs.items() if (pair := _paired(group, *names))],
         "cost": [_cost(group, name) for name in group.methods],
         "gap": [_gap(group, *key) for key in cells if any(r.seen for r in group.cell(*key).values())],
     }
+    return figures | {"verdict": verdicts.of_group(figures), "cautions": verdicts.cautions(figures)}
 
 
 def _describe_task(group: Group, task: str) -> dict[str, Any]:
@@ -65,13 +69,15 @@ def _describe_task(group: Group, task: str) -> dict[str, Any]:
 
 def _cell(group: Group, task: str, name: str) -> dict[str, Any]:
     runs = group.cell(task, name)
-    scores = [run.score for run in runs.values()]
+    scores, majority = [run.score for run in runs.values()], _mean(run.majority_score for run in runs.values())
     return {
         "task": task,
         "method": name,
         "seeds": sorted(runs),
         "missing_seeds": sorted({result.seed for result in group.results} - set(runs)),
         "mean": _mean(scores),
+        "kept_start": sum(run.kept_start for run in runs.values()),
+        "below_majority": bool(scores) and majority is not None and fmean(scores) < majority - 1e-9,
         "spread": stdev(scores) if len(scores) > 1 else None,
         "uncalibrated": _mean(run.uncalibrated.test_score if run.uncalibrated else None for run in runs.values()),
         **{rung: _mean(run.rung(rung) for run in runs.values()) for rung in RUNGS},
@@ -95,8 +101,9 @@ def _summary(group: Group, cells: Cells, name: str, label: str, tasks: Sequence[
     scores = column(name)
     zero, tuned, full = (column(_reference(group, part, group.methods[name])) for part in ("floor", "ceiling", "full"))
     own, floor, ceiling = _mean(scores), _mean(zero), _mean(tuned)
-    gain = None
-    if own is not None and floor is not None and ceiling is not None and ceiling - floor >= ABOUT_ZERO:
+    gain, kept = None, sum(cells[task, name]["kept_start"] for task in tasks)
+    moved = kept < sum(len(cells[task, name]["seeds"]) for task in tasks)
+    if moved and own is not None and floor is not None and ceiling is not None and ceiling - floor >= ABOUT_ZERO:
         gain = 100 * (own - floor) / (ceiling - floor)
     return {
         "slice": label,
@@ -113,6 +120,7 @@ def _summary(group: Group, cells: Cells, name: str, label: str, tasks: Sequence[
         "e_rel_fine_tuning": _relative(scores, full),
         "e_rel_fine_tuning_left_out": sum(score is not None and score < ABOUT_ZERO for score in full),
         "gain_recovered": gain,
+        "kept_start": kept,
     }
 
 
@@ -121,11 +129,19 @@ def _relative(scores: Sequence[float | None], references: Sequence[float | None]
     return _mean(None if s is None or r is None else 100 * s / r for s, r in pairs)
 
 
-def _pairs(group: Group) -> list[tuple[str, str]]:
+def _pairs(group: Group, asked: Sequence[tuple[str, str]]) -> dict[tuple[str, str], bool]:
+    """Every two methods once, and whether the tables show them."""
+    here = [pair for pair in asked if set(pair) <= set(group.methods)]
+    pairs = dict.fromkeys(here if asked else _usual_pairs(group), True)
+    others = (pair for pair in combinations(group.methods, 2) if pair not in pairs and pair[::-1] not in pairs)
+    return pairs | dict.fromkeys(others, not asked and len(group.methods) <= _MOST_METHODS_ALL_PAIRED)
+
+
+def _usual_pairs(group: Group) -> list[tuple[str, str]]:
     """Each gradient-free search against each gradient method, the simple baselines and the other searches."""
     methods = group.methods
-    gradient = [name for name, run in methods.items() if run.row.needs == "gradients"]
-    simple = [name for name, run in methods.items() if not run.row.tunes]
+    gradient = [name for name, run in methods.items() if run.row.backpropagates]
+    simple = [name for name, run in methods.items() if not run.row.tunes and name not in gradient]
     searches = [name for name in methods if name not in gradient + simple]
     pairs = [(a, b) for a in searches for b in gradient + simple] + list(combinations(searches, 2))
     return pairs or [(a, b) for a in simple for b in gradient] or list(combinations(simple[::-1], 2))
@@ -143,9 +159,6 @@ def _paired(group: Group, first: str, second: str) -> dict[str, Any] | None:
     on = "result" if any(group.methods[name].row.is_head for name in (first, second)) else "tuned"
     differences = {task: fmean(a.judged(on)[0] - b.judged(on)[0] for a, b in own) for task, own in by_task.items()}
     interval = _interval(list(by_task.values()), on)
-    verdict = "no clear difference"
-    if interval and (interval[0] > 0 or interval[1] < 0):
-        verdict = f"{first if interval[0] > 0 else second} is better"
     return {
         "gradient_free": first,
         "against": second,
@@ -153,7 +166,7 @@ def _paired(group: Group, first: str, second: str) -> dict[str, Any] | None:
         "pairs": sum(map(len, by_task.values())),
         "difference": fmean(differences.values()),
         "interval": interval,
-        "verdict": verdict,
+        "verdict": verdicts.of_pair([pair for own in by_task.values() for pair in own], interval, on),
         "by_task": differences,
     }
 

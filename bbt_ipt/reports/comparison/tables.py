@@ -1,6 +1,6 @@
 """A comparison's figures as tables of plain text, which every output format then escapes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from bbt_ipt.reports.comparison.reading import COSTS, RUNGS
@@ -11,6 +11,8 @@ class ReportTable(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     note: str = ""
+    best: frozenset[tuple[int, int]] = frozenset()
+    """The cells to set in bold, by row and column."""
 
 
 def number(value: float | None, pattern: str = "{:.1f}") -> str:
@@ -21,6 +23,12 @@ def with_spread(mean: float | None, spread: float | None) -> str:
     return "missing" if mean is None else f"{mean:.1f}" + ("" if spread is None else f" ± {spread:.1f}")
 
 
+def _highest(values: Iterable[float | None]) -> list[int]:
+    """By what is shown. A lone figure is the best of nothing."""
+    shown = {place: round(value, 1) for place, value in enumerate(values) if value is not None}
+    return [place for place, value in shown.items() if value == max(shown.values())] if len(shown) > 1 else []
+
+
 def tables_of(group: dict[str, Any]) -> Iterator[ReportTable]:
     yield _scores(group)
     # A slice that holds every task says nothing new, so it only adds to the first table's title.
@@ -29,7 +37,7 @@ def tables_of(group: dict[str, Any]) -> Iterator[ReportTable]:
     yield from (_summary(group, label, label) for label in group["slices"] if label not in whole)
     if any(row["ladder"]["untuned"] is not None for row in group["summary"]):
         yield _ladder(group)
-    if group["paired"]:
+    if any(pair["shown"] for pair in group["paired"]):
         yield _paired(group)
     yield _cost(group)
     if group["gap"]:
@@ -41,7 +49,10 @@ def _scores(group: dict[str, Any]) -> ReportTable:
 
     def show(cell: dict[str, Any]) -> str:
         missing = ", ".join(map(str, cell["missing_seeds"])) if cell["seeds"] else ""
-        return with_spread(cell["mean"], cell["spread"]) + (f" (seed {missing} missing)" if missing else "")
+        marks = [f"seed {missing} missing"] * bool(missing) + ["below majority"] * cell["below_majority"]
+        if kept := cell["kept_start"]:
+            marks.append("kept its start" + f" {kept}/{len(cell['seeds'])}" * (len(cell["seeds"]) > 1))
+        return with_spread(cell["mean"], cell["spread"]) + (f" ({', '.join(marks)})" if marks else "")
 
     rows = [
         [
@@ -53,7 +64,13 @@ def _scores(group: dict[str, Any]) -> ReportTable:
         for task in group["tasks"]
     ]
     note = "Mean ± standard deviation over seeds. Majority always answers the commonest test label."
-    return ReportTable(f"Test scores: {group['title']}", ["task", "metric", "majority", *group["methods"]], rows, note)
+    header = ["task", "metric", "majority", *group["methods"]]
+    best = frozenset(
+        (row, header.index("majority") + 1 + column)
+        for row, task in enumerate(group["tasks"])
+        for column in _highest(cells[task["task"], method]["mean"] for method in group["methods"])
+    )
+    return ReportTable(f"Test scores: {group['title']}", header, rows, note, best)
 
 
 def _summary(group: dict[str, Any], label: str, shown: str) -> ReportTable:
@@ -74,7 +91,11 @@ def _summary(group: dict[str, Any], label: str, shown: str) -> ReportTable:
     for key, name in (("e_rel_left_out", "prompt tuning"), ("e_rel_fine_tuning_left_out", "fine-tuning")):
         if left_out := max(row[key] for row in own):
             note += f" E_rel leaves out {left_out} of the tasks, on which {name} scores about zero."
-    return ReportTable(f"Summary of tasks: {shown}", header, rows, note.strip())
+    note += " A method that always kept its start recovered no gain." * any(
+        row["kept_start"] and row["gain_recovered"] is None for row in own
+    )
+    best = frozenset((row, header.index("E_abs")) for row in _highest(row["e_abs"] for row in own))
+    return ReportTable(f"Summary of tasks: {shown}", header, rows, note.strip(), best)
 
 
 def _ladder(group: dict[str, Any]) -> ReportTable:
@@ -106,6 +127,7 @@ def _paired(group: dict[str, Any]) -> ReportTable:
             pair["verdict"],
         ]
         for pair in group["paired"]
+        if pair["shown"]
     ]
     header = ["method", "against", "on", "pairs", "difference", "95% interval", "verdict"]
     return ReportTable(
@@ -134,10 +156,10 @@ def _gap(group: dict[str, Any]) -> ReportTable:
         ]
         for row in group["gap"]
     ]
-    header = ["task", "optimizer", "MSF's prompt", "IST", "gap", "shots that MSF saw"]
+    header = ["task", "optimizer", "MSF's code", "IST", "gap", "shots that MSF saw"]
     return ReportTable(
         "Optimization gap on seen tasks",
         header,
         rows,
-        "A positive gap is a prompt in the subspace that IST missed.",
+        "A positive gap is a point in the subspace that IST missed.",
     )

@@ -33,7 +33,9 @@ def _json(read: Read, path: str) -> Any:
     return json.loads(read([path])[0])
 
 
-def metaicl(read: Read, name: str, choice: bool = False, draws_only: bool = False, renamed: Mapping[str, str] | None = None) -> Parts:
+def metaicl(
+    read: Read, name: str, choice: bool = False, draws_only: bool = False, renamed: Mapping[str, str] | None = None
+) -> Parts:
     """Its few-shot draws together make the pool. `renamed` mends labels that the source has wrong.
 
     With `draws_only` the test rows come from those too, and the source's very large test file is not read.
@@ -47,7 +49,9 @@ def metaicl(read: Read, name: str, choice: bool = False, draws_only: bool = Fals
             if isinstance(own["output"], str)
         ]
 
-    return Parts(rows(product((16, 8), _FEW_SHOT_DRAWS, ("train", "dev"))), [] if draws_only else rows([(16, 100, "test")]))
+    return Parts(
+        rows(product((16, 8), _FEW_SHOT_DRAWS, ("train", "dev"))), [] if draws_only else rows([(16, 100, "test")])
+    )
 
 
 def rl_prompt(read: Read, name: str, labels: Sequence[str]) -> Parts:
@@ -124,5 +128,6 @@ def clinc_tables(read: Read, domains: Sequence[str]) -> dict[str, str]:
 
 
 READERS: dict[str, Callable[..., Parts]] = {
-    own.__name__: own for own in (metaicl, rl_prompt, o_lora, natural_instructions, clinc, blimp, induction, e2e, wiki_split)
+    own.__name__: own
+    for own in (metaicl, rl_prompt, o_lora, natural_instructions, clinc, blimp, induction, e2e, wiki_split)
 }
