@@ -57,7 +57,7 @@ def random_adapters(model, count=3, layers=None, scale=1):
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
-each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[needs_gpu, pytest.mark.gpu])])
 
 
 def fake_run(task, method, seed, score, folder=None, **more):

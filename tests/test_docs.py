@@ -38,7 +38,7 @@ def small(monkeypatch):
     plan, learn = job.plan_job, learning.learn_subspace
 
     def small_job(task, settings, *rest, **more):
-        settings = settings.changed(budget=min(settings.budget, 6), shots=1, steps=1, learning_rate=0.01)
+        settings = settings.changed(budget=min(settings.budget or 9, 9), shots=1, steps=1, learning_rate=0.01)
         return plan(replace(task, test=task.test[:6]), settings, *rest, **more)
 
     def small_msf(tasks, settings, *rest, **more):

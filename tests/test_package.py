@@ -20,8 +20,10 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_wheel_holds_the_data_and_no_stray_name(tmp_path):
-    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "runs")
-    shutil.copytree(ROOT, "source", ignore=ignored)
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "runs", "experiments")
+    shutil.copytree(
+        ROOT, "source", ignore=lambda at, names: ignored(at, names) | ({"gym"} if at == str(ROOT) else set())
+    )
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "./source"], check=True)
     names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"bbt_ipt", "bbt_ipt_cli"}

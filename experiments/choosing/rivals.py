@@ -17,7 +17,7 @@ from bbt_ipt.tuning.methods.setfit import SetFit
 from experiments.choosing import validation
 from experiments.gym import GYM
 
-CASES = ("sms_spam", "ag_news as true or false", "tweet_eval-sentiment", "ethos-national_origin")
+CASES = ("sms_spam", "ag_news as true or false", "tweet_eval-sentiment")
 
 
 class GaussianStart(PromptTuning):

@@ -30,6 +30,7 @@ COLUMNS: dict[str, dict[str, Column]] = {
         "readout alone": ("adapter-surrogate", "untuned_readout"),
         "adapter and readout": ("adapter-surrogate", "score"),
         "prompt and readout": ("prompt-surrogate", "score"),
+        "SetFit": ("setfit", "score"),
     },
     "Without the readout": {
         "untuned": ("adapter-surrogate", "untuned"),
@@ -39,6 +40,10 @@ COLUMNS: dict[str, dict[str, Column]] = {
         "adapter, adam": ("adapter-adam", "tuned"),
         "prompt, surrogate": ("prompt-surrogate", "tuned"),
         "prompt tuning": ("prompt-tuning", "tuned"),
+        "LoRA": ("lora", "tuned"),
+        "MeZO": ("mezo", "tuned"),
+        "BBT": ("bbt", "tuned"),
+        "in-context": ("in-context", "tuned"),
     },
 }
 
@@ -52,7 +57,8 @@ def figures_of(run: ComparedRun) -> dict[str, Any]:
     return {
         **{"task": run.task, "method": run.label or run.method, "seed": run.seed, "kind": run.framing.kind},
         **{name: round(value, 4) for name, value in own.items() if value is not None},
-        "evaluations": run.cost.evaluations,
+        **run.cost.model_dump(),
+        "kept_start": run.kept_start,
         "loss_curve": [[spent, round(loss, 4)] for spent, loss in steps],
     }
 
@@ -84,8 +90,12 @@ def _difference(runs: Runs, ours: Column, theirs: Column, tasks: Sequence[str]) 
 
 def _differences(runs: Runs, tasks: Sequence[str]) -> str:
     named = COLUMNS["With a head"] | COLUMNS["Without the readout"]
-    with_head = [(ours, theirs) for ours in ("prompt and readout", "adapter and readout") for theirs in list(named)[:3]]
-    others = ("untuned", "random adapter, surrogate", "prompt, surrogate", "prompt tuning")
+    with_head = [
+        (ours, theirs)
+        for ours in ("prompt and readout", "adapter and readout")
+        for theirs in (*list(named)[:3], "SetFit")
+    ]
+    others = ("untuned", "random adapter, surrogate", "prompt, surrogate", "prompt tuning", "LoRA")
     pairs = [*with_head, *(("adapter, surrogate", own) for own in others), ("adapter, cma", "adapter, adam")]
     rows = [[a, b, *own] for a, b in pairs if (own := _difference(runs, named[a], named[b], tasks))]
     return markdown_table(["Method", "Against", "Seeds", "Difference", "95% interval", "On the worst task"], rows)
@@ -136,9 +146,19 @@ def tables(runs: Runs) -> str:
     parts["Paired differences"] = _differences(runs, tasks)
     parts["Training loss, seed 0"] = _losses(runs, tasks)
     parts["Expected calibration error"] = _calibration(runs)
+    if controlled := [task for task in tasks if (task, "random-prompt-surrogate", 0) in runs]:
+        sides = {"shipped": ("prompt-surrogate", "tuned"), "random": ("random-prompt-surrogate", "tuned")}
+        gap = _difference(runs, sides["shipped"], sides["random"], controlled)
+        parts["The prompt subspace against a random one, seed 0"] = (
+            f"{_scores(runs, sides, controlled, [0])}\n\nThe difference is {gap[1]} (95% interval {gap[2]})."
+        )
     if others:
         parts["Choice and generation, seed 0"] = _scores(runs, COLUMNS["Without the readout"], others, [0])
-    return "# The unseen tasks\n\n" + "\n\n".join(f"## {title}\n\n{table}" for title, table in parts.items()) + "\n"
+    return (
+        "# The unseen tasks\n\ngoogle/flan-t5-small, 16 shots, at most 250 test rows.\n\n"
+        + "\n\n".join(f"## {title}\n\n{table}" for title, table in parts.items())
+        + "\n"
+    )
 
 
 @click.command(help=__doc__)

@@ -14,6 +14,7 @@ import bbt_ipt
 from bbt_ipt.backends import cluster as clusters
 from bbt_ipt.backends.cluster import Cluster, ClusterBackend, device_for
 from bbt_ipt.backends.local import LocalBackend
+from bbt_ipt.core.settings import Loading
 from bbt_ipt.models.loading import load_model
 from bbt_ipt.store.subspaces import load_subspace
 
@@ -21,7 +22,7 @@ from bbt_ipt.store.subspaces import load_subspace
 @pytest.fixture(scope="module")
 def cluster():
     environment = dict(os.environ)
-    with closing(Cluster(None, 2, "cpu", "auto")) as started:
+    with closing(Cluster(None, 2, Loading("cpu"))) as started:
         yield started
     assert os.environ.get("OMP_NUM_THREADS") == environment.get("OMP_NUM_THREADS")
 

@@ -9,11 +9,12 @@ import tiny
 from click.testing import CliRunner
 
 from experiments.paper import __main__ as paper
-from experiments.paper import figures, neighbours
+from experiments.paper import figures, findings, neighbours
 from experiments.paper.definitions import EXPERIMENTS
 
 
-def test_every_experiment_of_the_paper_at_smoke_size(suite, model):
+@pytest.fixture
+def small_gym(suite):
     shutil.copytree(suite, "tasks")
     tiny.write_csv(Path("tasks/new.csv"), tiny.reviews(30, ("yes", "no")))
     Path("splits").mkdir()
@@ -24,6 +25,37 @@ def test_every_experiment_of_the_paper_at_smoke_size(suite, model):
     }
     for name, (seen, unseen) in splits.items():
         Path(f"splits/{name}.json").write_text(json.dumps({"train": seen, "test": unseen}))
+
+
+def test_the_experiments_in_adapter_subspaces_name_their_scale_and_give_verdicts(small_gym, model):
+    flags = ["--size", "smoke-adapters", "--suite", "tasks", "--model", model, "--results", "out"]
+    names = ["limits", "shots", "stability"]
+    assert CliRunner().invoke(paper.main, [*flags, *names], catch_exceptions=False).exit_code == 0
+    for name in names:
+        data = json.loads(Path(f"out/smoke-adapters/{name}.json").read_text())
+        assert (data["scale"]["model"], data["scale"]["tuned"]) == (model, "adapters")
+        assert {own["verdict"] for own in data["findings"]} == {"too small to tell"}  # one task has no interval
+        assert len(data["findings"]) > 1
+
+
+@pytest.mark.parametrize(
+    ("gaps", "verdict"),
+    [
+        ((4, 5, 6), "holds"),
+        ((-4, -5, -6), "the opposite holds"),
+        ((-0.1, 0, 0.1), "under 2"),
+        ((-9, 0, 9), "too small"),
+    ],
+)
+def test_a_finding_has_an_interval_over_tasks(gaps, verdict):
+    scores = {"learned": dict(zip("abc", gaps, strict=True)), "random": dict.fromkeys("abc", 0)}
+    rows = [{"arm": arm, "method": "adam", "scores": own} for arm, own in scores.items()]
+    (found,) = findings.of("random-control", {"scores": rows})
+    assert found["verdict"].startswith(verdict)
+    assert found["interval"][1] - found["effect"] == pytest.approx(4.303 * abs(gaps[0] - gaps[1]) / 3**0.5, rel=1e-3)
+
+
+def test_every_experiment_of_the_paper_at_smoke_size(small_gym, model):
     flags = ["--size", "smoke", "--suite", "tasks", "--model", model, "--results", "out"]
     result = CliRunner().invoke(paper.main, flags, catch_exceptions=False)
     assert result.exit_code == 0, result.stderr

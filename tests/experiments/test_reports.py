@@ -8,7 +8,7 @@ from helpers import fake_run
 
 import bbt_ipt
 from bbt_ipt.reports.comparison.statistics import analyse
-from experiments.reports import heads, over_seeds, training_losses, unseen
+from experiments.reports import headline, heads, over_seeds, training_losses, unseen
 
 
 def test_evaluations_to_match_another_optimizers_loss():
@@ -64,3 +64,16 @@ def test_the_heads_script_scores_as_the_baselines_do(task, model):
     (by_task,) = json.loads(Path("heads.json").read_text()).values()
     ladder = bbt_ipt.baseline(task, method="readout", model=model, sentence_model="none").record["ladder"]
     assert list(by_task["reviews"].values()) == [[round(ladder[rung], 2)] for rung in ("untuned", "untuned_readout")]
+
+
+def test_the_headline_shows_ours_with_the_readout_and_a_rival_without():
+    ladder = {"untuned": 40, "tuned": 60, "untuned_readout": 70, "tuned_readout": 72}
+    for method in ("adapter-surrogate", "lora"):
+        fake_run("emotion", method, 0, 72, framing={"kind": "classification"}, ladder=ladder)
+    CliRunner().invoke(unseen.main, ["runs", "--results", "all.jsonl"], catch_exceptions=False)
+    printed = CliRunner().invoke(headline.main, ["--results", "all.jsonl"], catch_exceptions=False).stdout
+    assert [line.split(" | ")[1:4] for line in printed.splitlines()[2:]] == [
+        ["72.0", "72.0", "60.0 without"],
+        ["60.0", "60.0", "72.0 with"],
+    ]
+    assert Path("headline.png").is_file()

@@ -1,5 +1,7 @@
 """One suite for every family: the engine against a plain, unbatched forward pass."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tiny
@@ -22,6 +24,7 @@ from scipy.stats import spearmanr
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.core.adaptation import Prompts
 from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.settings import Loading
 from bbt_ipt.models.loading import load_model, wrap_model
 from bbt_ipt.models.paths.plain import PlainPath
 
@@ -88,7 +91,7 @@ def test_scores_do_not_depend_on_batch_mates(name, mates, budget):
     backend, prompts = LocalBackend(model), random_prompts(model)
     alone = backend.score(prompts[2], inputs_for(model, "ragged", ["the film"]))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model, "token_budget", budget)
+        patch.setattr(model.budget, "tokens", budget)
         together = backend.score(prompts, inputs_for(model, "ragged", ["the film", *mates]))
     np.testing.assert_allclose(together[2, 0, :2], alone[0, 0], atol=1e-4)
 
@@ -105,7 +108,7 @@ def test_batched_generation_equals_one_row_at_a_time(name):
 def test_batches_are_halved_when_memory_runs_out(monkeypatch):
     model = wrap_model(*tiny.build("flan"))
     backend, prompts, inputs = LocalBackend(model), random_prompts(model), inputs_for(model, "one token")
-    expected, budget, score = backend.score(prompts, inputs), model.token_budget, model.path.score
+    expected, budget, score = backend.score(prompts, inputs), model.budget.tokens, model.path.score
     room = 2
 
     def cramped(prompts, batch):
@@ -115,7 +118,7 @@ def test_batches_are_halved_when_memory_runs_out(monkeypatch):
 
     monkeypatch.setattr(model.path, "score", cramped)
     np.testing.assert_allclose(backend.score(prompts, inputs), expected, atol=1e-4)
-    assert model.token_budget < budget / 4
+    assert model.budget.tokens < budget / 4
     room = 0
     with pytest.raises(BbtIptError, match="One row does not fit"):
         backend.score(prompts, inputs)
@@ -139,8 +142,8 @@ def test_fast_paths_keep_to_their_device_and_never_read_from_it(name):
 @each_family
 @each_device
 def test_bfloat16_ranks_candidates_as_float32_does(name, device, model_folder):
-    exact, quick = (load_model(model_folder(name), device, dtype) for dtype in ("float32", "bfloat16"))
-    assert exact.info == quick.info
+    exact, quick = (load_model(model_folder(name), Loading(device, dtype)) for dtype in ("float32", "bfloat16"))
+    assert replace(exact.info, dtype="bfloat16") == quick.info
     assert type(exact.path) is type(quick.path)
     prompts, inputs = random_prompts(exact, 20, 12, scale=3), inputs_for(exact, "several tokens")
     scores = [LocalBackend(model).score(prompts, inputs) for model in (exact, quick)]
@@ -149,10 +152,11 @@ def test_bfloat16_ranks_candidates_as_float32_does(name, device, model_folder):
 
 
 @needs_gpu
+@pytest.mark.gpu
 @each_family
 @pytest.mark.parametrize("graphs", [False, True])
 def test_cuda_gives_the_scores_of_the_cpu(name, graphs, model_folder):
-    cpu, gpu = (load_model(model_folder(name), device, "float32") for device in ("cpu", "cuda"))
+    cpu, gpu = (load_model(model_folder(name), Loading(device, "float32")) for device in ("cpu", "cuda"))
     gpu.cuda_graphs, inputs = graphs, inputs_for(cpu, "ragged")
     for scale in (1, 2, 3):  # eager, captured, replayed
         prompts = random_prompts(cpu, scale=scale)

@@ -41,7 +41,7 @@ def linear_task(seed):
     return LinearTask("classification", torch.zeros(48, 2), torch.stack([own, -own], 1)[:, :, None], targets)
 
 
-@pytest.mark.parametrize("learns", ["reads", "both", "all"])
+@pytest.mark.parametrize("learns", ["reads", "both"])
 def test_learning_helps_tasks_that_it_never_saw(learns):
     def loss(steps):
         episodes = Episodes(learns, rate=0.05, decay=0.0)

@@ -7,7 +7,7 @@ import torch
 
 import bbt_ipt
 from bbt_ipt.core.records import Framing
-from bbt_ipt.msf import stage_one
+from bbt_ipt.msf import learning, stage_one
 from bbt_ipt.msf.autoencoder import AutoEncoder
 from bbt_ipt.store.subspaces import load_subspace
 from bbt_ipt.subspaces.prompt import decode
@@ -114,3 +114,11 @@ def test_the_shipped_subspace_is_small_and_has_its_card():
     assert sum(path.stat().st_size for path in folder.iterdir()) < 10_000_000
     assert "research only" in card
     assert all(task.name in card for task in shipped.tasks)
+
+
+@pytest.mark.parametrize("change", [-5, 5])
+def test_msf_says_when_reconstruction_is_worse_than_its_start(change, subspace, caplog):
+    record = load_subspace(subspace).record
+    tasks = [task.model_copy(update={"reconstructed_score": task.start_score + change}) for task in record.tasks]
+    learning._warn_if_worse(record.model_copy(update={"tasks": tasks}))
+    assert ("worse than its start" in caplog.text) == (change < 0)

@@ -1,6 +1,9 @@
 """compare, on made-up records."""
 
 import csv
+import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -132,3 +135,66 @@ def test_users_text_stays_text_in_every_format():
     assert r"=&lt;script&gt;\$x^\$\|\_a\_ 100% \\input" in comparison.markdown()
     assert r"\$x\textasciicircum{}\$\textbar{}\_a\_ 100\% \textbackslash{}input" in comparison.latex()
     assert next(csv.DictReader(comparison.csv().splitlines()))["task"] == f"'{name}"
+
+
+def checks(*dev_losses):
+    spent = {"forward_examples": 1, "backward_examples": 0}
+    return [{"dev_loss": loss, "dev_score": 1, "train_loss": 1, "spent": spent} for loss in dev_losses]
+
+
+def test_a_search_that_kept_its_start_recovers_no_gain_and_is_not_called_better():
+    for number, task in enumerate("abcd"):
+        fake_run(task, "zero-shot", 0, 20 + number, majority_score=30)
+        fake_run(task, "prompt-tuning", 0, 60 + number, majority_score=30, history=checks(2, 1))
+        fake_run(task, "surrogate", 0, 60 + number, majority_score=30, history=checks(1, 2))
+    comparison = bbt_ipt.compare("runs")
+    assert find(figures()["summary"], method="surrogate", slice="all")["gain_recovered"] is None
+    assert find(figures()["summary"], method="prompt-tuning", slice="all")["gain_recovered"] == 100
+    assert "kept its start;" in find(figures()["paired"], gradient_free="surrogate", against="zero-shot")["verdict"]
+    assert [note.partition(",")[0] for note in comparison.notes] == [
+        "zero-shot scores below the majority answer on 'a'",
+        "surrogate kept its start in 4 of 4 runs",
+    ]
+    assert "| 20.0 (below majority) | 60.0 (kept its start) | 60.0 |" in comparison.markdown()
+
+
+def test_any_two_methods_can_be_paired_across_subspaces_too(cli):
+    for dim, score in ((5, 50), (9, 70)):
+        for task in "ab":
+            subspace = {"name": "random", "checksum": "random", "dim": dim}
+            fake_run(task, "adam", 0, score, f"{task}{dim}", subspace=subspace)
+    for method in ("zero-shot", "calibrated", "lora", "setfit"):
+        fake_run("a", method, 0, 10)
+    assert len(figures()["paired"]) == 15
+    shown = cli("compare", "runs", "--pair", "adam (random d=9)", "adam (random d=5)", "--markdown", "-").stdout
+    assert "| adam (random d=9) | adam (random d=5) | tuned | 2 | +20.0 |" in shown
+    assert shown.count("| tuned | 1 |") == 0
+    cli("compare", "runs", "--pair", "adam", "lora", fails="'adam (random d=5)'")
+
+
+def test_the_page_opens_with_its_verdict_and_chart_and_charts_are_saved(cli):
+    for method, score in (("cma", 60), ("adam", 50)):
+        fake_run("../a", method, 0, score, method, history=checks(2, 1))
+    cli("compare", "runs", "--html", "page.html", "--charts", "charts")
+    page = Path("page.html").read_text()
+    assert page.index("cma has the highest mean test score, 60.0") < page.index("<svg") < page.index("<table")
+    assert Path("charts/score-against-cost.pdf").read_bytes().startswith(b"%PDF")
+    assert sorted(path.stem for path in Path("charts").glob("*.png")) == [
+        "differences-1-cma",
+        "progress-1-a",
+        "score-against-cost",
+    ]
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_the_latex_has_labels_and_the_best_in_bold_and_compiles(alone):
+    for method, score in (("cma", 60), ("adam", 50)):
+        fake_run("好 é 100% [a]_#{", method, 0, score, method)
+    Path("tables.tex").write_text(text := bbt_ipt.compare("runs").latex())
+    assert r"\textbf{60.0} & 50.0" in text
+    assert len(set(re.findall(r"\\label\{(.*)\}", text))) == text.count(r"\begin{table}")
+    if not shutil.which("pdflatex"):
+        pytest.skip("needs pdflatex")
+    paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{tables}\ref{tab:cost}\end{document}"
+    Path("paper.tex").write_text(paper)
+    subprocess.run(["pdflatex", "-halt-on-error", "tables" if alone else "paper"], check=True, capture_output=True)

@@ -3,6 +3,9 @@
 import json
 from pathlib import Path
 
+import tiny
+
+import bbt_ipt
 from bbt_ipt.models import loading
 from bbt_ipt.runner import execution
 
@@ -69,3 +72,12 @@ def test_a_sweep_goes_on_past_a_crash_and_repairs_it_later(task, model, cli, mon
         patch.setattr(execution, "execute", lambda job, *rest: execute(job, *rest) if job.settings.seed else 1 / 0)
         assert "1 cells run" in cli(*command, fails="seed 0. ZeroDivisionError").stdout
     assert "1 cells run, 1 skipped as finished, 0 failed" in cli(*command).stdout
+
+
+def test_a_sweep_takes_test_rows_and_a_cap_on_them(task, suite, model, cli):
+    tiny.write_csv(Path("test.csv"), tiny.reviews(30, ("yes", "no"), seed=7))
+    flags = ["--test", "test.csv", "--methods", "zero-shot", "--seeds", 0, "--model", model]
+    for out, cap, rows in (("all", [], 30), ("capped", ["--test-rows", 7], 7)):
+        cli("sweep", task, *flags, *cap, "--out", out)
+        assert bbt_ipt.load(f"{out}/reviews/zero-shot/seed-0").record["rows"]["test"] == rows
+    cli("sweep", task, suite / "moods.csv", *flags, fails="--test goes with one task")

@@ -11,7 +11,8 @@ from bbt_ipt.core import markup
 from bbt_ipt.reports.comparison.reading import COSTS
 from bbt_ipt.reports.comparison.tables import ReportTable
 
-_LATEX_OPENING = r"""% It compiles alone. To \input it, use the package booktabs; with graphicx, wide tables shrink to fit.
+_LATEX_OPENING = r"""% It compiles alone. To \input it, use the package booktabs.
+% With graphicx too, wide tables shrink to fit.
 \expandafter\ifx\csname @nodocument\endcsname\relax
   \def\bbtiptbegin{}\def\bbtiptend{}
 \else
