@@ -16,7 +16,7 @@ from bbt_ipt.core.adaptation import Basis
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import ModelInfo
-from bbt_ipt.core.settings import MsfSettings
+from bbt_ipt.core.settings import ADAPTER_DIM, MsfSettings
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.msf import slopes
 from bbt_ipt.msf.episodes import Episodes, learn_cores, two_stage_cores
@@ -36,7 +36,8 @@ _USUAL_UNIT = 2.0
 
 
 def with_defaults(settings: MsfSettings, tasks: int) -> MsfSettings:
-    return settings.changed(steps=settings.steps or _STEPS_PER_TASK * tasks)
+    dim = settings.dim if "dim" in settings.model_fields_set else ADAPTER_DIM
+    return settings.changed(dim=dim, steps=settings.steps or _STEPS_PER_TASK * tasks)
 
 
 def learn(seen: Sequence[SeenTask], settings: MsfSettings, compute: Compute, kept: Path) -> Learned:

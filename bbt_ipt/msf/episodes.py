@@ -21,7 +21,7 @@ _COOLING = 0.7  # calibration would soften an overconfident fit
 class Episodes(NamedTuple):
     """What users don't set. The experiment that chooses these does."""
 
-    learns: str = "reads"
+    learns: str = "both"
     """The mixing of the "reads", or of "both" sides."""
     rate: float = 0.01
     relabelled_share: float = 0.5

@@ -34,7 +34,7 @@ class SearchRules(NamedTuple):
     prior_strength: float = 0.25
     """1 would be the training tasks' own spread, taken as a Gaussian prior."""
     dev_checks: int = 5
-    adapter_prior_strength: float = 1.0
+    adapter_prior_strength: float = 3.0
     reach: float = 1.4
     """In an adapter subspace, a standard normal z moves the scores by this much."""
     choice_reach: float = 0.7

@@ -14,7 +14,7 @@ from bbt_ipt_cli.options import setting
 @click.argument("suite", default="samples")
 @click.option("--split", type=options.PATH, metavar="FILE", help='JSON whose "train" list names the tasks to use.')
 @options.what_is_tuned
-@setting(MsfSettings, "--dim", int, "Dimensions of the subspace.")
+@click.option("--dim", type=int, help="Dimensions of the subspace.  [default: 32, or 100 for adapters]")
 @setting(MsfSettings, "--prompt-steps", int, "Steps for each task's own prompt.")
 @setting(MsfSettings, "--steps", int, "Steps for the decoder.  [default: 30 a task; 10 for adapters]")
 @setting(MsfSettings, "--centre-steps", int, "Further steps, mostly at the centre.  [default: a sixth of --steps]")

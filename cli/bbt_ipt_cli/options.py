@@ -156,7 +156,7 @@ what_is_tuned = group(
 search = group(
     what_is_tuned,
     setting(RunSettings, "--budget", int, "Most evaluations on the training shots.  [default: 120; more for adapters]"),
-    setting(RunSettings, "--dim", int, "Dimensions of a random subspace.  [default: 500, or 32 for adapters]"),
+    setting(RunSettings, "--dim", int, "Dimensions of a random subspace.  [default: 500, or 100 for adapters]"),
     setting(RunSettings, "--start", click.Choice(STARTS), "codes first tries the training tasks' codes."),
     setting(RunSettings, "--population", int, "Points in a generation."),
     setting(RunSettings, "--step-size", float, "First step, in the subspace's units."),

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from bbt_ipt.core.settings import ADAPTER_DIM
 from bbt_ipt.msf.episodes import Episodes
 from bbt_ipt.tuning.search import SearchRules
 
@@ -9,32 +10,29 @@ from bbt_ipt.tuning.search import SearchRules
 class Arm(NamedTuple):
     source: str = "episodes"
     """Or "two stages", "random" or "untuned"."""
-    dim: int = 32
+    dim: int = ADAPTER_DIM
     steps: int = 900
     episodes: Episodes = Episodes()
     rules: SearchRules = SearchRules()
     optimizer: str = "surrogate"
-    budget: int = 100
+    budget: int = 200
     search: dict[str, Any] = {}
 
 
-_WIDE = Arm(dim=100, budget=170)
+_LOOSE = SearchRules(adapter_prior_strength=1.0)
 
 ARMS = {
     "untuned": Arm("untuned"),
+    "the defaults": Arm(),
     "random": Arm("random"),
-    "principal directions": Arm(steps=0),
     "two stages": Arm("two stages"),
-    "reads": Arm(episodes=Episodes("reads")),
-    "reads and writes": Arm(episodes=Episodes("both")),
-    "random, d = 100": _WIDE._replace(source="random"),
-    "reads, d = 100": _WIDE,
-    "reads, d = 100, prior 3": _WIDE._replace(rules=SearchRules(adapter_prior_strength=3.0)),
-    "reads, d = 100, reach 2.5": _WIDE._replace(rules=SearchRules(reach=2.5)),
-    "reads, d = 100, bfloat16": _WIDE._replace(rules=SearchRules(rough_adapters=True)),
-    "reads, d = 100, 400 evaluations": _WIDE._replace(budget=400),
-    **{
-        f"reads, d = 100, cma, step {step}": _WIDE._replace(optimizer="cma", budget=2000, search={"step_size": step})
-        for step in (0.15, 0.4)
-    },
+    "principal directions": Arm(steps=0),
+    "learns the reads only": Arm(episodes=Episodes("reads")),
+    "prior 1": Arm(rules=_LOOSE),
+    "random, prior 1": Arm("random", rules=_LOOSE),
+    "d = 32": Arm(dim=32, budget=100),
+    "random, d = 32": Arm("random", dim=32, budget=100),
+    "reach 2.5": Arm(rules=SearchRules(reach=2.5)),
+    "bfloat16": Arm(rules=SearchRules(rough_adapters=True)),
+    **{f"cma, step {step}": Arm(optimizer="cma", budget=2000, search={"step_size": step}) for step in (0.15, 0.4)},
 }
