@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from bbt_ipt.models.loading import pick_device, pick_dtype
+from bbt_ipt.models.loading import pick_device
+from bbt_ipt.models.precision import pick_dtype
 
 
 @pytest.mark.parametrize(
