@@ -84,3 +84,8 @@ def test_flans_tokenizer_keeps_text_as_text_and_names_labels_it_cannot_spell(cli
     assert [i for i in row.context if i == 1 or i >= 32000] == [1]
     Path("thumbs.csv").write_text("text,label\n" + "".join(f"t{n},{'👍👎'[n % 2]}\n" for n in range(10)))
     cli("ist", "thumbs.csv", fails="cannot tell the labels '👍', '👎' apart")
+
+
+def test_flan_says_that_it_cannot_read_chinese(cli):
+    Path("chinese.csv").write_text("text,label\n" + "".join(f"我的包裹{'还' * n}没有到,{'ab'[n % 2]}b\n" for n in range(8)))
+    assert "can't read 100% of the texts" in cli("baseline", "chinese.csv", "--method", "zero-shot").stderr

@@ -18,7 +18,7 @@ import bbt_ipt
 from bbt_ipt.api import keywords
 from bbt_ipt.backends import server
 from bbt_ipt.backends.local import LocalBackend
-from bbt_ipt.models import loading
+from bbt_ipt.models import loading, sentences
 from bbt_ipt.store.subspaces import load_subspace
 from bbt_ipt_cli.main import main
 
@@ -26,12 +26,14 @@ FIXTURES = Path(__file__).parent / "fixtures"
 RELEASE = json.loads((FIXTURES / "release-0.1/expected.json").read_text())
 SURFACE = RELEASE["surface"]
 FORMAT_1 = json.loads((FIXTURES / "expected.json").read_text())
+FORMAT_2 = json.loads((FIXTURES / "expected-2.json").read_text())
 
 
 @pytest.fixture
 def left_behind(model_folder, monkeypatch):
     """The working folder as the release left it. Its files name the model without a path."""
-    monkeypatch.setattr(loading, "model_name", str)
+    for module in (loading, sentences):
+        monkeypatch.setattr(module, "model_name", str)
     shutil.copytree(FIXTURES / "release-0.1", ".", dirs_exist_ok=True)
     for name in ("flan", "bert"):
         shutil.copytree(model_folder(name), name)
@@ -136,4 +138,18 @@ def test_a_subspace_of_format_1_opens_whole(task, model):
     assert json.loads((folder / "subspace.json").read_text()).items() <= bbt_ipt.inspect(folder).items()
     decoded = load_subspace(folder).decode(np.array([[1.0, -1.0]]))
     np.testing.assert_allclose(decoded.values[0, 0], FORMAT_1["decoded"], atol=1e-5)
+    assert len(bbt_ipt.tune(task, subspace=folder, model=model, budget=2).record["z"]) == 2
+
+
+def test_a_run_of_format_2_opens_whole(left_behind):
+    tuned = bbt_ipt.load(FIXTURES / "run-2")
+    assert tuned.record == json.loads((FIXTURES / "run-2/run.json").read_text())
+    np.testing.assert_allclose(tuned.predict_proba(FORMAT_2["texts"]), FORMAT_2["probabilities"], atol=1e-3)
+
+
+def test_a_subspace_of_format_2_opens_whole(task, model):
+    folder = FIXTURES / "subspace-2"
+    assert json.loads((folder / "subspace.json").read_text()).items() <= bbt_ipt.inspect(folder).items()
+    decoded = load_subspace(folder).decode(np.array([[1.0, -1.0]]))
+    np.testing.assert_allclose(decoded.values[0, 0, 0, :8], FORMAT_2["decoded"], atol=1e-5)
     assert len(bbt_ipt.tune(task, subspace=folder, model=model, budget=2).record["z"]) == 2

@@ -60,6 +60,14 @@ def test_whole_jobs_come_back_to_the_client(address, suite, task, model, subspac
     assert results[0] == pytest.approx(results[1], abs=1e-4)
 
 
+def test_an_adapter_search_and_its_readout_end_as_the_local_ones(address, task, model):
+    options = dict(model=model, tune="adapter", subspace="random", dim=2, budget=16, shots=4)
+    local, remote = bbt_ipt.tune(task, **options), bbt_ipt.tune(task, backend=address, **options)
+    assert remote.record["z"] == pytest.approx(local.record["z"], abs=1e-3)
+    assert remote.record["ladder"] == local.record["ladder"]
+    assert local.record["ladder"]["tuned_readout"] is not None
+
+
 def test_a_workers_error_is_one_line(address, task, cli):
     cli("ist", task, "--backend", address, "--model", Path.cwd(), fails="Cannot load the model")
 
