@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
 
 from bbt_ipt.core.records import Example, Inputs
 from bbt_ipt.core.settings import DEFAULT_MODEL
@@ -47,9 +46,6 @@ def small(monkeypatch):
     for module in (job, sweep):
         monkeypatch.setattr(module, "plan_job", small_job)
     monkeypatch.setattr(learning, "learn_subspace", small_msf)
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(1)
 
 
 def test_the_readmes_commands(small, cli):
@@ -87,5 +83,7 @@ def test_flans_tokenizer_keeps_text_as_text_and_names_labels_it_cannot_spell(cli
 
 
 def test_flan_says_that_it_cannot_read_chinese(cli):
-    Path("chinese.csv").write_text("text,label\n" + "".join(f"我的包裹{'还' * n}没有到,{'ab'[n % 2]}b\n" for n in range(8)))
+    Path("chinese.csv").write_text(
+        "text,label\n" + "".join(f"我的包裹{'还' * n}没有到,{'ab'[n % 2]}b\n" for n in range(8))
+    )
     assert "can't read 100% of the texts" in cli("baseline", "chinese.csv", "--method", "zero-shot").stderr

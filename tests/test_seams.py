@@ -54,7 +54,7 @@ def test_a_new_backend_scores(task, subspace, caplog):
 def test_the_listing_the_docs_and_the_import_rules_show_one_architecture():
     (contract, *_) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
     layers = [layer.split(" | ") for layer in contract["layers"]]
-    documented = [re.findall(r"`(\w+)", row) for row in re.findall(r"^\| \d \|(.*?)\|", PAGE, re.M)]
+    documented = [re.findall(r"`(\w+)", row) for row in re.findall(r"^\| \d \| (`.*?)\|", PAGE, re.M)]
     assert documented == layers
     assert len(layers) <= 7
     assert len(list(ROOT.glob("bbt_ipt/*.py"))) <= 5

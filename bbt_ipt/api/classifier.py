@@ -60,6 +60,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
     callback: Callable[[dict[str, Any]], object] | None = None
     device: str | None = None
     dtype: str | None = None
+    quantize: str | None = None
+    revision: str | None = None
+    device_map: str | None = None
     backend: str | None = None
     workers: int | None = None
     cuda_graphs: bool | None = None

@@ -36,7 +36,9 @@ def _schedule(settings: MsfSettings) -> Schedule:
 def prompt_file(folder: Path, info: ModelInfo, task: SeenTask, settings: MsfSettings) -> Path:
     framing = {name: value for name, value in asdict(task.train.framing).items() if value is not None}
     rows = [task.train.digest, task.dev.digest, framing, task.metric]
-    method = [asdict(_schedule(settings)), settings.prompt_length, settings.recipe_parts.centring]
+    # Release 0.1's schedule had no such field, and its prompts stay good.
+    schedule = {name: value for name, value in asdict(_schedule(settings)).items() if name != "plain"}
+    method = [schedule, settings.prompt_length, settings.recipe_parts.centring]
     key = files.digest([info.name, info.fingerprint, rows, method])
     return folder / f"{key}.safetensors"
 

@@ -112,7 +112,7 @@ def execute(job: Job, compute: Compute, work: Path | None = None) -> Run:
     predictions = result_of(tested).predictions if tested else []
     return Run(
         record,
-        record.model_dump(mode="json"),
+        record.model_dump(),
         kept,
         predictions,
         sorted(map(row_id, shots.train)) if job.row.tunes else [],

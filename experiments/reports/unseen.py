@@ -121,7 +121,7 @@ def _calibration(runs: Runs) -> str:
         return [
             own["calibration_error"]
             for own in runs.values()
-            if own["method"] == method and own["kind"] == "classification"
+            if own["method"] == method and "calibration_error" in own and own["kind"] == "classification"
         ]
 
     methods = ("embedding-probe", "adapter-surrogate", "prompt-surrogate")

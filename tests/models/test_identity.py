@@ -57,7 +57,7 @@ def test_a_folder_without_a_tokenizer(model):
 
 def test_a_quantized_checkpoint_without_its_library(model):
     config = Path(shutil.copytree(model, "small"), "config.json")
-    quantized = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_8bit": True}}
+    quantized = {"quantization_config": {"quant_method": "gptq", "bits": 4}}
     config.write_text(json.dumps(json.loads(config.read_text()) | quantized))
     with pytest.raises(BbtIptError, match="Install the library"):
         load_model("small")

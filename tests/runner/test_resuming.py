@@ -190,7 +190,9 @@ def test_a_sweep_waits_for_a_cell_that_another_is_at(task, model):
 def test_ctrl_c_under_workers_is_one_line(task, subspace):
     flags = ["--subspace", subspace, "--optimizer", "cma", "--budget", "99999", "--workers", "1", "--out", "run"]
     command = [sys.executable, "-m", "bbt_ipt_cli", "ist", task, "--no-readout", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    heeding = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **heeding) as process:
         while process.poll() is None and len(list(Path("run").glob("work/*.safetensors"))) < 5:
             time.sleep(0.01)
         os.killpg(process.pid, signal.SIGINT)

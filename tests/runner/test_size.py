@@ -77,10 +77,10 @@ def test_the_estimate_comes_first_and_a_dry_run_stops_there(task, subspace, cli)
     assert "--tune adapter" in cli(*command, "--budget", 10**7, "--dry-run").stdout
 
 
-@pytest.mark.parametrize("method", [*optimizer_names()[:3], "adam", *baseline_names()])
+@pytest.mark.parametrize("method", [*optimizer_names()[:3], "adam", *sorted(set(baseline_names()) - {"in-context"})])
 def test_an_estimate_counts_about_the_passes_that_the_run_makes(method, task, subspace, model_folder, monkeypatch):
-    """At one second for each pass of a row."""
-    embeds = method == "embedding-probe"
+    """At one second for each pass of a row. Demonstrations make a pass several times longer."""
+    embeds = method in ("embedding-probe", "setfit")
     rates = estimate.Rates(embedding=1) if embeds else estimate.Rates(first=1, again=1)
     monkeypatch.setattr(estimate, "measure_rates", lambda *_: rates)
     options = dict(method=method, subspace=subspace, probe_model=model_folder("bert"), shots=4, budget=30, steps=4)

@@ -28,12 +28,14 @@ def test_a_sweep_from_a_file_through_to_compare(suite, subspace, model_folder, c
         embedding-probe = {{}}
         prompt-tuning = {{}}
     """)
-    assert "Estimated time" in cli("sweep", "grid.toml", "--dry-run", fails="probe classifies").stdout
+    assert "Estimated time" in cli("sweep", "grid.toml", "--dry-run", fails="method classifies").stdout
     assert not Path("grid").exists()
     loads, load = [], loading.load_model
     monkeypatch.setattr(loading, "load_model", lambda *a: loads.append(a) or load(*a))
-    assert "18 cells run, 0 skipped as finished, 2 failed" in cli("sweep", "grid.toml", fails="probe classifies").stdout
-    assert "0 cells run, 18 skipped" in cli("sweep", "grid.toml", fails="probe classifies").stdout
+    assert (
+        "18 cells run, 0 skipped as finished, 2 failed" in cli("sweep", "grid.toml", fails="method classifies").stdout
+    )
+    assert "0 cells run, 18 skipped" in cli("sweep", "grid.toml", fails="method classifies").stdout
     assert len(loads) == 1
     records = [json.loads(path.read_text()) for path in Path("grid").rglob("run.json")]
     assert len({(r["task"], r["seed"], r["rows"]["shots_digest"]) for r in records}) == 4
