@@ -96,7 +96,8 @@ def make_app(answerer: Answerer, limits: Limits, token: str | None) -> FastAPI:
             fields = answerer.fields(asked.top_k, asked.abstain)
             rows = list(rows_of_objects(asked.texts, record.framing))
             gate.within("answer_characters", max((sum(map(len, row.options)) for row in rows), default=0))
-            predictions = [{"confidence": None} | fields(answer) for answer in await batcher.answer(rows)]
+            always = dict.fromkeys(("prediction", "confidence"))
+            predictions = [always | fields(answer) for answer in await batcher.answer(rows)]
         return Response(markup.json_line({"predictions": predictions}), media_type="application/json")
 
     return serving.app_with(guarded, __doc__)
