@@ -51,9 +51,9 @@ class _Linear(torch.autograd.Function):
 class _QuickProducts(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, given: Any = (), named: Any = None) -> Any:
         if function is F.linear and not named and _suits(*given[:2]):
-            x, weight, bias = (*given, None)[:3]
+            x, weight, *bias = given
             learns = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-            return (_Linear.apply if learns else onednn_linear)(x, weight, bias)
+            return (_Linear.apply if learns else onednn_linear)(x, weight, bias[0] if bias else None)
         return function(*given, **named or {})
 
 

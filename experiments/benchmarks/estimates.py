@@ -11,7 +11,7 @@ from bbt_ipt.core.memory import PeakMemory
 from bbt_ipt.heads.readout import SCORES, SENTENCE, STATE, Readout
 from bbt_ipt.tuning.methods import baseline_names
 
-_SMALL = {"shots": 4, "test_rows": 30}
+_SMALL: dict = {"shots": 4, "test_rows": 30}
 JOBS: dict[str, dict] = {
     **{name: {"method": name} for name in ("zero-shot", "calibrated", "embedding-probe", "readout", "in-context")},
     **{name: {"method": name, "steps": 6} for name in ("prompt-tuning", "lora", "mezo", "fine-tuning", "setfit")},
@@ -37,10 +37,11 @@ def fit_at_size(rows: int = 12_000, labels: int = 120) -> dict[str, float]:
 @click.command(help=__doc__)
 def main() -> None:
     figures = {"the readout on 12,000 rows and 120 labels": fit_at_size()}
-    for name, options in JOBS.items():
-        estimated = bbt_ipt.estimate(**options | _SMALL)["seconds"]
+    for name, own in JOBS.items():
+        options: dict = own | _SMALL
+        estimated = bbt_ipt.estimate(**options)["seconds"]
         run = bbt_ipt.baseline if options["method"] in baseline_names() else bbt_ipt.tune
-        figures[name] = {"estimated": estimated, "seconds": run(**options | _SMALL).record["cost"]["seconds"]}
+        figures[name] = {"estimated": estimated, "seconds": run(**options).record["cost"]["seconds"]}
     click.echo(json.dumps(figures, indent=1))
 
 
