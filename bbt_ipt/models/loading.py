@@ -134,7 +134,8 @@ def load_model(name: str, how: Loading | None = None) -> FrozenModel:
         )
     if any(weight.is_meta for weight in model.parameters()):
         raise BbtIptError(f"Part of {name} would be left outside the devices. {_TOO_LARGE}")
-    precision.keep_unpacked(model)
+    if precision.quantization_of(model.config):
+        precision.settle_quantized(model)
     frozen = FrozenModel(model.eval().requires_grad_(False), tokenizer, family, model_name(name))
     rounds = how.dtype == "auto" and not frozen.info.quantized and precision.searches_in_bfloat16(model)
     frozen.info = replace(frozen.info, revision=how.revision, search_dtype="bfloat16" if rounds else None)

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
@@ -55,11 +57,23 @@ def quantization_config(name: str, dtype: torch.dtype) -> Any:
     return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 
-def keep_unpacked(model: Any) -> None:
-    """On some CPUs bitsandbytes repacks 4-bit weights at first use. Backprop then misreads them, and odd sizes fail."""
+def settle_quantized(model: Any) -> None:
+    """Steers bitsandbytes around its traps on a CPU, and lets go of the checkpoint's file."""
     for module in model.modules():
+        # It would repack 4-bit weights at first use. Backprop then misreads them, and odd sizes fail.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+        if type(module).__name__ == "Linear8bitLt" and module.weight.is_cpu:
+            module.forward = MethodType(_widened_int8_product, module)
+    # One weight that is left as a view of the file keeps all of its pages resident.
+    for weight in (own for own in model.parameters() if own.is_cpu and own.is_floating_point()):
+        weight.data = weight.data.clone()
+
+
+def _widened_int8_product(layer: Any, x: Tensor) -> Tensor:
+    """On a CPU without VNNI instructions, torch multiplies integers in a plain loop."""
+    product = F.linear(x, layer.weight.data.to(x.dtype)) * (layer.weight.SCB / 127).to(x.dtype)
+    return product if layer.bias is None else product + layer.bias
 
 
 class InFloat32(TorchFunctionMode):

@@ -110,6 +110,7 @@ def _option_states(rows: FramedRows, compute: Compute) -> np.ndarray:
 
 def _judge_choice(rows: FramedRows, compute: Compute) -> list[float]:
     """The accuracy of the scores alone, and with a head in which each option is one example."""
+    rows = rows.take([n for n, row in enumerate(rows.rows) if len(row.options) == rows.inputs.width])
     scores, states = model_features(compute, rows)["scores"].astype(float), _option_states(rows, compute)
     options = sentence_features(compute, [option for row in rows.rows for option in row.options])["sentence"]
     options = options.reshape(*scores.shape, -1)

@@ -230,3 +230,12 @@ def test_threads_that_overlap_leave_nothing_silenced(run):
         list(pool.map(lambda work: work(), (first, second)))
         assert list(pool.map(tuned.predict, [[Path(run).name]] * 8)) == [expected] * 8
     assert state() == before
+
+
+def test_int8_on_a_cpu_needs_no_integer_product(model, monkeypatch):
+    quantized = load_model(model, Loading("cpu", "float32", quantize="int8"))
+    monkeypatch.delattr(torch, "_int_mm")
+    layer = next(own for own in quantized.model.modules() if type(own).__name__ == "Linear8bitLt")
+    name = next(name for name, own in quantized.model.named_modules() if own is layer)
+    exact, x = load_model(model).model.get_submodule(name), torch.randn(20, layer.in_features)
+    assert (layer(x) - exact(x)).norm() < 0.02 * exact(x).norm()
