@@ -144,7 +144,8 @@ def tables(runs: Runs) -> str:
         for name, seeds in (("three seeds", [0, 1, 2]), ("seed 0", [0]))
     }
     parts["Paired differences"] = _differences(runs, tasks)
-    parts["Training loss, seed 0"] = _losses(runs, tasks)
+    if any(method == "adapter-adam" for _, method, _ in runs):
+        parts["Training loss, seed 0"] = _losses(runs, tasks)
     parts["Expected calibration error"] = _calibration(runs)
     if controlled := [task for task in tasks if (task, "random-prompt-surrogate", 0) in runs]:
         sides = {"shipped": ("prompt-surrogate", "tuned"), "random": ("random-prompt-surrogate", "tuned")}
