@@ -25,7 +25,7 @@ def essentials(record):
     counts = [
         record["cost"][key] for key in ("evaluations", "dev_evaluations", "forward_examples", "backward_examples")
     ]
-    return [record[key] for key in ("z", "checksum", "test_score", "train_loss", "calibration")], counts
+    return json.dumps([record[key] for key in ("z", "checksum", "test_score", "train_loss", "calibration")]), counts
 
 
 def finish_despite_interruptions(run, monkeypatch, every):

@@ -113,6 +113,6 @@ def test_texts_and_labels_of_different_lengths_are_refused():
 def test_pairs_are_tuned_and_predicted_in_any_container(model):
     pairs, labels = zip(*(((row["text"], "the film"), row["label"]) for row in tiny.reviews(12)), strict=True)
     tuned = bbt_ipt.baseline(pairs, labels, method="calibrated", model=model)
-    assert tuned.record["framing"]["text_columns"] == ["text 1", "text 2"]
+    assert tuned.record["framing"]["text_columns"] == ("text 1", "text 2")
     np.testing.assert_array_equal(tuned.predict_proba(pairs), tuned.predict_proba(np.array(pairs)))
     assert load_task(Labelled(pd.DataFrame(pairs, columns=["ask", "reply"]), labels)).text_columns == ("ask", "reply")

@@ -26,10 +26,11 @@ _LATEX_OPENING = r"""% It compiles alone. To \input it, use the package booktabs
 
 
 def as_markdown(tables: Sequence[ReportTable], notes: Sequence[str]) -> str:
-    blocks = ["\n".join(f"- {markup.markdown(note)}" for note in notes)]
+    blocks = []
     for table in tables:
         blocks += [f"### {markup.markdown(table.title)}", markup.markdown_table(table.header, table.rows)]
         blocks.append(markup.markdown(table.note))
+    blocks.append("\n".join(f"- {markup.markdown(note)}" for note in notes))
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
