@@ -1,6 +1,6 @@
 """The readout: label probabilities from the label scores, the frozen model's state and a sentence embedding."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,7 +8,9 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, logsumexp
 
 from bbt_ipt.core import files
+from bbt_ipt.core.templates import MOST_LISTED_LABELS
 from bbt_ipt.heads.evidence import Prior, regress
+from bbt_ipt.heads.logistic import classify
 from bbt_ipt.measures.losses import cross_entropy
 
 SCORES, STATE, SENTENCE = "scores", "state", "sentence"
@@ -20,6 +22,7 @@ Features = Mapping[str, np.ndarray]
 _USUAL_SHARPNESS, _SHARPNESS_PULL = 2.0, 2.0
 _TUNED_PULL = 12.0
 _MOST_TUNED_WEIGHT = 1.0
+_STATE_SHARES = (0.05, 0.2, 0.5, 0.9)
 
 
 def _level(scores: np.ndarray) -> np.ndarray:
@@ -58,23 +61,26 @@ class Readout:
 
     @classmethod
     def fit(
-        cls, features: Features, targets: np.ndarray, *, labels: int, prior: Prior | None = None
+        cls,
+        features: Features,
+        targets: np.ndarray,
+        *,
+        labels: int,
+        prior: Prior | None = None,
+        most_regressed: int = MOST_LISTED_LABELS,
     ) -> tuple["Readout", np.ndarray]:
         """The head, and each row's logits from the other rows alone."""
         own = {name: np.asarray(values, dtype=float) for name, values in features.items() if name != SCORES}
         means, spreads = {n: x.mean(0) for n, x in own.items()}, {n: _spread(n, x) for n, x in own.items()}
         blocks = [_standard(values, means[name], spreads[name]) for name, values in own.items()]
-        scores = _level(features[SCORES].astype(float)) if SCORES in features else np.zeros((len(targets), labels))
-        wanted = _level(np.eye(labels)[targets]) * labels**0.5
-        score_spread = float((scores - scores.mean(0)).std()) + 1e-6
-        offsets, *centred = (x - x.mean(0) for x in (scores / score_spread, *blocks))
-        fit = regress(centred, offsets, wanted - wanted.mean(0), prior or Prior())
-        bias = wanted.mean(0) - fit.slope * scores.mean(0) / score_spread
-        bias -= sum(block.mean(0) @ weights for block, weights in zip(blocks, fit.weights, strict=True))
-        left_out = fit.left_out + wanted.mean(0)
+        if labels > most_regressed and SCORES not in features:  # under least squares, so many mask one another
+            (bias, by_block, left_out), slope = classify(blocks, _weighings(own), targets, labels), 0.0
+        else:
+            scores = _level(features[SCORES].astype(float)) if SCORES in features else np.zeros((len(targets), labels))
+            bias, by_block, left_out, slope = _regressed(blocks, scores, targets, prior or Prior())
         sharpness = _sharpness(left_out, targets)
-        weights = {name: sharpness * values for name, values in zip(own, fit.weights, strict=True)}
-        score_weight = sharpness * fit.slope / score_spread if SCORES in features else 0.0
+        weights = {name: sharpness * values for name, values in zip(own, by_block, strict=True)}
+        score_weight = sharpness * slope if SCORES in features else 0.0
         return cls(sharpness * bias, score_weight, means, spreads, weights), sharpness * left_out
 
     def joined(self, left_out: np.ndarray, tuned: np.ndarray, targets: np.ndarray) -> "Readout":
@@ -109,6 +115,28 @@ class Readout:
         score_weight, tuned_weight, shortlist = arrays["mixing"].tolist()
         means, spreads, weights = (files.unnest(prefix, arrays) for prefix in ("mean/", "spread/", "weights/"))
         return cls(arrays["bias"], score_weight, means, spreads, weights, tuned_weight, int(shortlist))
+
+
+def _regressed(
+    blocks: list[np.ndarray], scores: np.ndarray, targets: np.ndarray, prior: Prior
+) -> tuple[np.ndarray, list[np.ndarray], np.ndarray, float]:
+    """The bias, each block's weights, the left-out predictions and the scores' weight."""
+    labels = scores.shape[1]
+    wanted = _level(np.eye(labels)[targets]) * labels**0.5
+    score_spread = float((scores - scores.mean(0)).std()) + 1e-6
+    offsets, *centred = (x - x.mean(0) for x in (scores / score_spread, *blocks))
+    fit = regress(centred, offsets, wanted - wanted.mean(0), prior)
+    bias = wanted.mean(0) - fit.slope * scores.mean(0) / score_spread
+    bias -= sum(block.mean(0) @ weights for block, weights in zip(blocks, fit.weights, strict=True))
+    return bias, fit.weights, fit.left_out + wanted.mean(0), fit.slope / score_spread
+
+
+def _weighings(names: Collection[str]) -> list[np.ndarray]:
+    """The state gets one of a few shares, and the sentence encoder's blocks divide the rest."""
+    is_state = np.array([name == STATE for name in names])
+    if is_state.all() or not is_state.any():
+        return [np.full(len(names), 1 / len(names))]
+    return [np.where(is_state, share, (1 - share) / (len(names) - 1)) for share in _STATE_SHARES]
 
 
 def _sharpness(left_out: np.ndarray, targets: np.ndarray) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 
 import bbt_ipt
 from bbt_ipt.core.memory import PeakMemory
-from bbt_ipt.heads.readout import SCORES, SENTENCE, STATE, Readout
+from bbt_ipt.heads.readout import SENTENCE, STATE, Readout
 from bbt_ipt.tuning.methods import baseline_names
 
 _SMALL: dict = {"shots": 4, "test_rows": 30}
@@ -23,7 +23,7 @@ JOBS: dict[str, dict] = {
 
 def fit_at_size(rows: int = 12_000, labels: int = 120) -> dict[str, float]:
     generator, targets = np.random.default_rng(0), np.arange(rows) % labels
-    widths = {SCORES: labels, STATE: 512, SENTENCE: 384}
+    widths = {STATE: 512, SENTENCE: 384}
     features = {
         name: generator.standard_normal((rows, width)) + 0.3 * generator.standard_normal((labels, width))[targets]
         for name, width in widths.items()

@@ -81,3 +81,22 @@ def test_memory_is_linear_in_the_rows():
     tracemalloc.stop()
     assert peak < 12_000**2 * 8 / 4
     assert (left_out.argmax(1) == targets).mean() > 0.8
+
+
+@pytest.mark.parametrize("telling", [STATE, SENTENCE])
+def test_many_labels_lean_on_the_block_that_tells_and_do_not_mask_one_another(telling):
+    def made(seed):
+        own, targets = features(600, 30, telling, seed, width=4, strength=6.0)
+        return {name: own[name] for name in (STATE, SENTENCE)}, targets
+
+    (other, targets), heads = made(1), [Readout.fit(*made(0), labels=30, most_regressed=n)[0] for n in (20, 30)]
+    logistic, least_squares = ((head.apply(other).argmax(1) == targets).mean() for head in heads)
+    assert logistic > least_squares + 0.1
+    assert max(heads[0].weights, key=lambda name: np.abs(heads[0].weights[name]).sum()) == telling
+
+
+def test_many_labels_with_one_row_each_give_finite_logits():
+    made, targets = features(25, 25, SENTENCE)
+    head, left_out = Readout.fit({SENTENCE: made[SENTENCE]}, targets, labels=25)
+    assert np.isfinite(left_out).all()
+    assert (head.apply(made).argmax(1) == targets).mean() > 0.9
