@@ -1,4 +1,17 @@
+"""What only a process of our own may change, and then the commands."""
+
+import atexit
+import gc
+
 from bbt_ipt_cli.main import main
 
-if __name__ == "__main__":
+
+def start() -> None:
+    # Importing torch makes a million objects that never die, and Python would sweep them again and again, and at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     main(prog_name="bbt-ipt")
+
+
+if __name__ == "__main__":
+    start()
