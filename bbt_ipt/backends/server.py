@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -73,11 +72,10 @@ class _Service:
 
     def __init__(self, backend: Backend, limits: Limits) -> None:
         self._backend, self._gate = backend, serving.Gate(limits)
-        self._model_thread = ThreadPoolExecutor(1)
 
     async def answer(self, request: Request, work: Callable[[Adaptation, Question], Any]) -> Any:
         async with self._gate.body(request) as body:
-            return await asyncio.wrap_future(self._model_thread.submit(work, *self._parse(body)))
+            return await asyncio.wrap_future(serving.MODEL_THREAD.submit(work, *self._parse(body)))
 
     def score(self, prompts: Adaptation, question: Question) -> Response:
         return _timed(question, lambda inputs: {"scores": self._backend.score(prompts, inputs)})

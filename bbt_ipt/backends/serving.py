@@ -5,19 +5,24 @@ import ipaddress
 import secrets
 import socket
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from contextvars import copy_context
 from typing import Annotated
 
 import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.requests import ClientDisconnect
+from threadpoolctl import threadpool_limits
 
 from bbt_ipt.backends import wire
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.progress import log
 
 _UPLOAD_SECONDS = 120  # a stalled upload must not hold its place in the queue
+MODEL_THREAD = ThreadPoolExecutor(1)
+"""It loads the model too. Each thread that runs torch gets a pool of workers, and two pools slow each other down."""
 
 
 class Gate:
@@ -95,8 +100,9 @@ def listen(host: str, port: int, load: Callable[[str | None], tuple[str, FastAPI
             listener.bind((host, port))  # before the model loads, so that a taken port fails at once
         except OSError as error:
             raise BbtIptError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from error
-        name, app = load(token)
+        name, app = MODEL_THREAD.submit(copy_context().run, load, token).result()
         listener.listen()
         shown = f"[{host}]" if ":" in host else host
         log.info("Serving %s at http://%s:%d", name, shown, listener.getsockname()[1])
-        uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off")).run([listener])
+        with threadpool_limits({"libscipy_openblas": 1}):  # numpy's pool would be a second one
+            uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off")).run([listener])

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from fastapi import FastAPI, HTTPException, Request, Response
@@ -37,7 +36,7 @@ class _Waiting(NamedTuple):
 
 class _Batcher:
     def __init__(self, answer: Callable[[list[Row]], list[Answer]]) -> None:
-        self._answer, self._model_thread = answer, ThreadPoolExecutor(1)
+        self._answer = answer
         self._waiting: list[_Waiting] = []
         self._turn = asyncio.Lock()
         self._clients, self._patience = 1, 0.0
@@ -59,13 +58,13 @@ class _Batcher:
         batch, self._waiting, began = self._waiting, [], loop.time()
         try:
             rows = [row for own in batch for row in own.rows]
-            answers = iter(await loop.run_in_executor(self._model_thread, self._answer, rows))
+            answers = iter(await loop.run_in_executor(serving.MODEL_THREAD, self._answer, rows))
             for own in batch:
                 own.answers.set_result([next(answers) for _ in own.rows])
         except Exception:  # one request's row must not cost the others their answers
             for own in batch:
                 try:
-                    own.answers.set_result(await loop.run_in_executor(self._model_thread, self._answer, own.rows))
+                    own.answers.set_result(await loop.run_in_executor(serving.MODEL_THREAD, self._answer, own.rows))
                 except Exception as error:
                     own.answers.set_exception(error)
         self._clients = len(batch) + len(self._waiting)
