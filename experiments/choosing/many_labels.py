@@ -20,7 +20,6 @@ from experiments.choosing.features import remembered
 from experiments.choosing.validation import RESULTS
 from experiments.gym import GYM
 
-
 _KNOWN_LABELS, _POOL_ROWS, _DRAWS = 100, 80, 2
 """The other labels stand for texts that are out of scope, and a label's other rows judge."""
 
