@@ -76,9 +76,13 @@ def median_seconds(contestants: Mapping[str, Callable[[], object]], repeats: int
     return {name: median(own) for name, own in seconds.items()}
 
 
+def processor() -> str:
+    return torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+
+
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     known = torch.cpu.get_capabilities()
     vectors = ", ".join(name for name in ("avx2", "avx512_f", "avx512_bf16", "amx_bf16") if known.get(name))
-    return f"{known.get('cpu_name') or platform.machine()} ({vectors}), {torch.get_num_threads()} threads"
+    return f"{processor()} ({vectors}), {torch.get_num_threads()} threads"

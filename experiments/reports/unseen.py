@@ -13,6 +13,7 @@ import numpy as np
 from bbt_ipt.core import files
 from bbt_ipt.core.markup import markdown_table
 from bbt_ipt.reports.comparison.reading import ComparedRun, find_runs
+from experiments.benchmarks.workload import processor
 from experiments.reports.training_losses import evaluations_to_reach
 
 RESULTS = Path(__file__).parent / "results"
@@ -56,6 +57,7 @@ def figures_of(run: ComparedRun) -> dict[str, Any]:
     ]
     return {
         **{"task": run.task, "method": run.label or run.method, "seed": run.seed, "kind": run.framing.kind},
+        "processor": processor(),
         **{name: round(value, 4) for name, value in own.items() if value is not None},
         **run.cost.model_dump(),
         "kept_start": run.kept_start,
@@ -116,18 +118,16 @@ def _count(evaluations: float) -> str:
     return "never" if evaluations == math.inf else f"{evaluations:.0f}"
 
 
-def _calibration(runs: Runs) -> str:
-    def errors(method: str) -> list[float]:
-        return [
-            own["calibration_error"]
-            for own in runs.values()
-            if own["method"] == method and "calibration_error" in own and own["kind"] == "classification"
-        ]
-
-    methods = ("embedding-probe", "adapter-surrogate", "prompt-surrogate")
-    return markdown_table(
-        ["Method", "Mean"], [[name, f"{fmean(errors(name)):.3f}"] for name in methods if errors(name)]
-    )
+def _methods(runs: Runs) -> str:
+    rows = []
+    for method in sorted({method for _, method, _ in runs}):
+        own = [run for run in runs.values() if run["method"] == method and run["kind"] == "classification"]
+        errors = [run["calibration_error"] for run in own if "calibration_error" in run]
+        # Later seeds find an adapter's rows read already, which flatters their time.
+        seconds = fmean(run["seconds"] for run in own if run["seed"] == 0)
+        kept = sum(bool(run["kept_start"]) for run in own)
+        rows.append([method, f"{kept} of {len(own)}", f"{fmean(errors):.3f}" if errors else "", f"{seconds:.0f}"])
+    return markdown_table(["Method", "Kept its start", "Expected calibration error", "Seconds, seed 0"], rows)
 
 
 def tables(runs: Runs) -> str:
@@ -142,11 +142,12 @@ def tables(runs: Runs) -> str:
         f"{title}, {name}": _scores(runs, columns, tasks, seeds)
         for title, columns in COLUMNS.items()
         for name, seeds in (("three seeds", [0, 1, 2]), ("seed 0", [0]))
+        if any(seed == seeds[-1] for *_, seed in runs)
     }
     parts["Paired differences"] = _differences(runs, tasks)
     if any(method == "adapter-adam" for _, method, _ in runs):
         parts["Training loss, seed 0"] = _losses(runs, tasks)
-    parts["Expected calibration error"] = _calibration(runs)
+    parts["Each method on the classification tasks"] = _methods(runs)
     if controlled := [task for task in tasks if (task, "random-prompt-surrogate", 0) in runs]:
         sides = {"shipped": ("prompt-surrogate", "tuned"), "random": ("random-prompt-surrogate", "tuned")}
         gap = _difference(runs, sides["shipped"], sides["random"], controlled)
@@ -155,8 +156,9 @@ def tables(runs: Runs) -> str:
         )
     if others:
         parts["Choice and generation, seed 0"] = _scores(runs, COLUMNS["Without the readout"], others, [0])
+    machine = next(iter(runs.values()))["processor"]
     return (
-        "# The unseen tasks\n\ngoogle/flan-t5-small, 16 shots, at most 250 test rows.\n\n"
+        f"# The unseen tasks\n\ngoogle/flan-t5-small, 16 shots, at most 250 test rows, on one core of: {machine}.\n\n"
         + "\n\n".join(f"## {title}\n\n{table}" for title, table in parts.items())
         + "\n"
     )
@@ -168,6 +170,8 @@ def tables(runs: Runs) -> str:
 def main(folders: tuple[str, ...], results: Path) -> None:
     known = list(map(json.loads, results.read_text().splitlines())) if results.is_file() else []
     new = list(map(figures_of, find_runs(folders)[0])) if folders else []
+    if len({own["processor"] for own in known + new}) > 1:
+        raise click.ClickException(f"{results} was measured on another processor. Delete it, or name new --results.")
     runs = {(own["task"], own["method"], own["seed"]): own for own in known + new}
     files.write_text(results, "".join(json.dumps(runs[key], separators=(",", ":")) + "\n" for key in sorted(runs)))
     files.write_text(results.with_suffix(".md"), tables(runs))

@@ -77,3 +77,13 @@ def test_the_headline_shows_ours_with_the_readout_and_a_rival_without():
         ["60.0", "60.0", "72.0 with"],
     ]
     assert Path("headline.png").is_file()
+
+
+def test_runs_of_two_processors_are_not_put_in_one_table(monkeypatch):
+    fake_run("emotion", "adapter-surrogate", 0, 72, framing={"kind": "classification"})
+    CliRunner().invoke(unseen.main, ["runs", "--results", "all.jsonl"], catch_exceptions=False)
+    before = Path("all.jsonl").read_text()
+    monkeypatch.setattr(unseen, "processor", lambda: "another")
+    result = CliRunner().invoke(unseen.main, ["runs", "--results", "all.jsonl"])
+    assert "another processor" in result.output
+    assert Path("all.jsonl").read_text() == before
