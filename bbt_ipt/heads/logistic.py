@@ -1,7 +1,9 @@
 """Multinomial logistic regression on weighed blocks of features, with each row's logits from folds that lack it."""
 
+import os
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -34,18 +36,24 @@ def classify(
         logits = _left_out(joined(shares, some), targets[some], labels)
         return min(float(cross_entropy(own * logits, targets[some])[0]) for own in _SHARPNESSES)
 
-    shares = min(weighings, key=loss) if len(weighings) > 1 else weighings[0]
-    features = joined(shares, slice(None))
-    *weights, bias = np.split(_fit(features, targets, labels), np.cumsum([block.shape[1] for block in blocks]))
-    weights = [share**0.5 * own for share, own in zip(shares, weights, strict=True)]
-    return Logistic(bias[0], weights, _left_out(features, targets, labels))
+    with warnings.catch_warnings(action="ignore"):  # scikit-learn takes few rows for each label as a sign of regression
+        shares = min(weighings, key=loss) if len(weighings) > 1 else weighings[0]
+        features = joined(shares, slice(None))
+        fitted, left_out = _fit(features, targets, labels), _left_out(features, targets, labels)
+    *weights, bias = np.split(fitted, np.cumsum([block.shape[1] for block in blocks]))
+    return Logistic(bias[0], [share**0.5 * own for share, own in zip(shares, weights, strict=True)], left_out)
 
 
 def _left_out(features: np.ndarray, targets: np.ndarray, labels: int) -> np.ndarray:
     folds = np.argsort(np.argsort(targets, kind="stable")) % _FOLDS  # each label is spread over them
     logits = np.zeros((len(targets), labels))
-    for own in (folds == fold for fold in range(_FOLDS)):
+
+    def predict(fold: int) -> None:
+        own = folds == fold
         logits[own] = features[own] @ _fit(features[~own], targets[~own], labels)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # a run holds numpy to one thread
+        list(pool.map(predict, range(_FOLDS)))
     return logits
 
 
@@ -55,5 +63,4 @@ def _fit(features: np.ndarray, targets: np.ndarray, labels: int) -> np.ndarray:
     # A row of zeros moves no weight, and with one for each label none can be missing from a fold.
     padded = np.vstack([features, np.zeros((labels, features.shape[1]), features.dtype)])
     model = LogisticRegression(C=_STRENGTH, fit_intercept=False, max_iter=_MOST_ITERATIONS)
-    with warnings.catch_warnings(action="ignore"):  # it takes few rows for each label as a sign of regression
-        return model.fit(padded, np.append(targets, np.arange(labels))).coef_.T.astype(float)
+    return model.fit(padded, np.append(targets, np.arange(labels))).coef_.T.astype(float)

@@ -14,7 +14,7 @@ from experiments.reports.unseen import RESULTS, WITHOUT_SIBLING
 
 OURS = {
     "adapter-surrogate": "ist --tune adapter",
-    "random-adapter-surrogate": "the same, random subspace",
+    "random-adapter-surrogate": "ist --tune adapter --subspace random",
     "prompt-surrogate": "ist (soft prompt)",
     "readout": "the readout alone",
 }
