@@ -62,7 +62,7 @@ def test_flags_of_the_other_kind_are_refused(task, subspace, adapters, suite, mo
     cli("msf", suite, "--model", model, "--tune", "adapter", "--hidden", 4, fails="--hidden means nothing")
 
 
-@pytest.mark.parametrize("name", ["flan-t5-small", "SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", ["flan-t5-small", "flan-t5-base", "SmolLM2-135M-Instruct"])
 def test_the_shipped_subspaces_are_small_and_begin_at_the_untouched_model(name):
     subspace = load_subspace(f"{name}-adapter")
     assert sum(path.stat().st_size for path in (SHIPPED / f"{name}-adapter").iterdir()) < 5e6
