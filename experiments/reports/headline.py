@@ -66,17 +66,21 @@ def lines_of(runs: list[dict]) -> list[Line]:
 
 
 def table(lines: list[Line]) -> str:
-    rows = [
-        [
-            own.name + " (ours)" * own.is_ours,
-            f"{own.score:.1f}",
-            f"{own.without_sibling:.1f}",
-            "" if own.other_score is None else f"{own.other_score:.1f} with{'out' * own.is_ours}",
-            *(f"{x:,.0f}" for x in (own.seconds, own.megabytes, own.backward)),
-        ]
-        for own in lines
-    ]
-    return markdown_table(["Method", "Score", "No sibling", "Readout", "Seconds", "Peak MB", "Backward passes"], rows)
+    def other(own: Line, is_ours: bool) -> str:
+        return f"{own.other_score:.1f}" if own.other_score is not None and own.is_ours == is_ours else ""
+
+    columns = {
+        "Method": [own.name + " (ours)" * own.is_ours for own in lines],
+        "Score": [f"{own.score:.1f}" for own in lines],
+        "Without a sibling": [f"{own.without_sibling:.1f}" for own in lines],
+        "Without the readout": [other(own, True) for own in lines],
+        "With our readout": [other(own, False) for own in lines],
+        "Seconds": [f"{own.seconds:,.0f}" for own in lines],
+        "Peak MB": [f"{own.megabytes:,.0f}" for own in lines],
+        "Backward passes": [f"{own.backward:,.0f}" for own in lines],
+    }
+    filled = {name: cells for name, cells in columns.items() if any(cells)}
+    return markdown_table(list(filled), [list(row) for row in zip(*filled.values(), strict=True)])
 
 
 def draw(lines: list[Line], path: Path) -> None:
