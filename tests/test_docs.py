@@ -41,7 +41,7 @@ def small(monkeypatch):
         return plan(replace(task, test=task.test[:6]), settings, *rest, **more)
 
     def small_msf(tasks, settings, *rest, **more):
-        return learn(tasks, settings.changed(shots=1, prompt_steps=1, steps=1), *rest, **more)
+        return learn(tasks, settings.changed(shots=1, steps=1), *rest, **more)
 
     for module in (job, sweep):
         monkeypatch.setattr(module, "plan_job", small_job)

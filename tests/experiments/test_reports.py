@@ -72,9 +72,9 @@ def test_the_headline_shows_ours_with_the_readout_and_a_rival_without():
         fake_run("emotion", method, 0, 72, framing={"kind": "classification"}, ladder=ladder)
     CliRunner().invoke(unseen.main, ["runs", "--results", "all.jsonl"], catch_exceptions=False)
     printed = CliRunner().invoke(headline.main, ["--results", "all.jsonl"], catch_exceptions=False).stdout
-    assert [line.split(" | ")[1:4] for line in printed.splitlines()[2:]] == [
-        ["72.0", "72.0", "60.0 without"],
-        ["60.0", "60.0", "72.0 with"],
+    assert [line.split(" | ")[1:5] for line in printed.splitlines()[2:]] == [
+        ["72.0", "72.0", "60.0", ""],
+        ["60.0", "60.0", "", "72.0"],
     ]
     assert Path("headline.png").is_file()
 
