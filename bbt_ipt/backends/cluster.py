@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -164,6 +164,9 @@ class Cluster:
         raise BbtIptError("The cluster has no workers left. Start some and add --resume.")
 
     def close(self) -> None:
+        # Ctrl-C can leave logging's lock with this thread, and Dask's own thread would wait for it for ever.
+        with suppress(RuntimeError):
+            vars(logging)["_lock"].release()
         with quietly("distributed"):
             self._stack.close()
 
