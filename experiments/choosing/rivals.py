@@ -18,6 +18,7 @@ from experiments.choosing import validation
 from experiments.gym import GYM
 
 CASES = ("sms_spam", "ag_news as true or false", "tweet_eval-sentiment")
+_MEZO_RATES = (3e-4, 1e-3, 3e-3, 0.01, 0.03)
 
 
 class GaussianStart(PromptTuning):
@@ -44,13 +45,14 @@ def _prompts(method: str, rate: float, steps: int = 60, **more: Any) -> dict[str
 
 
 ARMS: dict[str, dict[str, Any]] = {
-    **{f"prompt tuning, Gaussian start, rate {r}": _prompts("GaussianStart", r) for r in (0.1, 0.3)},
     **{f"prompt tuning, label words, rate {r}": _prompts("WordStart", r) for r in (0.1, 0.3)},
-    "prompt tuning, label words, rate 0.1, not calibrated": _prompts("WordStart", 0.1, calibrate=False),
+    "prompt tuning, Gaussian start, rate 0.3": _prompts("GaussianStart", 0.3),
+    "prompt tuning, label words, rate 0.3, not calibrated": _prompts("WordStart", 0.3, calibrate=False),
     **{f"lora, rate {r}": {"method": "lora", "learning_rate": r, "steps": 40} for r in (1e-3, 3e-3, 1e-2)},
-    **{f"mezo, rate {r}": {"method": "mezo", "learning_rate": r, "steps": 60} for r in (3e-4, 1e-3, 3e-3)},
+    "lora, rate 0.001, not calibrated": {"method": "lora", "learning_rate": 1e-3, "steps": 40, "calibrate": False},
+    **{f"mezo, rate {r}": {"method": "mezo", "learning_rate": r, "steps": 60} for r in _MEZO_RATES},
     **{f"bbt, step {step}": {"method": "bbt", "step_size": step, "budget": 105} for step in (0.3, 1.0, 3.0)},
-    **{f"setfit, 10 pairs, rate {r}": {"method": "FewPairs", "learning_rate": r} for r in (2e-5, 1e-4)},
+    **{f"setfit, 10 pairs, rate {r}": {"method": "FewPairs", "learning_rate": r} for r in (2e-5, 1e-4, 3e-4)},
     "setfit, 40 pairs, rate 2e-05": {"method": "ManyPairs", "learning_rate": 2e-5},
 }
 
@@ -62,11 +64,12 @@ def _judge(compute: Compute, arm: str, case: str) -> dict[str, float]:
     # With the validation rows as dev, each arm stops at its best check, which favours the rivals a little.
     rows = {"pool": evaluator.train.rows, "dev": evaluator.dev.rows, "test": evaluator.dev.rows}
     settings = RunSettings(shots="all", max_tokens=evaluator.train.framing.max_tokens, readout=False, **ARMS[arm])
-    if METHODS[settings.method].needs == "encoder":
-        rows["dev"] = evaluator.train.rows  # or it would train on the validation rows
+    trains_on_dev = not METHODS[settings.method].uses_dev
+    if trains_on_dev:
+        rows["dev"] = evaluator.train.rows
     record = execute(plan_job(replace(task, **rows), settings, compute), compute).record  # type: ignore[arg-type]
-    loss = min(check.dev_loss for check in record.history[-3:])
-    return {"score": record.test_score or 0, "loss": loss, "train_loss": record.train_loss}
+    figures = {"score": record.test_score or 0, "train_loss": record.train_loss}
+    return figures if trains_on_dev else figures | {"loss": min(check.dev_loss for check in record.history[-3:])}
 
 
 @click.command(help=__doc__)

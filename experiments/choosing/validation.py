@@ -158,12 +158,15 @@ def judge_all(
 
 
 def _table(done: Mapping[str, Any], cases: Sequence[str]) -> str:
+    def mean_loss(own: Mapping[str, Any], key: str) -> str:
+        return f"{fmean(own[case][key] for case in cases):.3f}" if key in own[cases[0]] else ""
+
     rows = [
         [
             name,
             *(f"{own[case]['score']:.1f}" for case in cases),
             f"{fmean(own[case]['score'] for case in cases):.1f}",
-            *(f"{fmean(own[case][key] for case in cases):.3f}" for key in ("loss", "train_loss")),
+            *(mean_loss(own, key) for key in ("loss", "train_loss")),
         ]
         for name, own in done.items()
         if all(case in own for case in cases)

@@ -2,15 +2,18 @@
 
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import cloudpickle
 import pytest
 import tiny
 from click.testing import CliRunner
 
+from bbt_ipt.backends.compute import Compute
 from bbt_ipt.store.folders import SHIPPED
 from bbt_ipt.store.subspaces import load_subspace
-from experiments.choosing import ablations, defaults, validation
+from bbt_ipt.tuning.methods import METHODS
+from experiments.choosing import ablations, defaults, rivals, validation
 
 
 @pytest.fixture
@@ -61,6 +64,18 @@ def test_every_setting_of_the_search_runs(gym, subspace, monkeypatch):
     results = results_of(defaults, *gym, "--subspace", subspace, "--budget", "16")
     assert list(results) == list(defaults.SETTINGS)
     assert len({own["train_loss"] for own in results.values()}) > len(results) / 2
+
+
+def test_the_rivals_variants_differ_and_setfit_claims_no_validation_loss(gym, model, model_folder, monkeypatch):
+    arms = {name: {"method": name, "steps": 2, "learning_rate": 0.3} for name in ("GaussianStart", "WordStart")}
+    arms["setfit"] = {"method": "FewPairs", "steps": 1, "probe_model": model_folder("bert")}
+    monkeypatch.setattr(rivals, "ARMS", arms)
+    monkeypatch.setattr(rivals, "GYM", Path("gym"))
+    with patch.dict(METHODS):
+        table = validation.judge_all(rivals._judge, arms, ["clinc-meta"], Compute(model=model), Path("out.json"))
+    results = {name: own["clinc-meta"] for name, own in json.loads(Path("out.json").read_text()).items()}
+    assert results["GaussianStart"]["loss"] != results["WordStart"]["loss"]
+    assert "loss" not in results["setfit"] and "| setfit |" in table
 
 
 def test_the_shipped_subspace_never_saw_the_tasks_that_chose_its_settings():

@@ -13,7 +13,7 @@ from bbt_ipt.tuning.methods.own_weights import OwnWeights
 from bbt_ipt.tuning.trial import GradientTrial
 
 RANK, ALPHA = 8, 16
-RATES = (3e-3,)
+RATES = (1e-3,)
 
 
 class Lora(OwnWeights):

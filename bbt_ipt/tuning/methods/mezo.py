@@ -16,7 +16,7 @@ from bbt_ipt.tuning.methods.base import RowTotals, descent_passes
 from bbt_ipt.tuning.methods.lora import Lora
 from bbt_ipt.tuning.trial import GradientTrial
 
-RATES, STEPS, PERTURBATION = (1e-3,), 1000, 1e-2
+RATES, STEPS, PERTURBATION = (1e-2,), 1000, 1e-2
 
 
 class Mezo(Lora):

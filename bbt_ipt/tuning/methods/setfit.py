@@ -36,7 +36,7 @@ _STEP_PASSES = 4.0
 
 
 class SetFit(EmbeddingProbe):
-    pairs_per_row, rate = 40, 2e-5
+    pairs_per_row, rate = 10, 1e-4  # on held-out tasks, as good as its authors' 40 and 2e-5
 
     def fit(self, trial: EncoderTrial) -> Fit:
         rows = FramedRows(trial.train.framing, tuple(dict.fromkeys(trial.train.rows + trial.dev.rows)))
