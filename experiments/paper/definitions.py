@@ -95,8 +95,9 @@ def shots(size: Size) -> list[Arm]:
 
 
 def stability(size: Size) -> list[Arm]:
-    arms = random_control(size) if size.adapts else [_arm(size, "unseen tasks", more=("fine-tuning", WARM))]
-    return [replace(arm, seeds=size.stability_seeds, rows="fixed") for arm in arms]
+    if size.adapts:  # the control's runs serve, so here a seed draws the shots too
+        return random_control(size)
+    return [replace(_arm(size, "unseen tasks", more=("fine-tuning", WARM)), seeds=size.stability_seeds, rows="fixed")]
 
 
 def random_control(size: Size) -> list[Arm]:

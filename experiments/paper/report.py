@@ -29,7 +29,7 @@ def scale_of(size: Size, arms: list[Arm], rows: list[dict[str, Any]]) -> dict[st
         "tasks an arm": each(len(row["scores"]) for row in rows),
         "shots": each(arm.shots for arm in arms),
         "seeds": each(len(arm.seeds) for arm in arms),
-        "evaluations": size.budget,
+        "evaluations": f"{size.budget}, and {size.adam_budget} for adam" if size.adam_budget else size.budget,
         "test rows at most": size.test_rows or "all",
         "tokens a text at most": size.max_tokens,
         "calibrated": "yes" if size.adapts else "no",

@@ -39,6 +39,8 @@ class Size:
     optimizers: tuple[str, ...] = ("adam", "cma", "surrogate")
     seen_tuned_tasks: int | None = None
     """In place of `tuned_tasks`, on the seen side."""
+    adam_budget: int | None = None
+    """In place of `budget`, and all at Adam's likeliest rate. A pass with gradients costs about three without."""
 
     @property
     def adapts(self) -> bool:
@@ -126,8 +128,11 @@ SIZES["adapters"] = replace(
     dim=10,
     dims=(5, 10, 50, 100),
     budget=150,
+    adam_budget=50,
     max_tokens=64,
     test_rows=150,
     splits=Path(__file__).parent / "adapter_splits",
 )
-SIZES["smoke-adapters"] = replace(SIZES["smoke"], tune="adapter", optimizers=("adam", "surrogate"), budget=10)
+SIZES["smoke-adapters"] = replace(
+    SIZES["smoke"], tune="adapter", optimizers=("adam", "surrogate"), budget=10, adam_budget=8
+)

@@ -19,6 +19,7 @@ from bbt_ipt.subspaces.prompt import PromptSubspace
 from bbt_ipt.tasks.shots import draw_shots
 from bbt_ipt.tasks.suites import SuiteEntry, find_tasks, pick, read_split
 from bbt_ipt.tasks.task import Task
+from bbt_ipt.tuning.methods.adam import RATES
 from bbt_ipt.tuning.predictors import ModelPredictor
 from experiments.paper.definitions import IST, RECONSTRUCTED, WARM, Arm, Space
 from experiments.paper.sizes import Size
@@ -124,7 +125,7 @@ class Study:
             where["tune"], variants["zero-shot"]["method"] = "adapter", "calibrated"
         for method in arm.methods:
             if method in IST:
-                variants[f"{method}@{tag}"] = {"method": method, "budget": self.size.budget, **where}
+                variants[f"{method}@{tag}"] = {"method": method, **self._effort(method), **where}
             elif method == WARM:
                 variants[f"{method}@{tag}"] = {"method": "prompt-tuning", "init": f"adam@{tag}", **gradient}
             elif method == "fine-tuning":
@@ -132,6 +133,11 @@ class Study:
             elif method != RECONSTRUCTED:
                 variants[method] = gradient
         return variants
+
+    def _effort(self, method: str) -> dict[str, float]:
+        if method == "adam" and self.size.adam_budget:
+            return {"budget": self.size.adam_budget, "learning_rate": RATES[0]}
+        return {"budget": self.size.budget}
 
     def reconstructed(self, arm: Arm) -> dict[str, float]:
         """Test scores. An unseen task's prompt is first tuned, then encoded and decoded."""

@@ -8,6 +8,7 @@ import pytest
 import tiny
 from click.testing import CliRunner
 
+from bbt_ipt.store.runs import read_run
 from experiments.paper import __main__ as paper
 from experiments.paper import figures, findings, neighbours
 from experiments.paper.definitions import EXPERIMENTS
@@ -36,6 +37,9 @@ def test_the_experiments_in_adapter_subspaces_name_their_scale_and_give_verdicts
         assert (data["scale"]["model"], data["scale"]["tuned"]) == (model, "adapters")
         assert {own["verdict"] for own in data["findings"]} == {"too small to tell"}  # one task has no interval
         assert len(data["findings"]) > 1
+        assert data["scale"]["evaluations"] == "10, and 8 for adam"
+    (run,) = Path("runs").glob("paper/smoke-adapters/runs/*/k1-drawn/new/adam@random-d2/seed-1")
+    assert 0 < read_run(run).record.cost.evaluations <= 8
 
 
 @pytest.mark.parametrize(
