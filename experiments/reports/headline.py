@@ -101,7 +101,7 @@ def draw(lines: list[Line], path: Path) -> None:
 
 
 @click.command(help=__doc__)
-@click.option("--results", type=Path, default=RESULTS / "unseen.jsonl")
+@click.option("--results", type=Path, default=RESULTS / "rivals.jsonl")
 def main(results: Path) -> None:
     lines = lines_of(list(map(json.loads, results.read_text().splitlines())))
     files.write_text(results.with_name("headline.md"), table(lines) + "\n")

@@ -97,8 +97,9 @@ def _differences(runs: Runs, tasks: Sequence[str]) -> str:
         for ours in ("prompt and readout", "adapter and readout")
         for theirs in (*list(named)[:3], "SetFit")
     ]
-    others = ("untuned", "random adapter, surrogate", "prompt, surrogate", "prompt tuning", "LoRA")
-    pairs = [*with_head, *(("adapter, surrogate", own) for own in others), ("adapter, cma", "adapter, adam")]
+    others = ("untuned", "random adapter, surrogate", "prompt, surrogate", "prompt tuning", "LoRA", "BBT")
+    alone = [("adapter, surrogate", own) for own in others]
+    pairs = [*with_head, ("readout alone", "SetFit"), *alone, ("adapter, cma", "adapter, adam")]
     rows = [[a, b, *own] for a, b in pairs if (own := _difference(runs, named[a], named[b], tasks))]
     return markdown_table(["Method", "Against", "Seeds", "Difference", "95% interval", "On the worst task"], rows)
 
