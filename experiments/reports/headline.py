@@ -92,7 +92,7 @@ def draw(lines: list[Line], path: Path) -> None:
             score.annotate(f"{own.score:.1f}", (own.score, own.name), (6, -3), textcoords="offset points")
         time.bar_label(time.barh(names, [own.seconds for own in lines], 0.5, color=colours), fmt="%.0f", padding=3)
         score.invert_yaxis()
-        score.margins(x=0.12)
+        score.margins(x=0.16)
         score.grid(axis="y", alpha=0.25)
         score.set_xlabel("mean test score on ten unseen tasks (ours in blue)")
         time.margins(x=0.15)
