@@ -24,7 +24,7 @@ def run_experiment(name: str, study: Study, model: str | None, results: Path, ag
     arms = [replace(arm, space=replace(arm.space, model=model or arm.space.model)) for arm in EXPERIMENTS[name](size)]
     data = json.loads(plot.with_suffix(".json").read_text()) if again else _measure(name, study, arms, plot)
     rows = data["scores"]
-    data |= {"scale": report.scale_of(size, arms, rows), "findings": findings.of(name, data)}
+    data |= {"scale": report.scale_of(study, arms, rows), "findings": findings.of(name, data)}
     scale = "; ".join(f"{key}: {value}" for key, value in data["scale"].items())
     parts = [f"# {name}\n", f"{scale}.\n", report.findings_table(data["findings"]), report.scores_table(rows)]
     parts += [report.neighbours_table(data["neighbours"])] if "neighbours" in data else []

@@ -8,7 +8,7 @@ from bbt_ipt.core.markup import markdown_table
 from bbt_ipt.reports import drawing
 from bbt_ipt.reports.comparison.tables import number, with_spread
 from experiments.paper.definitions import METHODS, Arm
-from experiments.paper.sizes import Size
+from experiments.paper.study import Study
 
 _COLUMNS = {
     "E_rel": ("e_rel", "{:.0f}%"),
@@ -18,14 +18,15 @@ _COLUMNS = {
 }
 
 
-def scale_of(size: Size, arms: list[Arm], rows: list[dict[str, Any]]) -> dict[str, Any]:
+def scale_of(study: Study, arms: list[Arm], rows: list[dict[str, Any]]) -> dict[str, Any]:
     def each(values: Iterable[object]) -> str:
         return " or ".join(map(str, dict.fromkeys(values)))
 
+    size = study.size
     return {
         "model": each(arm.space.model for arm in arms),
         "tuned": f"{size.tune}s",
-        "tasks in MSF": each(arm.space.tasks or "all of its split's" for arm in arms),
+        "tasks in MSF": each(len(study.seen(arm.space)) for arm in arms),
         "tasks an arm": each(len(row["scores"]) for row in rows),
         "shots": each(arm.shots for arm in arms),
         "seeds": each(len(arm.seeds) for arm in arms),

@@ -77,7 +77,7 @@ class Study:
 
     def subspace(self, space: Space) -> Path:
         size = self.size
-        tasks = [entry.load() for entry in pick(find_tasks(self.suite), self._seen(space))]
+        tasks = [entry.load() for entry in pick(find_tasks(self.suite), self.seen(space))]
         papers = {
             "prompt_length": size.prompt_length,
             "prompt_steps": size.prompt_steps,
@@ -96,18 +96,18 @@ class Study:
             tasks, settings, self.compute, out=folder, resume=True, prompt_folder=self.work / "prompts"
         )
 
-    def _seen(self, space: Space) -> list[str]:
+    def seen(self, space: Space) -> list[str]:
         return _spaced(read_split(self.splits / f"{space.split}.json")["train"], space.tasks)
 
     def _tag(self, space: Space) -> str:
-        source = "random" if space.random else f"{space.split}{len(self._seen(space))}-k{space.shots}"
+        source = "random" if space.random else f"{space.split}{len(self.seen(space))}-k{space.shots}"
         return f"{source}-d{space.dim}"
 
     def _runs(self, arm: Arm) -> Path:
         return self.work / "runs" / Path(arm.space.model).name / f"k{arm.shots}-{arm.rows}"
 
     def _entries(self, arm: Arm) -> list[SuiteEntry]:
-        names = self._seen(arm.space) if arm.side == "train" else read_split(self.splits / f"{arm.split}.json")["test"]
+        names = self.seen(arm.space) if arm.side == "train" else read_split(self.splits / f"{arm.split}.json")["test"]
         count = (arm.side == "train" and self.size.seen_tuned_tasks) or self.size.tuned_tasks
         entries = pick(find_tasks(self.suite), _spaced(names, count))
         cuts: dict[str, Any] = {"test_rows": self.size.test_rows, "rows": arm.rows, "shots": arm.shots}

@@ -69,6 +69,7 @@ def test_every_experiment_of_the_paper_at_smoke_size(small_gym, model):
         assert all(0 <= row["e_abs"] <= 100 for row in rows)
         assert Path(f"out/smoke/{name}.png").stat().st_size > 1000
     assert Path("out/smoke/limits.md").read_text().count("| reconstructed |") == 4
+    assert "tasks in MSF: 2;" in Path("out/smoke/task-type.md").read_text()  # its splits have fewer than the size's 3
     assert "| seen or unseen | 4 |" in Path("out/smoke/task-map.md").read_text()
     assert len(list(Path("runs").glob("paper/smoke/runs/*/k1-drawn/new/zero-shot/seed-0"))) == 1
     for rows, shared in (("msf", 2), ("drawn", 0)):
