@@ -16,6 +16,8 @@ from bbt_ipt.reports.comparison.reading import find_runs
 from bbt_ipt.subspaces.subspace import Subspace
 
 _NEAREST = 3
+_LABEL_SPOTS = [(side, sign * height) for height in range(0, 97, 8) for sign in (1, -1) for side in (6, -6)]
+"""In points from a marker, nearest first. Runs that keep their start all lie on one marker, and need the far spots."""
 
 
 def _plane(subspace: Subspace, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -89,8 +91,11 @@ def _label_points(axes: Axes, names: Sequence[str], points: np.ndarray) -> None:
         label = axes.annotate(one_line(name), point, (0, 0), textcoords="offset points", fontsize=7, va="center")
         label.set_in_layout(False)
         taken = [other.get_window_extent() for other in placed]
-        for x, y in [(side, height) for height in (0, 8, -8, 16, -16) for side in (6, -6)]:
+        for x, y in _LABEL_SPOTS:
             label.set(position=(x, y), ha="left" if x > 0 else "right")
             if not label.get_window_extent().count_overlaps(taken):
                 break
         placed.append(label)
+        if abs(y) > 8:
+            line = {"arrowstyle": "-", "color": "silver", "lw": 0.5}
+            axes.annotate("", point, (x, y), textcoords="offset points", arrowprops=line, zorder=1).set_in_layout(False)
