@@ -16,7 +16,7 @@ from bbt_ipt.reports.comparison.reading import find_runs
 from bbt_ipt.subspaces.subspace import Subspace
 
 _NEAREST = 3
-_LABEL_SPOTS = [(side, sign * height) for height in range(0, 97, 8) for sign in (1, -1) for side in (6, -6)]
+_LABEL_SPOTS = [(side, height) for height in sorted(range(96, -97, -8), key=abs) for side in (6, -6)]
 """In points from a marker, nearest first. Runs that keep their start all lie on one marker, and need the far spots."""
 
 
