@@ -77,12 +77,13 @@ def median_seconds(contestants: Mapping[str, Callable[[], object]], repeats: int
 
 
 def processor() -> str:
-    return torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    """With its vector instructions, because a virtual machine gives several generations one name."""
+    known = torch.cpu.get_capabilities()
+    vectors = ", ".join(name for name in ("avx2", "avx512_f", "avx512_bf16", "amx_bf16") if known.get(name))
+    return f"{known.get('cpu_name') or platform.machine()} ({vectors})"
 
 
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    known = torch.cpu.get_capabilities()
-    vectors = ", ".join(name for name in ("avx2", "avx512_f", "avx512_bf16", "amx_bf16") if known.get(name))
-    return f"{processor()} ({vectors}), {torch.get_num_threads()} threads"
+    return f"{processor()}, {torch.get_num_threads()} threads"

@@ -87,3 +87,12 @@ def test_runs_of_two_processors_are_not_put_in_one_table(monkeypatch):
     result = CliRunner().invoke(unseen.main, ["runs", "--results", "all.jsonl"])
     assert "another processor" in result.output
     assert Path("all.jsonl").read_text() == before
+
+
+def test_two_generations_with_one_name_are_two_processors(monkeypatch):
+    names = []
+    for wide in (False, True):
+        known = {"cpu_name": "AMD EPYC", "avx2": True, "avx512_f": wide}
+        monkeypatch.setattr("torch.cpu.get_capabilities", known.copy)
+        names.append(unseen.processor())
+    assert names == ["AMD EPYC (avx2)", "AMD EPYC (avx2, avx512_f)"]
