@@ -53,6 +53,11 @@ def _on_msf_rows(arm: Arm) -> Arm:
     return replace(arm, rows="msf", shots=arm.space.shots)
 
 
+def _over_seeds(size: Size, arms: list[Arm]) -> list[Arm]:
+    """These arms are cheap enough with adapters to be repeated."""
+    return [replace(arm, seeds=size.stability_seeds) for arm in arms] if size.adapts else arms
+
+
 def dimension(size: Size) -> list[Arm]:
     return [
         _arm(size, f"{shown}, d = {dim}", side, ("fine-tuning",), model=BART, split="random", dim=dim)
@@ -85,12 +90,12 @@ def task_map(size: Size) -> list[Arm]:
 
 
 def task_count(size: Size) -> list[Arm]:
-    return [_arm(size, f"{count} tasks in MSF", tasks=count) for count in size.task_counts]
+    return _over_seeds(size, [_arm(size, f"{count} tasks in MSF", tasks=count) for count in size.task_counts])
 
 
 def shots(size: Size) -> list[Arm]:
     if size.adapts:
-        return [replace(_arm(size, f"{k} shots"), shots=k) for k in size.shot_counts]
+        return _over_seeds(size, [replace(_arm(size, f"{k} shots"), shots=k) for k in size.shot_counts])
     return [_on_msf_rows(_arm(size, f"{k} shots", "train", (RECONSTRUCTED,), shots=k)) for k in size.shot_counts]
 
 
@@ -101,8 +106,7 @@ def stability(size: Size) -> list[Arm]:
 
 
 def random_control(size: Size) -> list[Arm]:
-    arms = [_arm(size, "learned subspace"), _arm(size, "random subspace", random=True)]
-    return [replace(arm, seeds=size.stability_seeds if size.adapts else arm.seeds) for arm in arms]
+    return _over_seeds(size, [_arm(size, "learned subspace"), _arm(size, "random subspace", random=True)])
 
 
 EXPERIMENTS: dict[str, Callable[[Size], list[Arm]]] = {
