@@ -60,5 +60,5 @@ def _show(data: dict[str, Any]) -> None:
     low, high = data["interval"]
     console.say(
         f"{data['metric']} is {data['score']:.1f} (95% interval {low:.1f} to {high:.1f}) on {data['rows']:,} rows, "
-        f"of which {data['wrong']:,} are wrong."
+        f"of which {data['wrong']:,} {'is' if data['wrong'] == 1 else 'are'} wrong."
     )

@@ -88,8 +88,9 @@ def show_run(record: dict[str, Any]) -> None:
     rows, cost = record["rows"], record["cost"]
     if rows["test"]:
         _show_scores(record)
+    evaluations = "1 evaluation" if cost["evaluations"] == 1 else f"{cost['evaluations']} evaluations"
     console.say(
-        f"{cost['evaluations']} evaluations on {rows['train']} rows; {cost['forward_examples']:,} forward and "
+        f"{evaluations} on {rows['train']} rows; {cost['forward_examples']:,} forward and "
         f"{cost['backward_examples']:,} backward examples; {cost['seconds']:.0f} s, {cost['peak_memory_mb']:,.0f} MB."
     )
     for note in record["notes"]:

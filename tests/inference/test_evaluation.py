@@ -28,6 +28,13 @@ def test_the_figures_are_scikit_learns(run, cli):
     assert sum(pair["rows"] for pair in data["confused"]) == data["wrong"] == sum(map(str.__ne__, truth, guesses))
 
 
+def test_one_wrong_row_and_one_evaluation_are_singular(task, model, cli):
+    printed = cli("baseline", task, "--method", "calibrated", "--model", model, "--out", "plain").stdout
+    assert "1 evaluation on" in printed
+    rows = [{"text": "the same", "label": label} for label in ("yes", "no")]
+    assert "of which 1 is wrong" in cli("evaluate", "plain", tiny.write_csv(Path("a.csv"), rows)).stdout
+
+
 def test_wrong_rows_come_most_confident_first_and_stay_text(run, cli):
     rows = [{"text": f"=<script>{n}", "label": label} for n in range(4) for label in ("yes", "no", "<b>new")]
     result = cli("evaluate", run, tiny.write_csv(Path("a.csv"), rows), "--errors", "wrong.csv", "--html", "page.html")
