@@ -144,7 +144,8 @@ def _notes(job: Job, fit: Fit, tested: Mapping[str, Tested]) -> list[str]:
     if job.row.tunes and chosen(fit.history) == 0:
         notes.append("Tuning did not help: no point beat the start on dev, so the start is kept.")
     elif job.row.tunes and tested and tested["tuned"].score <= tested["start"].score:
-        notes.append("Tuning did not help on the test rows, though it did on dev.")
+        rose_on_dev = fit.history[chosen(fit.history)].dev_score > fit.history[0].dev_score
+        notes.append(f"Tuning did not help on the test rows{', though it did on dev' * rose_on_dev}.")
     if fit.trained_on_dev:
         notes.append("It trains on the dev rows too, so its dev score is no test.")
     if len(set(predictions)) == 1 and len({row.outputs[0] for row in job.task.test}) > 1:

@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 from helpers import each_device
+from scipy.special import log_softmax
 
 import bbt_ipt
 from bbt_ipt.backends.local import LocalBackend
@@ -149,6 +150,20 @@ def test_it_says_when_tuning_did_not_help_and_when_all_predictions_agree(task, s
     printed = cli("ist", task, "--subspace", subspace, "--budget", 12, "--no-readout").stdout
     assert "Tuning did not help" in printed
     assert "Every test prediction is the same label" in printed
+
+
+def test_a_point_that_is_only_surer_is_not_said_to_help_on_dev(subspace, monkeypatch):
+    def always_right(self, prompts, inputs):
+        margins = np.array([1 + float(own.sum().sigmoid()) for own in prompts.values])
+        truth = np.array([[-1, 0] if example.text.startswith("yes") else [0, -1] for example in inputs.examples])
+        return log_softmax(margins[:, None, None] * truth, -1)
+
+    monkeypatch.setattr(LocalBackend, "score", always_right)
+    labels = ["no", "yes"] * 30
+    texts = [f"{label} {number}" for number, label in enumerate(labels)]
+    record = bbt_ipt.tune(texts, labels, subspace=subspace, budget=12, shots=8, calibrate=False).record
+    assert record["start_dev_score"] == record["dev_score"] == 100
+    assert record["notes"] == ["Tuning did not help on the test rows."]
 
 
 def test_a_loss_that_is_not_finite(task):
