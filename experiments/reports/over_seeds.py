@@ -14,11 +14,12 @@ from bbt_ipt.reports.comparison.tables import tables_of
 
 
 def _result(path: Path, seed: int, row: dict[str, str]) -> ComparedRun:
+    uncalibrated = {"start_score": 0.0, "test_score": float(row["uncalibrated"])} if row["uncalibrated"] else None
     record = {
         "metric": row["metric"],
         "framing": {"kind": row["type"]},
         "majority_score": float(row["majority_score"]) if row["majority_score"] else None,
-        "uncalibrated": {"start_score": 0, "test_score": row["uncalibrated"]} if row["uncalibrated"] else None,
+        "uncalibrated": uncalibrated,
     }
     identity = {"task": row["task"], "method": row["method"], "name": row["method"], "seed": seed}
     cost = {name: float(row[name]) for name in COSTS}

@@ -45,6 +45,13 @@ def test_tables_of_single_seeds_pool_to_the_figures_of_all_runs():
     assert "all.csv is not a table of one seed" in CliRunner().invoke(over_seeds.main, ["all.csv"]).stderr
 
 
+def test_the_committed_tables_of_three_seeds_pool_to_the_published_means():
+    tables = sorted(Path(over_seeds.__file__).parent.glob("prompts/results/unseen/seed-*.csv"))
+    printed = CliRunner().invoke(over_seeds.main, list(map(str, tables)), catch_exceptions=False).stdout
+    assert "| 96.8 ± 0.7 |" in printed
+    assert "| 56.2 |" in printed  # with calibration off
+
+
 def test_the_unseen_tasks_tables_pair_runs_by_task_and_seed_and_outlive_the_runs():
     for task, score in (("a", 60), ("emotion", 80)):
         for seed in range(3):
