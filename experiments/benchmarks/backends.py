@@ -70,10 +70,11 @@ def outside_model(task: str, model: str, optimizer: str, budget: int, url: str |
     """The share of a real search, with its journal, that is not the model's own time.
 
     The model's time is taken inside each call, so the machine's drift between runs does not enter.
+    There is no readout, whose sentence encoder would count as time outside the model.
     """
     timed = _Timed(HttpBackend(url) if url else LocalBackend(load_model(model)))
     with tempfile.TemporaryDirectory() as scratch, Compute(model, _backends={model: timed}) as compute:
-        job = plan_job(load_task(task), RunSettings(method=optimizer, budget=budget), compute)
+        job = plan_job(load_task(task), RunSettings(method=optimizer, budget=budget, readout=False), compute)
         record = execute(job, compute, Path(scratch)).document
     cost = record["cost"]
     return {
