@@ -54,8 +54,8 @@ def _on_msf_rows(arm: Arm) -> Arm:
 
 
 def _over_seeds(size: Size, arms: list[Arm]) -> list[Arm]:
-    """These arms are cheap enough with adapters to be repeated."""
-    return [replace(arm, seeds=size.stability_seeds) for arm in arms] if size.adapts else arms
+    """With adapters, classification is cheap enough to be repeated."""
+    return [replace(arm, seeds=size.stability_seeds) if size.adapts and arm.split != "noncls" else arm for arm in arms]
 
 
 def dimension(size: Size) -> list[Arm]:
@@ -76,12 +76,13 @@ def limits(size: Size) -> list[Arm]:
 
 
 def task_type(size: Size) -> list[Arm]:
-    return [
+    arms = [
         replace(_arm(size, f"{source} to {target}, d = {dim}", split=source, dim=dim), split=target)
         for source in _TYPES
         for target in _TYPES
         for dim in ((size.dim, size.dims[-1]) if size.dim != size.dims[-1] else (size.dims[0], size.dim))
     ]
+    return _over_seeds(size, arms)
 
 
 def task_map(size: Size) -> list[Arm]:

@@ -20,6 +20,7 @@ class Size:
     """How many seen, and how many unseen, tasks each arm tunes."""
     seeds: tuple[int, ...]
     stability_seeds: tuple[int, ...]
+    """With adapters, also for every arm that is cheap enough."""
     msf_shots: int
     """MSF's cost goes by its steps, so it can have more shots than the methods that are tuned."""
     shots: int
