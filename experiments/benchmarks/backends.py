@@ -117,7 +117,7 @@ def cluster_scaling(model: str, prompts: Prompts, inputs: Inputs, repeats: int) 
     }
 
 
-def _size(device: str, dtype: str, prompts: np.ndarray, inputs: Inputs) -> int:
+def _size(how: Loading, prompts: np.ndarray, inputs: Inputs) -> int:
     return len(prompts) * len(inputs)
 
 

@@ -8,7 +8,7 @@ import tiny
 from click.testing import CliRunner
 from helpers import prompted
 
-from experiments.benchmarks import engine, matrix_rate, random_models, workload
+from experiments.benchmarks import backends, engine, matrix_rate, random_models, workload
 
 
 @pytest.mark.parametrize("labels", [("good", "bad"), ("very good", "very very bad", "red", "the red film")])
@@ -43,3 +43,12 @@ def test_the_random_stand_in_has_the_real_models_shape():
     made = random_models.config_of(name)
     for key in ("d_model", "d_ff", "d_kv", "num_heads", "num_layers", "num_decoder_layers", "vocab_size"):
         assert getattr(made, key) == getattr(real, key)
+
+
+def test_the_backends_benchmark_measures_every_part(task, model):
+    flags = ["--model", str(model), "--task", str(task), "--budget", "12", "--repeats", "1"]
+    printed = CliRunner().invoke(backends.main, flags, catch_exceptions=False).stdout
+    figures = json.loads(printed)
+    assert 0 < figures["http"]["share_outside_model"] < 1
+    assert figures["concurrent"]["largest_difference"] < 1e-4
+    assert figures["cluster"]["seconds_for_64_empty_tasks"] > 0
