@@ -141,10 +141,11 @@ def _row_counts(task: Task, shots: Shots) -> RowCounts:
 
 def _notes(job: Job, fit: Fit, tested: Mapping[str, Tested]) -> list[str]:
     notes, predictions = [], result_of(tested).predictions if tested else []
-    if job.row.tunes and chosen(fit.history) == 0:
+    best = chosen(fit.history)
+    if job.row.tunes and best == 0:
         notes.append("Tuning did not help: no point beat the start on dev, so the start is kept.")
     elif job.row.tunes and tested and tested["tuned"].score <= tested["start"].score:
-        rose_on_dev = fit.history[chosen(fit.history)].dev_score > fit.history[0].dev_score
+        rose_on_dev = fit.history[best].dev_score > fit.history[0].dev_score
         notes.append(f"Tuning did not help on the test rows{', though it did on dev' * rose_on_dev}.")
     if fit.trained_on_dev:
         notes.append("It trains on the dev rows too, so its dev score is no test.")
