@@ -39,7 +39,7 @@ class _Rows:
     def __init__(self, task: Task, template: str, draws: list[Shots], test: tuple[Row, ...], compute: Compute) -> None:
         frame = compute.local().info.chat_frame if template != "{text}" else None
         rows = tuple(dict.fromkeys([*(row for draw in draws for part in draw for row in part), *test]))
-        self.all, self._metric = FramedRows(task.framing(template, 256, frame, in_words=True), rows), task.metric
+        self.all, self._metric = FramedRows(task.framing(template, 256, frame), rows), task.metric
         self._numbers = {row: number for number, row in enumerate(rows)}
 
     def at(self, rows: tuple[Row, ...]) -> list[int]:

@@ -14,7 +14,6 @@ from bbt_ipt.core import files
 from bbt_ipt.core.markup import markdown_table
 from bbt_ipt.reports.comparison.reading import ComparedRun, find_runs
 from experiments.benchmarks.workload import processor
-from experiments.reports.training_losses import evaluations_to_reach
 
 RESULTS = Path(__file__).parent / "results"
 WITHOUT_SIBLING = ("emotion", "glue-qnli", "wiki_qa")
@@ -102,6 +101,11 @@ def _differences(runs: Runs, tasks: Sequence[str]) -> str:
     pairs = [*with_head, ("readout alone", "SetFit"), *alone, ("adapter, cma", "adapter, adam")]
     rows = [[a, b, *own] for a, b in pairs if (own := _difference(runs, named[a], named[b], tasks))]
     return markdown_table(["Method", "Against", "Seeds", "Difference", "95% interval", "On the worst task"], rows)
+
+
+def evaluations_to_reach(curve: Sequence[Sequence[float]], loss: float) -> float:
+    """Infinite if the search never got there. A population counts whole."""
+    return next((spent for spent, lowest in curve if lowest <= loss), math.inf)
 
 
 def _losses(runs: Runs, tasks: Sequence[str]) -> str:
