@@ -9,7 +9,7 @@ import tiny
 import torch
 
 from bbt_ipt.core.adaptation import Adapters, Basis, Prompts
-from bbt_ipt.core.records import Example, Inputs
+from bbt_ipt.core.records import Decoding, Example, Inputs
 from bbt_ipt.core.templates import default_template
 from bbt_ipt.models.loading import wrap_model
 from bbt_ipt.models.places import top_places
@@ -78,3 +78,7 @@ def fake_run(task, method, seed, score, folder=None, **more):
 
 def lines(result):
     return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def texts_of(model, candidate, inputs, most):
+    return [answer.text for answer in model.generate(candidate, inputs, Decoding(most))[0]]

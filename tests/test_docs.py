@@ -15,7 +15,7 @@ from bbt_ipt.core.records import Example, Inputs
 from bbt_ipt.core.settings import DEFAULT_MODEL
 from bbt_ipt.models.loading import load_model
 from bbt_ipt.msf import learning
-from bbt_ipt.runner import job, sweep
+from bbt_ipt.runner import planning, sweep
 from bbt_ipt_cli.main import main
 
 ROOT = Path(__file__).parents[1]
@@ -34,16 +34,17 @@ def commands(page):
 
 @pytest.fixture
 def small(monkeypatch):
-    plan, learn = job.plan_job, learning.learn_subspace
+    plan, learn = planning.plan_job, learning.learn_subspace
 
     def small_job(task, settings, *rest, **more):
-        settings = settings.changed(budget=min(settings.budget or 9, 9), shots=1, steps=1, learning_rate=0.01)
+        small = dict(budget=min(settings.get("budget") or 9, 9), shots=1, steps=1, learning_rate=0.01)
+        settings = settings.changed(**{name: small[name] for name in small if hasattr(settings, name)})
         return plan(replace(task, test=task.test[:6]), settings, *rest, **more)
 
     def small_msf(tasks, settings, *rest, **more):
         return learn(tasks, settings.changed(shots=1, steps=1), *rest, **more)
 
-    for module in (job, sweep):
+    for module in (planning, sweep):
         monkeypatch.setattr(module, "plan_job", small_job)
     monkeypatch.setattr(learning, "learn_subspace", small_msf)
 

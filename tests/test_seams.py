@@ -1,4 +1,4 @@
-"""Adds a method, an optimizer and a backend with the very code that docs/internals.md shows."""
+"""Adds a method, an objective, an optimizer and a backend with the very code that docs/internals.md shows."""
 
 import re
 import sys
@@ -12,6 +12,7 @@ import bbt_ipt
 from bbt_ipt.backends import BACKENDS, BackendRow
 from bbt_ipt.optimizers import OPTIMIZERS
 from bbt_ipt.tuning.methods import METHODS, MethodRow
+from bbt_ipt.tuning.objectives import OBJECTIVES, ObjectiveRow
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/internals.md").read_text()
@@ -21,11 +22,13 @@ PAGE = (ROOT / "docs/internals.md").read_text()
 def extended(monkeypatch):
     """Each example is a block with the new file, and then a block with the row for its table."""
     examples = re.findall(r"```py\n# (\S+)\.py\n(.*?)```.*?```py\n(.*?)```", PAGE, re.S)
-    for table, (path, code, row) in zip((METHODS, OPTIMIZERS, BACKENDS), examples, strict=True):
+    for table, (path, code, row) in zip((METHODS, OBJECTIVES, OPTIMIZERS, BACKENDS), examples, strict=True):
         module = ModuleType(path.replace("/", "."))
         exec(code, vars(module))
         monkeypatch.setitem(sys.modules, module.__name__, module)
-        ((name, value),) = eval(f"{{{row}}}", {"MethodRow": MethodRow, "BackendRow": BackendRow}).items()
+        ((name, value),) = eval(
+            f"{{{row}}}", {"MethodRow": MethodRow, "ObjectiveRow": ObjectiveRow, "BackendRow": BackendRow}
+        ).items()
         monkeypatch.setitem(table, name, value)
 
 
@@ -35,6 +38,14 @@ def test_a_new_method_runs_predicts_and_is_compared(task, model):
     assert tuned.prompt.shape == (10, 16)
     assert tuned.predict(["the film"])[0] in tuned.labels
     assert bbt_ipt.compare("runs").data["groups"][0]["methods"] == ["zero-shot", "random-prompt"]
+
+
+@pytest.mark.parametrize("optimizer", ["surrogate", "cma"])
+def test_a_new_objective_is_minimized(task, model, optimizer):
+    options = dict(model=model, dim=4, shots=4, budget=60, optimizer=optimizer)
+    record = bbt_ipt.tune(task, loss="worst-row", **options).record
+    assert record["train_loss"] < record["history"][0]["train_loss"]
+    assert record["history"][0]["train_loss"] > bbt_ipt.tune(task, **options).record["history"][0]["train_loss"]
 
 
 def test_a_new_optimizer_searches(task, subspace):

@@ -4,15 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
+from typing import TYPE_CHECKING, Any, Literal
 
-from bbt_ipt.api.keywords import Learning, PathLike, Placement, Tuning, split_keywords
+from bbt_ipt.api.keywords import PLACEMENT, PathLike, split_keywords
 from bbt_ipt.api.planning import plan
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.msf_settings import MsfSettings
 from bbt_ipt.core.progress import log
-from bbt_ipt.core.settings import MsfSettings, RunSettings, check_choice
+from bbt_ipt.core.run_settings import SubspaceSettings
+from bbt_ipt.core.settings import check_choice
 from bbt_ipt.measures.metrics import Metric
+from bbt_ipt.runner.user_code import UserCode
 from bbt_ipt.tasks import suites
 from bbt_ipt.tasks.loading import load_task, rows_as_read
 from bbt_ipt.tasks.objects import paired
@@ -36,7 +39,7 @@ def tune(
     callback: Callable[[dict[str, Any]], object] | None = None,
     out: PathLike | Literal[True] | None = None,
     resume: bool = False,
-    **options: Unpack[Tuning],
+    **options: Any,
 ) -> "Tuned":
     """Tunes a task in a subspace (IST).
 
@@ -46,22 +49,20 @@ def tune(
         test: Test rows in any form that `data` takes, or a pair (texts, labels). By default some are held out.
         optimizer: A name; or your own ask/tell optimizer, or a function that makes one from the start point.
         score: Your own measure to maximize, called with the predictions and each row's accepted answers.
-        callback: Is called after each generation, with a dict of figures to log.
+        callback: Is called after each population, with a dict of figures to log.
         out: A run folder, which also makes the run resumable; or True for a new one under runs/. By default nothing is
             written.
         options: The flags of `bbt-ipt ist`. `model` may be a loaded model.
     """
     if "method" in options and optimizer != "surrogate":
         raise BbtIptError("method is another name for optimizer here. Give one of them.")
-    if isinstance(optimizer := cast(dict, options).get("method") or optimizer, str):
+    if isinstance(optimizer := options.get("method") or optimizer, str):
         check_choice("optimizer", optimizer, method_table.optimizer_names())
     if score and options.get("loss") not in (None, "metric"):
         log.warning("Your score function is what the search follows, so loss has no effect.")
     method, own = (optimizer, None) if isinstance(optimizer, str) else (method_table.OWN_OPTIMIZER, optimizer)
     settings = {**options, "method": method} | ({"loss": "metric"} if score else {})
-    return plan(data, labels, test, settings, own_optimizer=own, score_function=score, callback=callback).run(
-        out, resume
-    )
+    return plan(data, labels, test, settings, user_code=UserCode(own, score, callback)).run(out, resume)
 
 
 def baseline(
@@ -72,12 +73,12 @@ def baseline(
     test: object = None,
     out: PathLike | Literal[True] | None = None,
     resume: bool = False,
-    **options: Unpack[Tuning],
+    **options: Any,
 ) -> "Tuned":
     """Runs a baseline on the shots that `tune` would get. The arguments are `tune`'s."""
     check_choice("method", method, method_table.baseline_names())
     row = method_table.find_method(method)
-    if row.needs == "scores" and {row.calibrates, options.get("calibrate")} == {True, False}:
+    if row.needs == "passes" and {row.calibrates, options.get("calibrate")} == {True, False}:
         raise BbtIptError(
             f"{method} is {'always' if row.calibrates else 'never'} calibrated. Choose with --method alone."
         )
@@ -92,7 +93,7 @@ def estimate(
     *,
     method: str = "surrogate",
     test: object = None,
-    **options: Unpack[Tuning],
+    **options: Any,
 ) -> dict[str, Any]:
     """How long an optimizer or baseline would take here, from timing a few rows. Nothing is tuned or written."""
     check_choice("method", method, (*method_table.optimizer_names(), *method_table.baseline_names()))
@@ -101,7 +102,7 @@ def estimate(
         return asdict(planned.estimate())
 
 
-def load(run: PathLike, **placement: Unpack[Placement]) -> "Tuned":
+def load(run: PathLike, **placement: Any) -> "Tuned":
     """Opens a run folder, an exported adapter, or a hub repository that holds either."""
     from bbt_ipt.inference.tuned import Tuned
 
@@ -112,7 +113,7 @@ def evaluate(run: "PathLike | Tuned", data: object, labels: object = None, **opt
     """Scores a run on labelled rows. It takes the keywords of `load` and of `Tuned.evaluate`."""
     if not isinstance(run, str | Path):
         return run.evaluate(data, labels, **options)
-    placement = {name: options.pop(name) for name in Placement.__annotations__ if name in options}
+    placement = {name: options.pop(name) for name in PLACEMENT if name in options}
     with closing(load(run, **placement)) as tuned:
         return tuned.evaluate(data, labels, **options)
 
@@ -124,10 +125,10 @@ def learn_subspace(
     out: PathLike | None = None,
     resume: bool = False,
     prompt_dir: PathLike | None = None,
-    **options: Unpack[Learning],
+    **options: Any,
 ) -> Path:
     """Learns a subspace from a suite of tasks (MSF), and returns its folder: `out`, or one under subspaces/."""
-    reading, compute, given = split_keywords(options, MsfSettings)
+    reading, compute, given = split_keywords(options, MsfSettings.model_fields)
     settings = MsfSettings.given(**given)
     entries = suites.find_tasks(suite, reading)
     names = suites.read_split(split)["train"] if split else list(entries)
@@ -175,7 +176,7 @@ def sweep(
     out: PathLike = "runs/sweep",
     dry_run: bool = False,
     keep_weights: bool = False,
-    **options: Unpack[Tuning],
+    **options: Any,
 ) -> "SweepResult":
     """Runs tasks x methods x seeds into `out`, skipping finished cells and going on past failed ones.
 
@@ -225,7 +226,7 @@ def inspect(
     plot: PathLike | Literal[True] | None = None,
     runs: Sequence[PathLike] = (),
     task: object = None,
-    **options: Unpack[Tuning],
+    **options: Any,
 ) -> dict[str, Any]:
     """What was understood of a task, subspace or run.
 
@@ -245,7 +246,7 @@ def inspect(
         return {"type": "rows", "rows": list(rows_as_read(path, test, reading))}
     with compute:
         if what == "task":
-            settings = RunSettings.given(**given)
+            settings = SubspaceSettings.given(**{name: given[name] for name in set(given) & inspection.FRAMING})
             return inspection.of_task(load_task(path, test, reading, settings.seed), settings, compute)
         drawn = "map" if what == "subspace" else "slice"
         image = Path(f"{Path(str(path)).resolve().name}-{drawn}.png") if plot is True else _path(plot)

@@ -1,100 +1,37 @@
 """The keywords that the public functions share, and how they are dealt out."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bbt_ipt.backends.compute import Compute
-from bbt_ipt.core.records import Kind
-from bbt_ipt.core.settings import RunSettings, Settings
-from bbt_ipt.tasks.columns import ReadOptions
+from bbt_ipt.backends.placement import Placement
+from bbt_ipt.tasks.names import ReadOptions
+from bbt_ipt.tuning.methods import setting_fields
 
 PathLike = str | Path
-
-
-class Reading(TypedDict, total=False):
-    text_columns: str | Sequence[str]
-    label_column: str
-    label_words: Mapping[Any, str]
-    kind: Kind
-    metric: str
-    encoding: str
-    header: bool
-
-
-class Placement(TypedDict, total=False):
-    model: Any
-    tokenizer: Any
-    device: str
-    dtype: str
-    backend: str
-    workers: int
-    cuda_graphs: bool
-    quantize: str
-    revision: str
-    device_map: str
-
-
-class _Sampling(Reading, Placement, total=False):
-    seed: int
-    template: str
-    max_tokens: int
-    prompt_length: int
-    dim: int
-    tune: str
-    layers: int
-    sentence_model: str
-
-
-class Tuning(_Sampling, total=False):
-    shots: int | Literal["all"]
-    instruction: str
-    test_rows: int
-    subspace: PathLike
-    budget: int
-    loss: str
-    calibrate: bool
-    readout: bool
-    start: str
-    population: int
-    step_size: float
-    batch_rows: int
-    steps: int
-    learning_rate: float
-    init: PathLike
-    probe_model: str
-
-
-class Learning(_Sampling, total=False):
-    shots: int
-    hidden: int
-    prompt_steps: int
-    steps: int
-    centre_steps: int
-    batch_size: int
-    alpha: float
-    recipe: str
+READING, PLACEMENT = ([field.name for field in fields(record)] for record in (ReadOptions, Placement))
 
 
 class Keywords(NamedTuple):
     reading: ReadOptions
     compute: Compute
-    settings: dict[str, object]
+    settings: dict[str, Any]
 
 
-def split_keywords(options: Mapping[str, object], settings: type[Settings] = RunSettings) -> Keywords:
-    """Deals keywords out to what takes them. None stands for the default."""
-    reading, placement = ({own.name for own in fields(cls) if own.name[0] != "_"} for cls in (ReadOptions, Compute))
-    if unknown := set(options).difference(reading, placement, settings.model_fields):
+def split_keywords(options: Mapping[str, object], settings: Collection[str] = ()) -> Keywords:
+    """Deals keywords out to what takes them. None stands for the default. By default, `settings` are the methods'."""
+    settings = settings or setting_fields()
+    if unknown := set(options).difference(READING, PLACEMENT, settings):
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
 
     def given(names: Collection[str]) -> dict[str, Any]:
         return {k: _plain(v) for k, v in options.items() if k in names and v is not None}
 
-    return Keywords(ReadOptions(**given(reading)), Compute(**given(placement)), given(settings.model_fields))
+    return Keywords(ReadOptions(**given(READING)), Compute(**given(PLACEMENT)), given(settings))
 
 
 def _plain(value: Any) -> Any:

@@ -4,13 +4,13 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from bbt_ipt.api.keywords import PathLike, split_keywords
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.progress import log
-from bbt_ipt.core.settings import RunSettings
+from bbt_ipt.runner.user_code import UserCode
 from bbt_ipt.tasks.loading import load_task
 from bbt_ipt.tasks.objects import Labelled, paired
 from bbt_ipt.tuning import methods
@@ -29,12 +29,11 @@ class Planned:
     def estimate(self) -> "Estimate":
         from bbt_ipt.runner.estimate import estimate, measure_rates
 
-        shots = self.job.draw()
-        return estimate(self.job, shots, measure_rates(self.job, self.compute, shots))
+        return estimate(self.job, measure_rates(self.job, self.compute))
 
     def run(self, out: PathLike | Literal[True] | None = None, resume: bool = False) -> "Tuned":
         from bbt_ipt.inference.tuned import Tuned
-        from bbt_ipt.runner import execution
+        from bbt_ipt.runner import execution, resuming
         from bbt_ipt.store import folders
 
         job, compute = self.job, self.compute
@@ -44,9 +43,9 @@ class Planned:
             if out is None:
                 self._announce()
                 return Tuned(execution.execute(job, compute), compute, None, job.task.test)
-            folder = execution.default_folder(job, compute, resume) if out is True else Path(out)
-            job = job.continuing(folder, compute)
-            folders.check_usable(folder, job.config(compute), resume)
+            folder = resuming.default_folder(job, compute, resume) if out is True else Path(out)
+            job = resuming.continued(job, compute, folder) if resume else job
+            folders.check_usable(folder, resuming.config_of(job, compute), resume)
             if not folders.begun_with(folder):
                 self._announce()
             return Tuned(execution.run_in_folder(job, compute, folder, resume), compute, folder, job.task.test)
@@ -58,19 +57,23 @@ class Planned:
 
 
 def plan(
-    data: object, labels: object, test: object, options: Mapping[str, object], holds_out: bool = True, **own: Any
+    data: object,
+    labels: object,
+    test: object,
+    options: Mapping[str, object],
+    *,
+    holds_out: bool = True,
+    user_code: UserCode | None = None,
 ) -> Planned:
-    """`own` are the user's functions, by `plan_job`'s names."""
     reading, compute, given = split_keywords(options)
-    settings = RunSettings.given(**given)
-    methods.check_settings(settings)
-    methods.warn_of_idle(methods.idle_settings(settings), settings.method)
+    settings, idle = methods.settings_from(given)
+    if settings.get("readout") is False:
+        idle |= {"sentence_model"} & set(given)
     if methods.find_method(settings.method).needs == "encoder":
-        methods.warn_of_idle({name for name in ("model", "backend", "workers") if options.get(name)}, settings.method)
-    task = load_task(
-        data if labels is None else Labelled(data, labels), paired(test), reading, settings.seed, holds_out
-    )
+        idle |= {name for name in ("model", "backend", "workers") if options.get(name)}
+    methods.warn_of_idle(idle, settings.method)
+    source = data if labels is None else Labelled(data, labels)
+    task = load_task(source, paired(test), reading, settings.seed, holds_out)
+    from bbt_ipt.runner import planning
 
-    from bbt_ipt.runner import job
-
-    return Planned(job.plan_job(task, settings, compute, **own), compute)
+    return Planned(planning.plan_job(task, settings, compute.placement, user_code=user_code), compute)

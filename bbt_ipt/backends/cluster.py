@@ -13,17 +13,16 @@ import numpy as np
 import psutil
 import torch
 
-from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.backends.patience import patience
-from bbt_ipt.backends.protocol import Backend, Reading
-from bbt_ipt.backends.wire import join_readings, join_rows
+from bbt_ipt.backends.protocol import Backend, Host, Reading
+from bbt_ipt.backends.wire import join_answers, join_readings, join_rows
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.errors import BbtIptError, first_line
 from bbt_ipt.core.files import Arrays
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.quiet import quietly
-from bbt_ipt.core.records import Inputs, ModelInfo, Spelling
+from bbt_ipt.core.records import Decoding, Generated, Inputs, ModelInfo, Spelling
 from bbt_ipt.core.settings import Loading
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.loading import load_model, model_name
@@ -181,8 +180,8 @@ class _Sealed:
         return _on_worker(*self._call)
 
 
-def connect(compute: Compute, name: str) -> Backend:
-    return ClusterBackend(compute.cluster(), name)
+def connect(host: Host, name: str) -> Backend:
+    return ClusterBackend(host.cluster(), name)
 
 
 class ClusterBackend(Backend):
@@ -196,19 +195,19 @@ class ClusterBackend(Backend):
             raise BbtIptError(f"The workers hold different weights under the name {name}. Give all the same copy.")
         self.info = infos[0]
 
-    def score(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
+    def log_probs(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
         candidates, parts = _portable(candidates), self._parts
         if len(candidates) % parts == 0 or len(candidates) >= _LEAST_PROMPTS_TO_SPLIT_UNEVENLY * parts:
-            return np.concatenate(self._gather([("score", own, inputs) for own in candidates.split(parts)]))
+            return np.concatenate(self._gather([("log_probs", own, inputs) for own in candidates.split(parts)]))
         shares = self._deal(inputs)
-        scores = join_rows(self._gather([("score", candidates, inputs.take(rows)) for rows in shares]))
+        scores = join_rows(self._gather([("log_probs", candidates, inputs.take(rows)) for rows in shares]))
         return scores[:, np.concatenate(shares).argsort()]
 
-    def generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[str]:
+    def generate(self, candidates: Adaptation, inputs: Inputs, decoding: Decoding) -> list[list[Generated]]:
         shares = self._deal(inputs)
-        made = self._gather([("generate", _portable(candidate), inputs.take(rows), max_new_tokens) for rows in shares])
-        texts = [text for share in made for text in share]
-        return [texts[place] for place in np.concatenate(shares).argsort()]
+        made = self._gather([("generate", _portable(candidates), inputs.take(rows), decoding) for rows in shares])
+        order = np.concatenate(shares).argsort()
+        return [[answers[place] for place in order] for answers in join_answers(made)]
 
     def states(self, candidate: Adaptation, inputs: Inputs) -> Reading:
         shares = self._deal(inputs)

@@ -10,14 +10,13 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from bbt_ipt.backends import wire
-from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.patience import patience
-from bbt_ipt.backends.protocol import Backend, Reading
-from bbt_ipt.core.adaptation import Adaptation, Adapters, Prompts
-from bbt_ipt.core.errors import BbtIptError, NotOffered, first_line
+from bbt_ipt.backends.protocol import Backend, Host, Reading
+from bbt_ipt.core.adaptation import Adaptation, Prompts
+from bbt_ipt.core.errors import BbtIptError, first_line
 from bbt_ipt.core.files import Arrays
 from bbt_ipt.core.progress import log
-from bbt_ipt.core.records import Example, Inputs, ModelInfo, Spelling
+from bbt_ipt.core.records import Decoding, Example, Generated, Inputs, ModelInfo, Spelling
 
 Answer = TypeVar("Answer")
 _TIMEOUT = httpx.Timeout(600, connect=10)
@@ -27,8 +26,8 @@ _MOST_PASSES_PER_REQUEST = 4096  # keeps an answer well inside the time-out, and
 _RETRIED = (429, 502, 503, 504)
 
 
-def connect(compute: Compute, name: str) -> Backend:
-    return HttpBackend(str(compute.backend), compute.requested_model)
+def connect(host: Host, name: str) -> Backend:
+    return HttpBackend(str(host.placement.address), host.placement.requested_model)
 
 
 class HttpBackend(Backend):
@@ -51,49 +50,49 @@ class HttpBackend(Backend):
         reply = self._send("model", None, min(_FIRST_PATIENCE, patience()))
         try:
             described = reply.json()
-            self.info = TypeAdapter(ModelInfo).validate_python(described["model"] | described.get("more", {}))
+            self.info = TypeAdapter(ModelInfo).validate_python(described["model"])
             self._limits = wire.Limits(**described["limits"])
-            self._offers = tuple(described.get("offers", ()))
         except (ValueError, KeyError, TypeError) as error:
             raise BbtIptError(f"{self._shown} is not a bbt-ipt server. Check --backend.") from error
+        if described.get("protocol") != wire.PROTOCOL:
+            raise BbtIptError(f"The server at {self._shown} is of another release. Install the same one on both sides.")
         if model and not f"/{self.info.name}".endswith("/" + model.removeprefix("./").strip("/")):
             raise BbtIptError(f"The server holds {self.info.name}, not {model}. Leave out --model.")
 
-    def score(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
-        fitting = self._limits.body_bytes // 2 // max(1, candidates.values[0].nbytes)
-        most = max(1, min(self._limits.population, fitting))
-
+    def log_probs(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
         def read(reply: httpx.Response) -> np.ndarray:
             return wire.unpack(reply.content)[0]["scores"]
 
-        chunks = candidates.split(-(-len(candidates) // most))
-        return np.concatenate([wire.join_rows(self._ask("score", chunk, inputs, 1, read)) for chunk in chunks])
+        return np.concatenate(
+            [wire.join_rows(self._ask("score", few, inputs, read)) for few in self._split(candidates)]
+        )
 
-    def generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[str]:
-        replies = self._ask("generate", candidate, inputs, max_new_tokens, httpx.Response.json)
-        return [text for reply in replies for text in reply["texts"]]
+    def generate(self, candidates: Adaptation, inputs: Inputs, decoding: Decoding) -> list[list[Generated]]:
+        def read(reply: httpx.Response) -> list[list[Generated]]:
+            said = reply.json()
+            answers, rows = list(map(Generated, said["texts"], said["cut"])), said["rows"]
+            return [answers[first : first + rows] for first in range(0, len(answers), rows)]
+
+        parts = (self._ask("generate", few, inputs, read, **decoding._asdict()) for few in self._split(candidates))
+        return [answers for part in parts for answers in wire.join_answers(part)]
+
+    def _split(self, candidates: Adaptation) -> list[Adaptation]:
+        fitting = self._limits.body_bytes // 2 // max(1, candidates.values[0].nbytes)
+        return candidates.split(-(-len(candidates) // max(1, min(self._limits.population, fitting))))
 
     def states(self, candidate: Adaptation, inputs: Inputs) -> Reading:
-        self._require("states")
-        parts = self._ask("states", candidate, inputs, 1, lambda reply: wire.unpack(reply.content)[0])
+        parts = self._ask("states", candidate, inputs, lambda reply: wire.unpack(reply.content)[0])
         return wire.join_readings([Reading(part["scores"], part["states"]) for part in parts])
 
     def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
-        self._require("adapters")
         request = asdict(inputs.take(range(min(len(inputs), self._limits.rows)))) | {"layers": layers}
         body = wire.pack(Prompts.none(self.info.hidden_size).arrays(), request)
         return wire.unpack(self._send("survey", body, patience()).content)[0]
 
     def spell(self, texts: Sequence[str]) -> Spelling:
-        if "spelling" not in self._offers:
-            return super().spell(texts)
         inputs = Inputs("generation", "{text}", 8, tuple(map(Example, texts)))
-        parts = self._ask("spell", Prompts.none(self.info.hidden_size), inputs, 1, httpx.Response.json)
+        parts = self._ask("spell", Prompts.none(self.info.hidden_size), inputs, httpx.Response.json)
         return Spelling(*([own for part in parts for own in part[name]] for name in Spelling._fields))
-
-    def _require(self, offer: str) -> None:
-        if offer not in self._offers:
-            raise NotOffered(f"The server at {self._shown} is of an older release and offers no {offer}. Upgrade it.")
 
     def traffic(self) -> dict[str, int]:
         return dict(self._traffic)
@@ -106,23 +105,21 @@ class HttpBackend(Backend):
         route: str,
         candidates: Adaptation,
         inputs: Inputs,
-        new_tokens: int,
         read: Callable[[httpx.Response], Answer],
+        **more: object,
     ) -> list[Answer]:
         """One answer for each run of rows, halving the rows until a request fits the server's limits."""
-        if isinstance(candidates, Adapters):
-            self._require("adapters")
         rows = len(inputs)
         if rows == 1 or rows <= min(self._limits.rows, _MOST_PASSES_PER_REQUEST // len(candidates)):
             known_by = {"fingerprint": self.info.fingerprint, "weights": self.info.weights}
-            request = asdict(inputs) | {"max_new_tokens": new_tokens, "rough": candidates.rough} | known_by
+            request = asdict(inputs) | {"rough": candidates.rough} | known_by | more
             body = wire.pack(candidates.arrays(), request)
             if len(body) <= self._limits.body_bytes:
                 return [read(self._send(route, body, patience()))]
             if rows == 1:
                 raise BbtIptError("One candidate and one row are over the server's limit. Raise its --max-body-mb.")
         halves = (inputs.take(range(rows // 2)), inputs.take(range(rows // 2, rows)))
-        return [answer for half in halves for answer in self._ask(route, candidates, half, new_tokens, read)]
+        return [answer for half in halves for answer in self._ask(route, candidates, half, read, **more)]
 
     def _send(self, route: str, body: bytes | None, wait: float) -> httpx.Response:
         pause, failing_since = 0.1, None

@@ -5,33 +5,32 @@ Seeded optimizers retrace their path from the same scores, so none of their stat
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
 
 from bbt_ipt.backends.protocol import Backend, Reading
 from bbt_ipt.core import files
-from bbt_ipt.core.adaptation import Adaptation, Prompts
+from bbt_ipt.core.adaptation import Adaptation
+from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import log
-from bbt_ipt.core.records import Inputs, Spelling
+from bbt_ipt.core.records import Decoding, Generated, Inputs, Spelling
 from bbt_ipt.core.validation import Validated
 
 
-class _Answer(NamedTuple):
-    arrays: files.Arrays
-    texts: list[str] = []
-
-
 class _Notes(Validated):
-    texts: list[str] | None
+    texts: list[Any] | None
     seconds: float
     traffic: dict[str, int]
-    dtype: str | None = None
-    weights: str | None = None
+    dtype: str | None
+    weights: str | None
+
+
+_Reply = tuple[files.Arrays, list[Any]]
 
 
 class Journal(Backend):
@@ -40,27 +39,29 @@ class Journal(Backend):
     def __init__(self, inner: Backend, folder: Path | None, meter: Meter) -> None:
         self._inner, self._folder, self._meter = inner, folder, meter
         self.info, self.device = inner.info, inner.device
-        self._earlier = {path.stem: path for path in folder.glob("*.safetensors")} if folder else {}
+        self._unread = {path.stem: path for path in folder.glob("*.safetensors")} if folder else {}
         self._traffic: Counter[str] = Counter()
+        self._is_retracing = True
 
-    def score(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
-        keys = self._keys(candidates, inputs, 0)
-        answer = self._recall(
-            keys, lambda: _Answer({"scores": self._inner.score(candidates, inputs)}), candidates.rough
+    def log_probs(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
+        def ask() -> _Reply:
+            return {"scores": self._inner.log_probs(candidates, inputs)}, []
+
+        return self._recall((candidates.digest(), inputs.key, 0), ask, candidates.rough)[0]["scores"]
+
+    def generate(self, candidates: Adaptation, inputs: Inputs, decoding: Decoding) -> list[list[Generated]]:
+        question = candidates.digest(), inputs.key, decoding
+        _, made = self._recall(
+            question, lambda: ({}, self._inner.generate(candidates, inputs, decoding)), candidates.rough
         )
-        return answer.arrays["scores"]
-
-    def generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[str]:
-        keys = self._keys(candidate, inputs, max_new_tokens)
-        return self._recall(keys, lambda: _Answer({}, self._inner.generate(candidate, inputs, max_new_tokens))).texts
+        return [[Generated(*answer) for answer in answers] for answers in made]
 
     def states(self, candidate: Adaptation, inputs: Inputs) -> Reading:
-        keys = [self._key(candidate.digest(), inputs, "states")]
-        return Reading(**self._recall(keys, lambda: _Answer(self._inner.states(candidate, inputs)._asdict())).arrays)
+        question = candidate.digest(), inputs.key, "states"
+        return Reading(**self._recall(question, lambda: (self._inner.states(candidate, inputs)._asdict(), []))[0])
 
     def survey(self, inputs: Inputs, layers: int | None) -> files.Arrays:
-        keys = [self._key(layers, inputs, "survey")]
-        return self._recall(keys, lambda: _Answer(self._inner.survey(inputs, layers))).arrays
+        return self._recall((layers, inputs.key, "survey"), lambda: (self._inner.survey(inputs, layers), []))[0]
 
     def spell(self, texts: Sequence[str]) -> Spelling:
         return self._inner.spell(texts)
@@ -68,50 +69,46 @@ class Journal(Backend):
     def traffic(self) -> dict[str, int]:
         return dict(self._traffic)
 
-    def _is_of_this_model(self, notes: _Notes, dtype: str | None) -> bool:
-        same = notes.dtype in (None, dtype) and notes.weights in (None, self.info.weights)
-        if not same:
-            log.warning("The work so far was done in another precision or with other weights, so it is done again.")
-        return same
+    @property
+    def unread(self) -> list[Path]:
+        """The earlier entries that this run has had no use for."""
+        return list(self._unread.values())
 
-    def _key(self, *question: object) -> str:
-        parts = (part.key if isinstance(part, Inputs) else part for part in question)
-        return files.digest([self.info.fingerprint, *parts])
-
-    def _keys(self, candidates: Adaptation, inputs: Inputs, new_tokens: int) -> Iterator[str]:
-        """The question's key, and then the one that release 0.1 gave it, from each prompt's first token."""
-        yield self._key(candidates.digest(), inputs, new_tokens)
-        if self._earlier and isinstance(candidates, Prompts):
-            prompts = candidates.values[0] if new_tokens else candidates.values
-            marks = files.digest_arrays({"first tokens": prompts[..., :1, :].cpu().numpy()})
-            yield self._key(marks, list(prompts.shape), inputs, new_tokens)
-
-    def _recall(self, names: Iterable[str], ask: Callable[[], _Answer], rough: bool = False) -> _Answer:
-        keys, dtype = list(names) if self._folder else [], self.info.precision(rough)
-        for path in (self._earlier.pop(key) for key in keys if key in self._earlier):
-            if (entry := _read_entry(path)) and self._is_of_this_model(entry[1], dtype):
-                answer, notes = entry
+    def _recall(self, question: tuple, ask: Callable[[], _Reply], rough: bool = False) -> _Reply:
+        key, dtype = (
+            files.digest([self.info.fingerprint, *question]) if self._folder else "",
+            self.info.precision(rough),
+        )
+        path = self._unread.pop(key, None)
+        if path and (entry := _read_entry(path)):
+            arrays, notes = entry
+            if (notes.dtype, notes.weights) == (dtype, self.info.weights):
                 self._meter.credit(notes.seconds)
                 self._traffic.update(notes.traffic)
-                return answer
+                return arrays, notes.texts or []
+            self._depart("was done in another precision or with other weights")
+        elif not path and self._unread:
+            self._depart("took another path")
         began, before = time.perf_counter(), self._inner.traffic()
-        answer = ask()
+        arrays, texts = ask()
         traffic = {name: total - before[name] for name, total in self._inner.traffic().items()}
         self._traffic.update(traffic)
         if self._folder:
             seconds = time.perf_counter() - began
-            notes = _Notes(texts=answer.texts, seconds=seconds, traffic=traffic, dtype=dtype, weights=self.info.weights)
-            files.write_arrays(self._folder / f"{keys[0]}.safetensors", answer.arrays, notes.model_dump())
-        return answer
+            notes = _Notes(texts=texts, seconds=seconds, traffic=traffic, dtype=dtype, weights=self.info.weights)
+            files.write_arrays(self._folder / f"{key}.safetensors", arrays, notes.model_dump())
+        return arrays, texts
+
+    def _depart(self, why: str) -> None:
+        if self._is_retracing:
+            log.warning("Some of the work so far %s, so that part is done again.", why)
+        self._is_retracing = False
 
 
-def _read_entry(path: Path) -> tuple[_Answer, _Notes] | None:
+def _read_entry(path: Path) -> tuple[files.Arrays, _Notes] | None:
     """None if it is damaged. It is then asked again."""
-    if not files.is_whole(path):
-        return None
-    arrays, written = files.read_arrays(path)
     try:
-        notes = _Notes.model_validate(written)
-    except ValidationError:
+        arrays, written = files.read_arrays(path)
+        return (arrays, _Notes.model_validate(written)) if files.is_whole(path) else None
+    except (BbtIptError, ValidationError):
         return None
-    return _Answer(arrays, notes.texts or []), notes

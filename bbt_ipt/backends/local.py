@@ -1,24 +1,20 @@
 """Forward passes in this process."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from bbt_ipt.backends.protocol import Backend, Reading
+from bbt_ipt.backends.protocol import Backend, Host, Reading
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.files import Arrays
-from bbt_ipt.core.records import Inputs, Spelling
+from bbt_ipt.core.records import Decoding, Generated, Inputs, Spelling
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.survey import survey
 
-if TYPE_CHECKING:
-    from bbt_ipt.backends.compute import Compute
 
-
-def connect(compute: "Compute", name: str) -> Backend:
-    return LocalBackend(compute.local(name))
+def connect(host: Host, name: str) -> Backend:
+    return LocalBackend(host.local(name))
 
 
 class LocalBackend(Backend):
@@ -28,11 +24,11 @@ class LocalBackend(Backend):
         self.device = model.device
 
     @torch.inference_mode()
-    def score(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
-        return self._model.score(candidates, inputs).cpu().numpy()
+    def log_probs(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
+        return self._model.log_probs(candidates, inputs).cpu().numpy()
 
-    def generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[str]:
-        return self._model.generate(candidate, inputs, max_new_tokens)
+    def generate(self, candidates: Adaptation, inputs: Inputs, decoding: Decoding) -> list[list[Generated]]:
+        return self._model.generate(candidates, inputs, decoding)
 
     @torch.inference_mode()
     def states(self, candidate: Adaptation, inputs: Inputs) -> Reading:

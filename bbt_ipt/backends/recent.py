@@ -1,6 +1,7 @@
 """Keeps the last few answers for single candidates, so that parts of a run that ask the same share one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from cachetools import LRUCache
@@ -8,7 +9,7 @@ from cachetools import LRUCache
 from bbt_ipt.backends.protocol import Backend, Reading
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.files import Arrays
-from bbt_ipt.core.records import Inputs, Spelling
+from bbt_ipt.core.records import Decoding, Generated, Inputs, Spelling
 
 _KEPT = 32
 
@@ -16,22 +17,25 @@ _KEPT = 32
 class Recent(Backend):
     def __init__(self, inner: Backend) -> None:
         self._inner, self.info, self.device = inner, inner.info, inner.device
-        self._scores: LRUCache[tuple[str, Inputs], np.ndarray] = LRUCache(_KEPT)
+        self._replies: LRUCache[tuple, Any] = LRUCache(_KEPT)
 
-    def score(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
-        if len(candidates) > 1:
-            return self._inner.score(candidates, inputs)
-        if (key := (candidates.digest(), inputs)) not in self._scores:
-            self._scores[key] = self._inner.score(candidates, inputs)
-        return self._scores[key]
+    def log_probs(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
+        return self._reply(self._inner.log_probs, candidates, inputs)
+
+    def generate(self, candidates: Adaptation, inputs: Inputs, decoding: Decoding) -> list[list[Generated]]:
+        return self._reply(self._inner.generate, candidates, inputs, decoding)
 
     def states(self, candidate: Adaptation, inputs: Inputs) -> Reading:
         reading = self._inner.states(candidate, inputs)
-        self._scores[candidate.digest(), inputs] = reading.scores[None]
+        self._replies[candidate.digest(), inputs] = reading.scores[None]
         return reading
 
-    def generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[str]:
-        return self._inner.generate(candidate, inputs, max_new_tokens)
+    def _reply(self, ask: Callable[..., Any], candidates: Adaptation, *question: object) -> Any:
+        if len(candidates) > 1:
+            return ask(candidates, *question)
+        if (key := (candidates.digest(), *question)) not in self._replies:
+            self._replies[key] = ask(candidates, *question)
+        return self._replies[key]
 
     def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
         return self._inner.survey(inputs, layers)

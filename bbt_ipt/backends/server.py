@@ -18,7 +18,7 @@ from bbt_ipt.backends.wire import Limits, Question
 from bbt_ipt.core.adaptation import Adaptation, Basis, from_arrays
 from bbt_ipt.core.errors import BbtIptError, first_line
 from bbt_ipt.core.files import Arrays
-from bbt_ipt.core.records import Inputs
+from bbt_ipt.core.records import Decoding, Inputs
 from bbt_ipt.core.validation import first_problem
 
 _BODY = {
@@ -77,23 +77,25 @@ class _Service:
         async with self._gate.body(request) as body:
             return await asyncio.wrap_future(serving.MODEL_THREAD.submit(work, *self._parse(body)))
 
-    def score(self, prompts: Adaptation, question: Question) -> Response:
-        return _timed(question, lambda inputs: {"scores": self._backend.score(prompts, inputs)})
+    def score(self, candidates: Adaptation, question: Question) -> Response:
+        return _timed(question, lambda inputs: {"scores": self._backend.log_probs(candidates, inputs)})
 
-    def states(self, prompts: Adaptation, question: Question) -> Response:
-        if len(prompts) != 1:
+    def states(self, candidates: Adaptation, question: Question) -> Response:
+        if len(candidates) != 1:
             raise BbtIptError("States are given for one candidate at a time.")
-        return _timed(question, lambda inputs: self._backend.states(prompts, inputs)._asdict())
+        return _timed(question, lambda inputs: self._backend.states(candidates, inputs)._asdict())
 
-    def survey(self, prompts: Adaptation, question: Question) -> Response:
+    def survey(self, candidates: Adaptation, question: Question) -> Response:
         return _timed(question, lambda inputs: self._backend.survey(inputs, question.layers))
 
-    def generate(self, prompts: Adaptation, question: Question) -> list[str]:
-        if len(prompts) != 1 or question.kind != "generation":
-            raise BbtIptError('Generation takes one prompt, shaped [1, L, hidden], and the kind "generation".')
-        return self._backend.generate(prompts, question.inputs(), question.max_new_tokens)
+    def generate(self, candidates: Adaptation, question: Question) -> dict[str, Any]:
+        if question.kind != "generation":
+            raise BbtIptError('Generating takes the kind "generation".')
+        made = self._backend.generate(candidates, question.inputs(), Decoding(question.max_new_tokens))
+        texts, cut = zip(*(answer for answers in made for answer in answers), strict=True)
+        return {"texts": texts, "cut": cut, "rows": len(question.examples)}
 
-    def spell(self, prompts: Adaptation, question: Question) -> dict[str, Any]:
+    def spell(self, candidates: Adaptation, question: Question) -> dict[str, Any]:
         return self._backend.spell([example.text for example in question.examples])._asdict()
 
     def _parse(self, body: bytes) -> tuple[Adaptation, Question]:
@@ -110,14 +112,14 @@ class _Service:
         info = self._backend.info
         if question.fingerprint not in (None, info.fingerprint) or question.weights not in (None, info.weights):
             raise HTTPException(409, f"The server now holds another model, {info.name}. Serve the right one.")
-        prompts = replace(_candidates(arrays, info.hidden_size), rough=question.rough)
-        self._gate.within("population", len(prompts))
-        self._gate.within("prompt_length", prompts.prompt_length)
+        candidates = replace(_candidates(arrays, info.hidden_size), rough=question.rough)
+        self._gate.within("population", len(candidates))
+        self._gate.within("prompt_length", candidates.prompt_length)
         self._gate.within("rows", len(question.examples))
         self._gate.within("max_tokens", question.max_tokens)
         self._gate.within("max_new_tokens", question.max_new_tokens)
         self._gate.within("answer_characters", max(sum(map(len, example.answers)) for example in question.examples))
-        return prompts, question
+        return candidates, question
 
 
 def make_app(backend: Backend, limits: Limits, token: str | None) -> FastAPI:
@@ -126,9 +128,7 @@ def make_app(backend: Backend, limits: Limits, token: str | None) -> FastAPI:
     @guarded.get("/model")
     async def model() -> dict[str, Any]:
         """The model's description and the server's limits."""
-        described = asdict(backend.info)
-        more = {name: described.pop(name) for name in wire.LATER_FIELDS}
-        return {"model": described, "more": more, "limits": limits.model_dump(), "offers": wire.OFFERS}
+        return {"model": asdict(backend.info), "limits": limits.model_dump(), "protocol": wire.PROTOCOL}
 
     @guarded.post("/score", openapi_extra=_BODY, responses=_REFUSALS, response_class=Response)
     async def score(request: Request) -> Response:
@@ -146,9 +146,9 @@ def make_app(backend: Backend, limits: Limits, token: str | None) -> FastAPI:
         return await service.answer(request, service.survey)
 
     @guarded.post("/generate", openapi_extra=_BODY, responses=_REFUSALS)
-    async def generate(request: Request) -> dict[str, list[str]]:
-        """Greedy text for each row, under one prompt."""
-        return {"texts": await service.answer(request, service.generate)}
+    async def generate(request: Request) -> dict[str, Any]:
+        """Greedy "texts", those of the first candidate first, and whether each was "cut" at the limit."""
+        return await service.answer(request, service.generate)
 
     @guarded.post("/spell", openapi_extra=_BODY, responses=_REFUSALS)
     async def spell(request: Request) -> dict[str, Any]:

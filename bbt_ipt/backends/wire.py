@@ -11,15 +11,13 @@ from safetensors import numpy
 
 from bbt_ipt.backends.protocol import Reading
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.core.records import Example, Inputs, Kind
+from bbt_ipt.core.records import Example, Generated, Inputs, Kind
 
 PREFIX = "/v1"
 TOKEN_VARIABLE = "BBT_IPT_TOKEN"
 MODEL_SECONDS = "X-Model-Seconds"
-OFFERS = ("states", "adapters", "spelling")
-"""What a server of release 0.1 lacks."""
-LATER_FIELDS = ("weights", "dtype", "chat_frame", "embedding_signs", "quantized", "search_dtype", "revision")
-"""Of a model's description. They travel apart, as a client of release 0.1 refuses fields that it does not know."""
+PROTOCOL = 2
+"""A client works only with a server that has the same."""
 MEDIA_TYPE = "application/octet-stream"
 
 
@@ -93,3 +91,8 @@ def join_rows(parts: list[np.ndarray]) -> np.ndarray:
 
 def join_readings(parts: list[Reading]) -> Reading:
     return Reading(join_rows([part.scores[None] for part in parts])[0], np.concatenate([part.states for part in parts]))
+
+
+def join_answers(parts: list[list[list[Generated]]]) -> list[list[Generated]]:
+    """Answers [K][n] to consecutive rows, as one [K][N]."""
+    return [[answer for part in of_candidate for answer in part] for of_candidate in zip(*parts, strict=True)]

@@ -15,10 +15,6 @@ class Busy(BbtIptError):
     """Another process is writing to the folder."""
 
 
-class NotOffered(BbtIptError):
-    """The backend works, but has no such call. An older server is one."""
-
-
 def first_line(error: BaseException) -> str:
     """Another library's error, cut down to fit inside one of ours."""
     lines = str(error).strip().splitlines()

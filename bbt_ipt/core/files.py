@@ -58,10 +58,13 @@ def is_whole(path: Path) -> bool:
         arrays, _ = read_arrays(path)
     except BbtIptError:
         return False
-    # Release 0.1 sealed nothing. NaN may come from a precision that is no longer used.
-    return all(not np.isnan(own).any() for own in arrays.values()) and (
-        not arrays or any(own.any() for own in arrays.values())
-    )
+    # NaN may come from a precision that is no longer used.
+    return not any(np.isnan(array).any() for array in arrays.values())
+
+
+def check_unchanged(path: Path, changed_field: str | None) -> None:
+    if changed_field:
+        raise damaged(path, f"{changed_field} has been changed")
 
 
 def damaged(path: Path, cause: str) -> BbtIptError:
@@ -82,9 +85,9 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any]:
     return record
 
 
-def read_record(path: Path, record: type[Record], newest_format: int) -> Record:
+def validated(path: Path, record: type[Record], document: Mapping[str, Any]) -> Record:
     try:
-        return record.model_validate_json(json.dumps(read_json(path, newest_format)))
+        return record.model_validate_json(json.dumps(document))
     except ValidationError as error:
         raise damaged(path, first_problem(error)) from error
 

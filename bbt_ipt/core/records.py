@@ -32,7 +32,7 @@ class Inputs:
 
     @property
     def key(self) -> tuple:
-        """For digests. Without a frame it is what release 0.1 hashed."""
+        """For digests."""
         return astuple(self)[: None if self.chat_frame else -1]
 
     def __len__(self) -> int:
@@ -76,7 +76,7 @@ class ModelInfo:
     """Of the embeddings alone."""
     chat: bool = False
     weights: str | None = None
-    """Of all layers, and the same in any precision. Release 0.1 knew neither this nor the fields below."""
+    """Of all layers, and the same in any precision."""
     dtype: str | None = None
     chat_frame: ChatFrame | None = None
     embedding_signs: str | None = None
@@ -95,6 +95,18 @@ class ModelInfo:
         return self.quantized or (rough and self.search_dtype) or self.dtype
 
 
+class Decoding(NamedTuple):
+    """How answers are generated."""
+
+    max_new_tokens: int
+
+
+class Generated(NamedTuple):
+    text: str
+    cut: bool = False
+    """Whether it was stopped at the limit of tokens."""
+
+
 class Spelling(NamedTuple):
     """What a tokenizer makes of some texts."""
 
@@ -105,7 +117,7 @@ class Spelling(NamedTuple):
 
 @dataclass(frozen=True)
 class SentenceRecipe:
-    """How an encoder's states become one vector. The defaults are what release 0.1 did with every encoder."""
+    """How an encoder's states become one vector."""
 
     pooling: Literal["mean", "cls", "max", "last"] = "mean"
     prefix: str = ""
@@ -126,6 +138,8 @@ class Cost:
     dev_evaluations: int = 0
     forward_examples: int = 0
     backward_examples: int = 0
+    answers: int = 0
+    """Generated for the search."""
     search_seconds: float = 0.0
     seconds: float = 0.0
     peak_memory_mb: float = 0.0

@@ -1,7 +1,10 @@
-"""Every setting with its default and its limits. Light, so that `--help` can import it."""
+"""What a setting is, and the defaults that several layers share. Light, so that `--help` can import it.
+
+A setting is declared once, as a field. Its keyword, its flag, its help and its limits all follow from that.
+"""
 
 from collections.abc import Collection
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, ValidationError
 
@@ -15,18 +18,14 @@ DEFAULT_PROMPT_LENGTH = 10
 SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RANDOM_DIM = 500
 ADAPTER_DIM = 100
-PROMPT_BUDGET = 120
 NO_SENTENCE_MODEL = "none"
 GRADIENT_BATCH_ROWS = 16
 GRADIENT_STEPS = 60
 MOST_LEARNED_DIM = 100
-
-LOSS_NAMES = ("cross-entropy", "hinge", "metric")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 QUANTIZATIONS = ("int8", "int4")
 DEVICE_MAPS = ("auto", "balanced", "sequential")
-TUNED_KINDS = ("prompt", "adapter")
-STARTS = ("centre", "codes")
+TUNED_KINDS = ("adapter", "prompt")
 
 
 class Loading(NamedTuple):
@@ -40,33 +39,6 @@ class Loading(NamedTuple):
     cuda_graphs: bool = False
 
 
-class Recipe(NamedTuple):
-    """What MSF adds to the paper's method."""
-
-    rate: float = 0.05
-    noise: float = 0.0
-    centre_share: float = 0.0
-    """How often a task is trained at a random point between the centre and its code."""
-    varies_labels: bool = False
-    centring: float = 0.0
-    """The share of each label's bias that the loss overlooks."""
-    whitens: bool = False
-    tokens_per_row: int | None = None
-    """A batch of longer rows is cut to this many tokens times the batch size."""
-    splits: bool = False
-    """Whether half of the batches are tasks derived from sentence embeddings."""
-
-
-_SMOOTH = Recipe(
-    rate=0.25, noise=0.3, centre_share=0.3, varies_labels=True, centring=0.7, whitens=True, tokens_per_row=40
-)
-RECIPES = {"smooth": _SMOOTH, "derived": _SMOOTH._replace(splits=True), "plain": Recipe()}
-
-
-BEFORE_THEY_EXISTED = {"readout": False, "tune": "prompt", "edition": 1}
-"""Settings that release 0.1 lacked, with the values that describe what it did."""
-
-
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -76,13 +48,22 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise BbtIptError(f"{flag(name)} {value} is not offered. Choose from {', '.join(choices)}.")
 
 
-def _between(least: float, most: float) -> Any:
-    number = "a whole number" if isinstance(least, int) else "a number"
-    return Field(ge=least, le=most, description=f"{number} from {least:,} to {most:,}")
+def text(default: str | None, help: str, metavar: str = "NAME", expected: str = "a text", **limits: Any) -> Any:
+    return Field(default, title=help, description=expected, json_schema_extra={"metavar": metavar}, **limits)
 
 
-def _one_of(choices: Collection[str]) -> Any:
-    return Field(pattern=f"^({'|'.join(choices)})$", description=f"one of {', '.join(choices)}")
+def number(default: float | None, help: str, least: float, most: float) -> Any:
+    expected = f"{'a whole number' if isinstance(least, int) else 'a number'} from {least:,} to {most:,}"
+    return Field(default, title=help, description=expected, ge=least, le=most)
+
+
+def choice(default: str | None, help: str, choices: Collection[str]) -> Any:
+    pattern, expected = f"^({'|'.join(choices)})$", f"one of {', '.join(choices)}"
+    return Field(default, title=help, description=expected, pattern=pattern, json_schema_extra={"choices": [*choices]})
+
+
+def switch(help: str) -> Any:
+    return Field(None, title=help, description="true or false", strict=False)
 
 
 def _parsed(template: str) -> str:
@@ -90,28 +71,16 @@ def _parsed(template: str) -> str:
     return template
 
 
-_Steps = Annotated[int | None, _between(1, 10**7)]
-_Shots = Annotated[
-    Annotated[int, _between(1, 1_000_000)] | Literal["all"],
-    Field(description='a whole number from 1 to 1,000,000, or "all"'),
-]
-_Name = Annotated[str | None, Field(description="a name or a path")]
-_Switch = Annotated[bool | None, Field(strict=False, description="true or false")]
+Template = Annotated[str, AfterValidator(_parsed)]
+TEMPLATE_HELP = r"Wording around {text}; may hold {options}, {mask} and \n."
 
 
 class Settings(Validated):
-    """What tuning and MSF have in common."""
+    """None stands for a default that depends on the task, the model or the subspace."""
 
     model_config = ConfigDict(extra="forbid")
 
-    seed: Annotated[int, _between(0, 2**32 - 1)] = 0
-    template: Annotated[Annotated[str, AfterValidator(_parsed)] | None, Field(description="a text")] = None
-    max_tokens: Annotated[int, _between(8, 32_768)] = 256
-    prompt_length: Annotated[int | None, _between(1, 1_000)] = None
-    dim: Annotated[int | None, _between(1, 10_000)] = None
-    tune: Annotated[str | None, _one_of(TUNED_KINDS)] = None
-    layers: Annotated[int | None, _between(1, 1_000)] = None
-    """How many of the top layers an adapter acts in."""
+    seed: int = number(0, "Picks the shots, and drives all that is random.", 0, 2**32 - 1)
 
     @classmethod
     def given(cls, **values: object) -> Self:
@@ -125,56 +94,6 @@ class Settings(Validated):
     def changed(self, **values: object) -> Self:
         return self.given(**self.model_dump(exclude_unset=True) | values)
 
-
-class MsfSettings(Settings):
-    shots: Annotated[int, _between(1, 1_000_000)] = 64
-    max_tokens: Annotated[int, _between(8, 32_768)] = 128
-    prompt_length: Annotated[int, _between(1, 1_000)] = DEFAULT_PROMPT_LENGTH
-    dim: Annotated[int, _between(1, 10_000)] = 32
-    hidden: Annotated[int | None, _between(1, 4_096)] = None
-    """By default twice `dim`, and at least 64."""
-    prompt_steps: Annotated[int, _between(1, 10**7)] = 30
-    steps: _Steps = None
-    """Of the second stage. By default it grows with the number of tasks."""
-    centre_steps: Annotated[int | None, _between(0, 10**7)] = None
-    """After those. By default a sixth as many, and none in the plain recipe."""
-    batch_size: Annotated[int, _between(1, 4_096)] = 8
-    alpha: Annotated[float, _between(0.0, 1e6)] = 0.1
-    recipe: Annotated[str, _one_of(RECIPES)] = "smooth"
-    sentence_model: str = SENTENCE_MODEL
-    recipe_changes: dict[str, Any] = Field(default={}, exclude_if=lambda changes: not changes)
-    """Fields of `Recipe` to replace, for ablations."""
-
-    @property
-    def recipe_parts(self) -> Recipe:
-        return RECIPES[self.recipe]._replace(**self.recipe_changes)
-
-
-class RunSettings(Settings):
-    """For `ist` and `baseline`. None stands for a default that depends on the method or the subspace."""
-
-    shots: _Shots = 16
-    instruction: Annotated[str | None, Field(pattern=r"\S", max_length=2_000, description="a sentence or a few")] = None
-    test_rows: Annotated[int | None, _between(1, 10**6)] = None
-    edition: Literal[1, 2] = 2
-    """Work that release 0.1 began is of edition 1: its labels are shown as typed, and its search is not bounded."""
-    method: str = "surrogate"
-    subspace: _Name = None
-    budget: _Steps = None
-    loss: Annotated[str, _one_of(LOSS_NAMES)] = "cross-entropy"
-    calibrate: _Switch = None
-    start: Annotated[str, _one_of(STARTS)] = "centre"
-    population: Annotated[int | None, _between(2, 10_000)] = None
-    step_size: Annotated[float | None, _between(1e-6, 100.0)] = None
-    batch_rows: Annotated[int | None, _between(1, 10**6)] = None
-    steps: _Steps = None
-    learning_rate: Annotated[float | None, _between(1e-12, 1e3)] = None
-    init: _Name = None
-    probe_model: str = SENTENCE_MODEL
-    readout: _Switch = None
-    sentence_model: _Name = None
-
-    @property
-    def evaluations(self) -> int:
-        """The budget. A planned job always has its own."""
-        return self.budget or PROMPT_BUDGET
+    def get(self, name: str) -> Any:
+        """None if this method has no such setting."""
+        return getattr(self, name, None)

@@ -20,6 +20,8 @@ Features = Mapping[str, np.ndarray]
 """By those names, each [N, ...]. Any of them may be absent."""
 
 _USUAL_SHARPNESS, _SHARPNESS_PULL = 2.0, 2.0
+LEAST_EVIDENCE = 2.5
+"""In standard errors: how far mixing the tuned model in must lower the dev rows' loss."""
 _TUNED_PULL = 12.0
 _MOST_TUNED_WEIGHT = 1.0
 _STATE_SHARES = (0.05, 0.2, 0.5, 0.9)
@@ -83,15 +85,21 @@ class Readout:
         score_weight = sharpness * slope if SCORES in features else 0.0
         return cls(sharpness * bias, score_weight, means, spreads, weights), sharpness * left_out
 
-    def joined(self, left_out: np.ndarray, tuned: np.ndarray, targets: np.ndarray) -> "Readout":
-        """Weighs the tuned model on rows that it was not fitted to. The weight stays 0 unless they speak for it."""
+    def joined(
+        self, left_out: np.ndarray, tuned: np.ndarray, targets: np.ndarray, least_evidence: float = LEAST_EVIDENCE
+    ) -> "Readout":
+        """Weighs the tuned model on rows that neither was fitted to. The weight is 0 unless they show a real gain."""
+
+        def losses(weight: float) -> np.ndarray:
+            return -log_softmax((1 - weight) * left_out + weight * tuned, 1)[np.arange(len(targets)), targets]
 
         def objective(weight: float) -> float:
-            mixed = (1 - weight) * left_out + weight * tuned
-            return len(targets) * float(cross_entropy(mixed, targets)[0]) + _TUNED_PULL * weight**2 / 2
+            return losses(weight).sum() + _TUNED_PULL * weight**2 / 2
 
         weight = round(float(minimize_scalar(objective, bounds=(0, _MOST_TUNED_WEIGHT), method="bounded").x), 2)
-        return replace(self, tuned_weight=weight)
+        gains = losses(0) - losses(weight)
+        is_real = len(gains) > 1 and gains.mean() > least_evidence * gains.std(ddof=1) / len(gains) ** 0.5
+        return replace(self, tuned_weight=weight if is_real else 0.0)
 
     def likeliest(self, logits: np.ndarray) -> np.ndarray:
         """[N, shortlist], or every label: the columns that the model scores, in the labels' order."""

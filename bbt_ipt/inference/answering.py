@@ -98,6 +98,6 @@ class Answerer:
         compute = self._source.compute
         if self._row.trains_weights and not self._solution.weights:
             raise BbtIptError("This run kept no weights. Repeat its sweep with --keep-weights.")
-        if self._row.changes_model and (compute.backend or compute.workers):
+        if self._row.changes_model and compute.placement.row.place:
             raise BbtIptError(f"A {self.record.method} run has weights of its own and runs here. Leave out --backend.")
         return predictor_of(self._row, self._solution, self._source)

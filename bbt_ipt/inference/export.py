@@ -31,7 +31,7 @@ def export_adapter(run: Run, folder: Path, compute: Compute, test_rows: Sequence
     if solution.weights or not (has_adapter or (solution.readout and not solution.readout.tuned_weight)):
         raise BbtIptError(f"A {record.method} run has no soft prompt to export. Export an ist or prompt-tuning run.")
     folders.check_free(folder)
-    name = compute.name(record.model.name)
+    name = compute.placement.name(record.model.name)
     model = ModelSource(compute, record.model).model
     encoder, generates = model.encoder, has_adapter and model.info.family != "masked"
     test_rows = (test_rows or plain_route.test_rows_of(run)) if generates else ()

@@ -12,7 +12,7 @@ from bbt_ipt.core import files, markup
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.progress import track
 from bbt_ipt.inference.answering import Answerer
-from bbt_ipt.tasks.columns import ReadOptions
+from bbt_ipt.tasks.names import ReadOptions
 from bbt_ipt.tasks.tables import JsonNumber
 from bbt_ipt.tasks.unlabelled import open_inputs, rows_of_table
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core import files, templates
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.core.records import Example, Framing, Inputs
+from bbt_ipt.core.records import Decoding, Example, Framing, Inputs
 from bbt_ipt.inference.answering import Answerer
 from bbt_ipt.measures import metrics
 from bbt_ipt.models.encoding import TextEncoder
@@ -44,7 +44,7 @@ def test_rows_of(run: Run) -> tuple[Row, ...]:
     record = run.record
     try:
         rows = (
-            sample_of(load_again(record.rows.source, record.seed).test, record.config.test_rows)
+            sample_of(load_again(record.rows.source, record.seed).test, record.config.get("test_rows"))
             if record.rows.source
             else ()
         )
@@ -60,7 +60,8 @@ def plain_predictions(run: Run, model: FrozenModel, rows: FramedRows) -> list[st
     before, after = framing.chat_frame or encoder.default_chat_frame or ("", "")
     frame, examples = (before.removesuffix(" "), after), (Example(" " * before.endswith(" ") + text) for text in texts)
     inputs = Inputs("generation", templates.TEXT, encoder.limit, tuple(examples), frame)
-    return model.generate(run.solution.adaptation, inputs, new_tokens(framing, encoder))
+    (answers,) = model.generate(run.solution.adaptation, inputs, Decoding(new_tokens(framing, encoder)))
+    return [answer.text for answer in answers]
 
 
 def both_scores(run: Run, compute: Compute, model: FrozenModel, test: Sequence[Row]) -> BothScores:

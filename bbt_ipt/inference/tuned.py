@@ -1,8 +1,6 @@
 """A tuned model, as users hold it."""
 
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,9 +13,9 @@ from bbt_ipt.inference.answering import Answer, Answerer
 from bbt_ipt.inference.evaluation import Evaluation
 from bbt_ipt.inference.labelled_rows import LabelledRows
 from bbt_ipt.store import folders
-from bbt_ipt.store.run_record import RunRecord
-from bbt_ipt.store.runs import Run, Solution, read_run
-from bbt_ipt.tasks.columns import ReadOptions
+from bbt_ipt.store.runs import Run, Solution, read_document, read_run
+from bbt_ipt.store.summary import summary_of
+from bbt_ipt.tasks.names import ReadOptions
 from bbt_ipt.tasks.objects import Labelled
 from bbt_ipt.tasks.task import Row
 from bbt_ipt.tasks.to_evaluate import labelled_table, rows_to_evaluate
@@ -53,6 +51,10 @@ class Tuned:
     def prompt(self) -> np.ndarray:
         """The soft prompt, [tokens, hidden]. It has no tokens if an adapter was tuned, or nothing."""
         return self._run.solution.arrays().get("prompt", np.zeros((0, self._run.record.model.hidden_size))).copy()
+
+    def summary(self) -> list[str]:
+        """A few plain lines: the score, what each part earned, and the cost."""
+        return summary_of(self._run.record)
 
     def predict(self, inputs: object, *, abstain: float | None = None) -> list[str | None]:
         """A prediction for each text, or for each row of a data set, data frame or list of dicts.
@@ -142,10 +144,10 @@ class Tuned:
 
     def __reduce__(self) -> tuple:
         """Only plain data, so that it opens in later releases. A model that was named is loaded again."""
-        placement = {own.name: getattr(self._compute, own.name) for own in fields(Compute) if own.name[0] != "_"}
+        placement = dict(vars(self._compute.placement))
         return type(self)._unpickle, (self._run.document, self._run.solution.arrays(), placement, self.folder)
 
     @classmethod
-    def _unpickle(cls, document: dict[str, Any], arrays: Arrays, placement: dict[str, Any], folder: Path) -> "Tuned":
-        record = RunRecord.model_validate_json(json.dumps(document))
+    def _unpickle(cls, written: dict[str, Any], arrays: Arrays, placement: dict[str, Any], folder: Path) -> "Tuned":
+        record, document = read_document(Path("The pickled run"), written)
         return cls(Run(record, document, Solution.read(record, arrays)), Compute(**placement), folder)

@@ -62,6 +62,3 @@ def centred(loss: Loss, share: float = 1.0) -> Loss:
         return value, without_bias(slope, share)
 
     return centred_loss
-
-
-LOSSES: dict[str, Loss] = {"cross-entropy": cross_entropy, "hinge": hinge}

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bbt_ipt.core.adaptation import Adaptation, Adapters
 from bbt_ipt.core.quiet import SharedChange, quietly
-from bbt_ipt.core.records import Family, Inputs
+from bbt_ipt.core.records import Decoding, Family, Generated, Inputs
 from bbt_ipt.models.adapting import AdapterEngine
 from bbt_ipt.models.cuda_graphs import GraphedCall
 from bbt_ipt.models.encoding import TextEncoder
@@ -73,14 +73,14 @@ class FrozenModel:
     def embed(self, ids: Sequence[int]) -> Tensor:
         return embed(self.model, id_tensor(ids, self.device)).detach().float()
 
-    def score(self, candidates: Adaptation, inputs: Inputs) -> Tensor:
+    def log_probs(self, candidates: Adaptation, inputs: Inputs) -> Tensor:
         """float32 [K, N, C]. Differentiable.
 
         An entry is the log-probability of an answer among its row's candidates (-inf where a row
         has fewer than C). For generation it is the reference's mean log-probability per token.
         """
         if candidates.rough and self.info.search_dtype:
-            return self._rounded.score(replace(candidates, rough=False), inputs)
+            return self._rounded.log_probs(replace(candidates, rough=False), inputs)
         if isinstance(candidates, Adapters) or not self.cuda_graphs:
             return self.read(candidates, inputs).scores
         prompts = candidates.values.to(self.device, self.model.dtype)
@@ -111,14 +111,17 @@ class FrozenModel:
         return AdapterEngine(self.path, self.encoder)
 
     @torch.inference_mode()
-    def generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[str]:
+    def generate(self, candidates: Adaptation, inputs: Inputs, decoding: Decoding) -> list[list[Generated]]:
+        return [self._generate(one, inputs, decoding.max_new_tokens) for one in candidates.split(len(candidates))]
+
+    def _generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[Generated]:
         candidate = candidate.to(self.device, self.model.dtype)
         prompt = (self.path.no_prompt() if isinstance(candidate, Adapters) else candidate.values)[0]
         rows = self.encoder.encode(inputs, len(prompt), max_new_tokens)
         sizes = [len(prompt) + len(row.context) + max_new_tokens for row in rows]
 
-        def run() -> list[str]:
-            texts: dict[int, str] = {}
+        def run() -> list[Generated]:
+            texts: dict[int, Generated] = {}
             for group in self.path.group(rows, sizes, self.budget.tokens * _GENERATION_BUDGET_FACTOR):
                 batch = [rows[number] for number in group]
                 with (

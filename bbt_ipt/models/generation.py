@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
+from bbt_ipt.core.records import Generated
 from bbt_ipt.models.encoding import Encoded, TextEncoder
 from bbt_ipt.models.paths.packing import id_tensor
 from bbt_ipt.models.paths.plain import embed
@@ -30,7 +31,7 @@ def greedy_settings(encoder: TextEncoder, max_new_tokens: int) -> dict[str, Any]
 
 def generate_batch(
     model: Any, encoder: TextEncoder, prompt: Tensor, rows: Sequence[Encoded], max_new_tokens: int
-) -> list[str]:
+) -> list[Generated]:
     device, lead = prompt.device, encoder.decoder_lead
     sequences = [torch.cat([prompt, embed(model, id_tensor(row.context, device))]) for row in rows]
     # generate() takes a causal model's positions from the mask, so here padding can go on the left.
@@ -45,4 +46,5 @@ def generate_batch(
         **decoder,
     )
     texts = encoder.tokenizer.batch_decode(output[:, len(lead) :], skip_special_tokens=True)
-    return [text.strip() for text in texts]
+    ended = torch.isin(output[:, len(lead) :], id_tensor(settings["eos_token_id"], output.device)).any(1).tolist()
+    return [Generated(text.strip(), not has_ended) for text, has_ended in zip(texts, ended, strict=True)]

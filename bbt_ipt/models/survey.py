@@ -32,7 +32,7 @@ def survey(model: FrozenModel, inputs: Inputs, layers: int | None) -> files.Arra
         seen[name].append((x.flatten(0, -2).float(), output.flatten(0, -2).float().square().mean(-1)))
 
     with model.adapters.watched(watch):
-        model.score(idle, inputs)
+        model.log_probs(idle, inputs)
     arrays: files.Arrays = {}
     for name, place in model.adapters.places_of(idle.basis).items():
         x, squares = (torch.cat(parts).cpu() for parts in zip(*seen[name], strict=True))

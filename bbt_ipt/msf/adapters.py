@@ -14,9 +14,10 @@ from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Basis
 from bbt_ipt.core.meter import Meter
+from bbt_ipt.core.msf_settings import MsfSettings
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import ModelInfo
-from bbt_ipt.core.settings import ADAPTER_DIM, MsfSettings
+from bbt_ipt.core.settings import ADAPTER_DIM
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.msf import slopes
 from bbt_ipt.msf.episodes import Episodes, learn_cores, two_stage_cores

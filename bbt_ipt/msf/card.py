@@ -1,6 +1,7 @@
 """The card that goes with a subspace."""
 
 from bbt_ipt.core.markup import markdown, markdown_table
+from bbt_ipt.core.msf_settings import MsfSettings
 from bbt_ipt.subspaces.record import SubspaceRecord
 
 _OF_PROMPTS = """Scores are on the few dev rows that also selected the prompts, so they flatter. Except in the plain
@@ -9,8 +10,8 @@ _OF_ADAPTERS = """Each task's code was fitted on the linearized model, and is sc
 Scores are on at most 16 dev rows of at most four labels, so only their mean says much."""
 
 
-def write_card(record: SubspaceRecord) -> str:
-    tasks, settings = record.tasks, record.settings
+def write_card(record: SubspaceRecord, settings: MsfSettings) -> str:
+    tasks = record.tasks
     if record.prompt_length:
         kind, decoded, scoring = "A prompt", f"a soft prompt of {record.prompt_length} tokens", _OF_PROMPTS
         columns = {"Own prompt": "own_score", "Reconstructed": "reconstructed_score"}

@@ -9,9 +9,10 @@ from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core import files
 from bbt_ipt.core.errors import BbtIptError, UnusableTask
 from bbt_ipt.core.memory import PeakMemory
+from bbt_ipt.core.msf_settings import MsfSettings
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Kind
-from bbt_ipt.core.settings import MOST_LEARNED_DIM, MsfSettings, flag
+from bbt_ipt.core.settings import MOST_LEARNED_DIM, flag
 from bbt_ipt.core.templates import default_template
 from bbt_ipt.core.versions import versions
 from bbt_ipt.models.frozen import FrozenModel
@@ -21,7 +22,7 @@ from bbt_ipt.msf.seen import SeenTask, default_kept_folder
 from bbt_ipt.msf.training import Training
 from bbt_ipt.store import folders
 from bbt_ipt.store.subspaces import save_subspace
-from bbt_ipt.subspaces.record import FORMAT, SubspaceRecord, TrainingTask
+from bbt_ipt.subspaces.record import SubspaceRecord, TrainingTask
 from bbt_ipt.tasks.shots import draw_shots, row_id
 from bbt_ipt.tasks.task import FramedRows, Task
 from bbt_ipt.tuning.methods import warn_of_idle
@@ -40,24 +41,34 @@ def learn_subspace(
     prompt_folder: Path | None = None,
     trainer: type[Training] = Training,
 ) -> Path:
-    compute.refuse_server("MSF")
+    compute.placement.require("gradients", "MSF", "Use a Dask cluster")
     _check_enough(len(tasks), {})
     if settings.dim > MOST_LEARNED_DIM:
         log.warning("A learned subspace is meant to have at most %d dimensions; more search slowly.", MOST_LEARNED_DIM)
+    settings = settings.changed(tune=settings.tune or _default_kind(settings, out if resume else None))
     _check_applies(settings)
     settings = (adapters if settings.tune == "adapter" else prompts).with_defaults(settings, len(tasks))
     contents = files.digest([[t.name, t.kind, t.metric, t.labels, t.label_words, t.pool, t.dev] for t in tasks])
-    config = {"model": compute.name(), "tasks": contents, **settings.model_dump()}
-    base = Path("subspaces") / f"{Path(compute.name()).name}{'-adapter' * (settings.tune == 'adapter')}-d{settings.dim}"
+    config = {"model": compute.placement.name(), "tasks": contents, **settings.model_dump()}
+    base = (
+        Path("subspaces")
+        / f"{Path(compute.placement.name()).name}{'-adapter' * (settings.tune == 'adapter')}-d{settings.dim}"
+    )
     folder = out or folders.default_folder(base, lambda _: config, resume)
     with folders.working_in(folder, config, resume) as work:
         if not (folder / folders.SUBSPACE_RECORD).is_file():
             kept = prompt_folder or default_kept_folder()
             record, arrays = _learn(tasks, settings, compute, work=work, kept=kept, trainer=trainer)
-            files.write_text(folder / "README.md", write_card(record))
+            files.write_text(folder / "README.md", write_card(record, settings))
             save_subspace(folder, record, arrays)
             _warn_if_worse(record)
     return folder
+
+
+def _default_kind(settings: MsfSettings, resumed: Path | None) -> str:
+    """An adapter, unless a setting speaks of prompts or the work was begun with them."""
+    begun = folders.begun_with(resumed) if resumed else {}
+    return begun.get("tune") or ("prompt" if settings.model_fields_set & _NOT_FOR["adapter"] else "adapter")
 
 
 def _warn_if_worse(record: SubspaceRecord) -> None:
@@ -72,7 +83,7 @@ def _warn_if_worse(record: SubspaceRecord) -> None:
 
 
 def _check_applies(settings: MsfSettings) -> None:
-    kind = settings.tune or "prompt"
+    kind = str(settings.tune)
     if idle := settings.model_fields_set & _NOT_FOR[kind]:
         raise BbtIptError(f"{flag(min(idle))} means nothing for --tune {kind}. Leave it out.")
     uses = {"sentence_model": settings.recipe_parts.splits, "alpha": kind == "prompt" or settings.recipe == "plain"}
@@ -98,13 +109,13 @@ def _learn(
         else:
             learned = prompts.learn(seen, settings, compute, work=work, kept=kept, trainer=trainer)
     record = SubspaceRecord(
-        format=FORMAT if adapts else 1,
+        kind=str(settings.tune),
         model=model.info,
         checksum=files.digest_arrays(learned.arrays),
         dim=settings.dim,
         prompt_length=0 if adapts else settings.prompt_length,
         templates={kind: settings.template or default_template(model.info, kind) for kind in get_args(Kind)},
-        settings=settings,
+        settings=settings.model_dump(),
         versions=versions(),
         peak_memory_mb=memory.megabytes(),
         history=learned.history,

@@ -9,8 +9,8 @@ import torch
 
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core import files
+from bbt_ipt.core.msf_settings import MsfSettings
 from bbt_ipt.core.progress import log, track
-from bbt_ipt.core.settings import MsfSettings
 from bbt_ipt.core.templates import default_template
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.msf import stage_one
@@ -61,20 +61,14 @@ def learn(
 
 
 def _tune_prompts(
-    seen: Sequence[SeenTask],
-    model: FrozenModel,
-    settings: MsfSettings,
-    compute: Compute,
-    *,
-    work: Path,
-    kept: Path,
+    seen: Sequence[SeenTask], model: FrozenModel, settings: MsfSettings, compute: Compute, *, work: Path, kept: Path
 ) -> tuple[torch.Tensor, list[dict[str, float]]]:
     paths = [stage_one.prompt_file(kept, model.info, task, settings) for task in seen]
     todo = [(task, path) for task, path in zip(seen, paths, strict=True) if not stage_one.is_kept(path, model.info)]
     if len(todo) < len(seen):
         log.info("Reusing %d of %d task prompts from %s.", len(seen) - len(todo), len(seen), kept)
     kept.mkdir(parents=True, exist_ok=True)
-    jobs = [(task, settings, None if compute.on_cluster else work / path.name) for task, path in todo]
+    jobs = [(task, settings, None if compute.placement.on_cluster else work / path.name) for task, path in todo]
     with track("Tuning a prompt for each task", len(todo)) as update:
         for done, (number, (prompt, scores)) in enumerate(compute.spread(_tune_task, jobs), 1):
             stage_one.keep(todo[number][1], prompt, scores, model.info)

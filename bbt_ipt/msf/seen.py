@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.core import files
 from bbt_ipt.core.meter import Meter
-from bbt_ipt.core.settings import Recipe
+from bbt_ipt.core.msf_settings import Recipe
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.subspaces.record import TrainingCheck
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.evaluation import Evaluator
+from bbt_ipt.tuning.objectives.likelihood import CrossEntropy
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,8 @@ class SeenTask:
             backend=LocalBackend(model),
             train=self.train,
             dev=self.dev,
-            metric=self.metric,
+            objective=CrossEntropy(self.metric, centring),
             meter=meter,
-            centring=centring,
         )
 
 

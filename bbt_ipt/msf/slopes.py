@@ -47,7 +47,7 @@ def principal_basis(model: FrozenModel, parts: Sequence[FramedRows], layers: int
 def _flows(model: FrozenModel, idle: Adapters, rows: FramedRows) -> dict[str, list[Tensor]]:
     """By place and row: the input, the right answer's gradient at the output, and the output's size."""
     with torch.no_grad():
-        model.score(idle, rows.inputs)  # reads the texts in batches
+        model.log_probs(idle, rows.inputs)  # reads the texts in batches
     seen: list[tuple[str, Tensor, Tensor, Tensor]] = []
     flows = defaultdict(list)
 
@@ -56,7 +56,7 @@ def _flows(model: FrozenModel, idle: Adapters, rows: FramedRows) -> dict[str, li
 
     for number, target in enumerate(rows.targets):
         with torch.enable_grad(), model.adapters.watched(watch):
-            score = model.score(idle.with_values(idle.values.clone().requires_grad_()), rows.inputs.take([number]))
+            score = model.log_probs(idle.with_values(idle.values.clone().requires_grad_()), rows.inputs.take([number]))
             at_outputs = torch.autograd.grad(score[0, 0, target], [output for *_, output in seen])
         for (name, x, size, _), gradient in zip(seen, at_outputs, strict=True):
             by_position = gradient.flatten(0, -2).float()
@@ -96,14 +96,14 @@ def slopes_of(model: FrozenModel, basis: Basis, rows: FramedRows) -> files.Array
     for number, example in enumerate(rows.inputs.examples):
         if number % _ROWS_AT_ONCE == 0:
             with torch.no_grad():
-                model.score(
+                model.log_probs(
                     Adapters.zeros(basis), rows.inputs.take(range(number, min(len(rows), number + _ROWS_AT_ONCE)))
                 )
         # With a candidate for each answer, one backward pass gives every answer's slope.
         count = len(example.answers)
         cores = Adapters.zeros(basis, count).values.requires_grad_()
         with torch.enable_grad():
-            own = model.score(Adapters(cores, basis), rows.inputs.take([number]))[:, 0].diagonal()
+            own = model.log_probs(Adapters(cores, basis), rows.inputs.take([number]))[:, 0].diagonal()
             (gradient,) = torch.autograd.grad(own.sum(), cores)
         if not gradient.isfinite().all():
             raise BbtIptError(NOT_FINITE)

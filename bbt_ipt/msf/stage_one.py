@@ -7,8 +7,8 @@ import numpy as np
 
 from bbt_ipt.core import files
 from bbt_ipt.core.meter import Meter
+from bbt_ipt.core.msf_settings import MsfSettings
 from bbt_ipt.core.records import ModelInfo
-from bbt_ipt.core.settings import MsfSettings
 from bbt_ipt.measures.selection import chosen
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.msf.seen import SeenTask
@@ -34,18 +34,15 @@ def _schedule(settings: MsfSettings) -> Schedule:
 
 
 def prompt_file(folder: Path, info: ModelInfo, task: SeenTask, settings: MsfSettings) -> Path:
-    framing = {name: value for name, value in asdict(task.train.framing).items() if value is not None}
-    rows = [task.train.digest, task.dev.digest, framing, task.metric]
-    # Release 0.1's schedule had no such field, and its prompts stay good.
-    schedule = {name: value for name, value in asdict(_schedule(settings)).items() if name != "plain"}
-    method = [schedule, settings.prompt_length, settings.recipe_parts.centring]
+    rows = [task.train.digest, task.dev.digest, asdict(task.train.framing), task.metric]
+    method = [asdict(_schedule(settings)), settings.prompt_length, settings.recipe_parts.centring]
     key = files.digest([info.name, info.fingerprint, rows, method])
     return folder / f"{key}.safetensors"
 
 
 def is_kept(path: Path, info: ModelInfo) -> bool:
-    """Whether the file holds a prompt for these weights in this precision. Release 0.1 noted neither."""
-    return files.is_whole(path) and files.read_arrays(path)[1].get("for", _made_for(info)) == _made_for(info)
+    """Whether the file holds a prompt for these weights in this precision."""
+    return files.is_whole(path) and files.read_arrays(path)[1]["for"] == _made_for(info)
 
 
 def keep(path: Path, prompt: np.ndarray, scores: dict[str, float], info: ModelInfo) -> None:

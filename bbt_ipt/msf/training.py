@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 
 from bbt_ipt.core.adaptation import Prompts
 from bbt_ipt.core.meter import Meter
-from bbt_ipt.core.settings import MsfSettings
+from bbt_ipt.core.msf_settings import MsfSettings
 from bbt_ipt.measures.losses import centred, cross_entropy
 from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.models.frozen import FrozenModel

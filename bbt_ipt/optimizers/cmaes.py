@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from bbt_ipt.core.quiet import quietly
-from bbt_ipt.optimizers.protocol import SAMPLING_STEP, Generation, Problem
+from bbt_ipt.optimizers.protocol import SAMPLING_STEP, Population, Problem
 
 with quietly():
     import cma
@@ -26,7 +26,7 @@ class CmaEs:
         options = {
             "seed": np.nan,  # 0 would mean the clock, and any other number reseeds numpy globally
             "randn": lambda *shape: self._generator.standard_normal(shape),
-            "popsize": self._problem.generation_size,
+            "popsize": self._problem.population_size,
             "verbose": -9,
             "signals_filename": "",
         }
@@ -40,10 +40,10 @@ class CmaEs:
         self._asked = self._strategy.ask()
         return np.array(self._asked)
 
-    def tell(self, generation: Generation) -> None:
-        self._latest_loss = generation.losses.min()
+    def tell(self, population: Population) -> None:
+        self._latest_loss = population.losses.min()
         with quietly():
-            self._strategy.tell(self._asked, generation.losses.tolist())
+            self._strategy.tell(self._asked, population.losses.tolist())
 
     def recommend(self) -> np.ndarray:
         return self._converged if self._converged_loss < self._latest_loss else np.array(self._strategy.mean)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.optimizers.protocol import Generation, Problem
+from bbt_ipt.optimizers.protocol import Population, Problem
 
 
 class Custom:
@@ -24,8 +24,8 @@ class Custom:
         self._asked = self._inner.ask()
         return self._checked(self._asked, "ask")
 
-    def tell(self, generation: Generation) -> None:
-        points, losses, scores, _ = generation
+    def tell(self, population: Population) -> None:
+        points, losses, scores, _ = population
         if losses.min() < self._best_loss:
             self._best, self._best_loss = points[losses.argmin()], losses.min()
         self._inner.tell(self._asked, losses, **({"scores": scores} if self._wants_scores else {}))

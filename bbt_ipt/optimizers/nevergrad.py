@@ -4,7 +4,7 @@ import numpy as np
 
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.quiet import quietly
-from bbt_ipt.optimizers.protocol import SAMPLING_STEP, Generation, Problem
+from bbt_ipt.optimizers.protocol import SAMPLING_STEP, Population, Problem
 
 with quietly():
     import nevergrad as ng
@@ -17,8 +17,8 @@ class Nevergrad:
             raise BbtIptError(f"ng:{name} needs at least two dimensions. Use --optimizer cma.")
         step = problem.step_size or SAMPLING_STEP
         space = ng.p.Array(init=problem.start)
-        # A (1+1) strategy learns only between generations, so it gets small ones.
-        self._size = problem.population or (2 if name == "OnePlusOne" else problem.generation_size)
+        # A (1+1) strategy learns only between populations, so it gets small ones.
+        self._size = problem.population or (2 if name == "OnePlusOne" else problem.population_size)
         with quietly():
             space.set_mutation(sigma=step)
             space.random_state = np.random.RandomState(problem.seed)
@@ -29,9 +29,9 @@ class Nevergrad:
             self._asked = [self._optimizer.ask() for _ in range(self._size)]
         return np.array([candidate.value for candidate in self._asked])
 
-    def tell(self, generation: Generation) -> None:
+    def tell(self, population: Population) -> None:
         with quietly():
-            for candidate, loss in zip(self._asked, generation.losses, strict=True):
+            for candidate, loss in zip(self._asked, population.losses, strict=True):
                 self._optimizer.tell(candidate, float(loss))
 
     def recommend(self) -> np.ndarray:

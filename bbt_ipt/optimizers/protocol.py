@@ -12,7 +12,7 @@ from bbt_ipt.optimizers import OPTIMIZERS
 SAMPLING_STEP = 0.4
 """The first spread of each coordinate, for optimizers that sample. A point is then 0.4 sqrt(d) from the start."""
 
-LossOfScores = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+LossOfDetail = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,28 +27,28 @@ class Problem:
     step_size: float | None = None
     population: int | None = None
     rows_rotate: bool = False
-    """If so, scores from different generations are of different rows and can't be compared."""
+    """If so, losses from different populations are of different rows and can't be compared."""
 
     @property
     def dim(self) -> int:
         return len(self.start)
 
     @property
-    def generation_size(self) -> int:
+    def population_size(self) -> int:
         """CMA-ES's usual size (Hansen, arXiv 1604.00772), unless one is given."""
         return self.population or 4 + int(3 * np.log(self.dim))
 
 
-class Generation(NamedTuple):
+class Population(NamedTuple):
     """The points that were asked for, evaluated."""
 
     points: np.ndarray
     losses: np.ndarray
     """[K], with the prior."""
-    scores: np.ndarray
-    """[K, N, C]"""
-    loss_of_scores: LossOfScores
-    """A smooth loss of scores [N, C] on this generation's rows, and its gradient."""
+    detail: np.ndarray
+    """[K, N, C]: what lies behind the losses, such as each row's log-probabilities."""
+    loss_of_detail: LossOfDetail
+    """A smooth loss of one point's detail [N, C] on this population's rows, and its gradient."""
 
 
 class Optimizer(Protocol):
@@ -57,7 +57,7 @@ class Optimizer(Protocol):
     def ask(self) -> np.ndarray:
         """The next points to try, [K, d]."""
 
-    def tell(self, generation: Generation) -> None: ...
+    def tell(self, population: Population) -> None: ...
 
     def recommend(self) -> np.ndarray:
         """The point it now believes best, [d]."""

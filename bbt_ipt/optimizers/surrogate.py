@@ -1,14 +1,14 @@
-"""A trust-region search on a linear model of the per-example scores.
+"""A trust-region search on a linear model of the detail behind each loss.
 
-An evaluation returns N x C scores, of which CMA-ES uses one number. The loss is far from linear in z,
-but each score nearly is. So a round probes around the best point, fits the scores' slopes to every
+An evaluation returns N x C log-probabilities, of which CMA-ES uses one number. The loss is far from linear in z,
+but each of those nearly is. So a round probes around the best point, fits their slopes to every
 evaluation so far, minimizes the loss on that model for three radii, and evaluates those steps.
 """
 
 import numpy as np
 from scipy.optimize import minimize
 
-from bbt_ipt.optimizers.protocol import Generation, LossOfScores, Problem, prior
+from bbt_ipt.optimizers.protocol import LossOfDetail, Population, Problem, prior
 
 PROBE_DISTANCE = 1.0
 _FIRST_RADIUS = 2.0
@@ -24,9 +24,9 @@ class Surrogate:
         self._generator = np.random.default_rng(problem.seed)
         self._left = problem.budget
         self._centre, self._centre_loss = problem.start, np.inf
-        self._centre_scores: np.ndarray | None = None
+        self._centre_detail: np.ndarray | None = None
         self._points: list[np.ndarray] = []
-        self._scores: list[np.ndarray] = []
+        self._details: list[np.ndarray] = []
         self._widest_probe = problem.step_size or PROBE_DISTANCE
         self._radius = _FIRST_RADIUS * self._widest_probe
         self._directions = np.empty((0, problem.dim))
@@ -34,26 +34,26 @@ class Surrogate:
 
     def ask(self) -> np.ndarray:
         points = self._probes() if self._steps is None else self._steps
-        return np.vstack([self._centre, points]) if self._centre_scores is None else points
+        return np.vstack([self._centre, points]) if self._centre_detail is None else points
 
-    def tell(self, generation: Generation) -> None:
-        points, losses, scores, loss_of_scores = generation
+    def tell(self, population: Population) -> None:
+        points, losses, detail, loss_of_detail = population
         self._left -= len(points)
-        if self._centre_scores is None:
-            self._centre_loss, self._centre_scores = losses[0], scores[0]
+        if self._centre_detail is None:
+            self._centre_loss, self._centre_detail = losses[0], detail[0]
         finite = np.isfinite(losses)
         self._points = [*self._points, *points[finite]][-_MOST_REMEMBERED:]
-        self._scores = [*self._scores, *scores[finite]][-_MOST_REMEMBERED:]
+        self._details = [*self._details, *detail[finite]][-_MOST_REMEMBERED:]
         best = int(losses.argmin())
         improved = losses[best] < self._centre_loss
         if self._steps is not None:
             taken = float(np.linalg.norm(points[best] - self._centre))
             self._radius = max(taken if improved else self._radius / 3, 4 / _GRID)
         if improved:
-            self._centre, self._centre_loss, self._centre_scores = points[best], losses[best], scores[best]
-        self._steps = self._model_steps(loss_of_scores) if self._steps is None else None
+            self._centre, self._centre_loss, self._centre_detail = points[best], losses[best], detail[best]
+        self._steps = self._model_steps(loss_of_detail) if self._steps is None else None
         if self._problem.rows_rotate:
-            self._points, self._scores, self._centre_scores = [], [], None
+            self._points, self._details, self._centre_detail = [], [], None
 
     def recommend(self) -> np.ndarray:
         return self._centre
@@ -68,7 +68,7 @@ class Surrogate:
         # Even a small budget gets two rounds, and the last round spends what a further one couldn't use.
         count = min(wanted, dim, max(1, self._problem.budget // 2 - steps))
         if self._left < 2 * (count + steps):
-            count = min(dim, max(1, self._left - steps - (self._centre_scores is None)))
+            count = min(dim, max(1, self._left - steps - (self._centre_detail is None)))
         if len(self._directions) < count:
             # Rounds use up one orthonormal basis before they draw the next, so no direction goes stale.
             basis = np.linalg.qr(self._generator.standard_normal((dim, min(dim, _MOST_REMEMBERED))))[0].T
@@ -79,21 +79,21 @@ class Surrogate:
     def _slopes(self, at_centre: np.ndarray) -> np.ndarray:
         """[d, N * C] by weighted least squares; a linear model's error grows as distance squared."""
         moves = np.array(self._points) - self._centre
-        with np.errstate(invalid="ignore"):  # an absent candidate scores -inf everywhere
-            changes = np.nan_to_num(np.array(self._scores) - at_centre, posinf=0, neginf=0)
+        with np.errstate(invalid="ignore"):  # an absent answer has -inf everywhere
+            changes = np.nan_to_num(np.array(self._details) - at_centre, posinf=0, neginf=0)
         trust = 1 / (1 + np.square(moves / self._probe_distance).sum(1, keepdims=True))
         weighted = moves * trust
         ridge = 1e-4 * self._probe_distance**2 * np.eye(moves.shape[1])
         return np.linalg.solve(weighted.T @ weighted + ridge, weighted.T) @ (changes.reshape(len(moves), -1) * trust)
 
-    def _model_steps(self, loss_of_scores: LossOfScores) -> np.ndarray | None:
-        assert self._centre_scores is not None
-        model = self._slopes(self._centre_scores), self._centre_scores
-        steps = [self._best_within(factor * self._radius, loss_of_scores, *model) for factor in _RADIUS_FACTORS]
+    def _model_steps(self, loss_of_detail: LossOfDetail) -> np.ndarray | None:
+        assert self._centre_detail is not None
+        model = self._slopes(self._centre_detail), self._centre_detail
+        steps = [self._best_within(factor * self._radius, loss_of_detail, *model) for factor in _RADIUS_FACTORS]
         return np.unique(np.round((self._centre + np.array(steps)) * _GRID) / _GRID, axis=0)
 
     def _best_within(
-        self, radius: float, loss_of_scores: LossOfScores, slopes: np.ndarray, at_centre: np.ndarray
+        self, radius: float, loss_of_detail: LossOfDetail, slopes: np.ndarray, at_centre: np.ndarray
     ) -> np.ndarray:
         weight = self._problem.prior_weight
 
@@ -102,7 +102,7 @@ class Surrogate:
             shrink = (1 + free @ free) ** -0.5
             step = radius * shrink * free
             z = self._centre + step
-            loss, pull = loss_of_scores(at_centre + (step @ slopes).reshape(at_centre.shape))
+            loss, pull = loss_of_detail(at_centre + (step @ slopes).reshape(at_centre.shape))
             gradient = slopes @ pull.ravel() + weight * z
             return float(loss + prior(weight, z)), radius * shrink * (gradient - shrink**2 * (gradient @ free) * free)
 

@@ -10,19 +10,18 @@ import torch
 
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core.adaptation import Adaptation, Prompts
+from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import in_words, log
 from bbt_ipt.core.templates import MOST_LISTED_LABELS
-from bbt_ipt.runner.bounding import is_bounded
 from bbt_ipt.runner.job import Job
-from bbt_ipt.runner.preparing import prepare_trial, readout_encoder, shortlists
+from bbt_ipt.runner.reading import backend_for, draw, forward_trial, is_bounded, readout_encoder, shortlists
 from bbt_ipt.tasks.shots import Shots
 from bbt_ipt.tasks.task import FramedRows
-from bbt_ipt.tuning.evaluation import generate
 from bbt_ipt.tuning.methods.base import TYPICAL_DEV_CHECKS, RowTotals
 from bbt_ipt.tuning.methods.black_box import subspace_of
+from bbt_ipt.tuning.predictors import generate
 from bbt_ipt.tuning.reading_out import SHORTLIST
 from bbt_ipt.tuning.search import MOST_JUDGED_ROWS
-from bbt_ipt.tuning.trial import EncoderTrial, ForwardTrial
 
 _TIMED_ROWS = 12
 _POPULATION = 12
@@ -66,61 +65,66 @@ def _timed(work: Callable[[FramedRows], object], rows: FramedRows) -> float:
     return (time.perf_counter() - began) / len(rows)
 
 
-def measure_rates(job: Job, compute: Compute, shots: Shots) -> Rates:
-    trial = prepare_trial(job, Shots(shots.train[: _TIMED_ROWS + 1], ()), compute, None)
-    warm_up, rows = trial.train.take([0]), trial.train.take(range(len(trial.train) > 1, len(trial.train)))
-    encoder = trial.encoder if isinstance(trial, EncoderTrial) else readout_encoder(job.settings, compute)[0]
-    rates = Rates()
+def measure_rates(job: Job, compute: Compute) -> Rates:
+    sample, embeds = draw(job).train[: _TIMED_ROWS + 1], job.row.needs == "encoder"
+    encoder = (
+        compute.sentence_encoder(job.settings.probe_model) if embeds else readout_encoder(job.settings, compute)[0]
+    )
+    rates, everything = Rates(), FramedRows(job.task.framing("{text}", 8), sample)
     if encoder:
-        encoder.embed(warm_up.texts)
-        rates = Rates(embedding=_timed(lambda own: encoder.embed(own.texts), rows))
-    if not isinstance(trial, ForwardTrial):
+        encoder.embed(everything.texts[:1])
+        rates = Rates(embedding=_timed(lambda some: encoder.embed(some.texts), everything))
+    if embeds:
         return rates
+    backend = backend_for(job, compute)
+    trial = forward_trial(job, Shots(sample, ()), backend, Meter())
+    warm_up, rows = trial.train.take([0]), trial.train.take(range(len(sample) > 1, len(sample)))
     if shortlists(job, rows.framing):
         few = rows.framing.labels[:: len(rows.framing.labels) // SHORTLIST][:SHORTLIST]
         warm_up, rows = (
             replace(own, rows=tuple(row._replace(options=few) for row in own.rows)) for own in (warm_up, rows)
         )
-    backend, adapts = job.backend(compute), job.settings.tune == "adapter"
+    adapts = job.settings.get("tune") == "adapter"
     candidates: Adaptation = Prompts(
         torch.zeros(1, trial.prompt_length * (job.row.tunes and not job.row.changes_model), trial.info.hidden_size)
     )
     if adapts:
         subspace = subspace_of(replace(trial, train=warm_up))
         candidates = subspace.decode(np.zeros((1 if job.row.needs == "gradients" else _POPULATION, subspace.dim)))
-    backend.score(candidates[0], warm_up.inputs)
-    first = _timed(lambda own: backend.score(candidates[0], own.inputs), rows)
-    again = _timed(lambda own: backend.score(candidates, own.inputs), rows) / len(candidates) if adapts else first
-    if job.row.tunes and job.row.needs == "scores" and not adapts and backend.info.search_dtype:
+    backend.log_probs(candidates[0], warm_up.inputs)
+    first = _timed(lambda some: backend.log_probs(candidates[0], some.inputs), rows)
+    again = _timed(lambda some: backend.log_probs(candidates, some.inputs), rows) / len(candidates) if adapts else first
+    if job.row.tunes and job.row.needs == "passes" and not adapts and backend.info.search_dtype:
         rough = replace(candidates, rough=True)
-        backend.score(rough, rows.inputs)
-        again = _timed(lambda own: backend.score(rough, own.inputs), rows)
+        backend.log_probs(rough, rows.inputs)
+        again = _timed(lambda some: backend.log_probs(rough, some.inputs), rows)
     generates = rows.framing.kind == "generation"
-    generation = _timed(lambda own: generate(backend, candidates[0], own), rows) if generates else 0.0
+    generation = _timed(lambda some: generate(backend, candidates[0], some), rows) if generates else 0.0
     return rates._replace(first=first, again=again, generation=generation)
 
 
-def estimate(job: Job, shots: Shots, rates: Rates) -> Estimate:
+def estimate(job: Job, rates: Rates) -> Estimate:
+    shots = draw(job)
     settings, row, test = job.settings, job.row, len(job.task.test)
     train, dev = len(shots.train), len(shots.dev)
     most = MOST_JUDGED_ROWS if is_bounded(job) else train + dev
     judged = RowTotals(min(train, most), min(dev or train, most), rotate=train > most, test=test)
-    narrows = bool(settings.readout) and len(job.task.labels) > MOST_LISTED_LABELS
-    exact = rates.again if settings.tune == "adapter" else rates.first
-    only_reads_out = settings.readout and not row.tunes
+    narrows = bool(settings.get("readout")) and len(job.task.labels) > MOST_LISTED_LABELS
+    exact = rates.again if settings.get("tune") == "adapter" else rates.first
+    only_reads_out = settings.get("readout") and not row.tunes
     each = rates.embedding if row.needs == "encoder" else rates.again
     seconds = 0.0 if only_reads_out else each * row.method().passes(settings, judged)
     if rates.generation:
         generated = test * (1 + row.tunes) + judged.dev * (TYPICAL_DEV_CHECKS if row.tunes else 1)
-        generated += settings.evaluations * judged.train * (settings.loss == "metric")
+        generated += (settings.get("budget") or 0) * judged.train * (settings.get("loss") == "metric")
         seconds += rates.generation * generated
     else:
         # An adapter finds the test rows' contexts ready. A prompt's start is not the untuned model.
         seconds += test * (rates.first + row.tunes * 2 * exact + narrows * _STATE_SHARE * rates.first)
-    if settings.readout or settings.tune == "adapter":
+    if settings.get("readout") or settings.get("tune") == "adapter":
         seconds += (train + dev) * rates.first * (_STATE_SHARE if narrows else 1)
     seconds += (train + dev + test) * rates.embedding + (train + dev) * _SECONDS_PER_FITTED_ROW * bool(rates.embedding)
-    seconds += _SECONDS_PER_EVALUATION * settings.evaluations * row.searches
+    seconds += _SECONDS_PER_EVALUATION * (settings.get("budget") or 0) * row.searches
     unused = len({*job.task.pool, *job.task.dev}) - train - dev
     counts = {"train": train, "dev": dev, "test": test, "unused": max(0, unused)}
     return Estimate(round(seconds, 2), counts, _quicker_way(job) if seconds > _LONG_SECONDS else None)
@@ -129,12 +133,12 @@ def estimate(job: Job, shots: Shots, rates: Rates) -> Estimate:
 def _quicker_way(job: Job) -> str:
     settings, labels = job.settings, len(job.task.labels)
     ways = []
-    if labels > MOST_LISTED_LABELS and not settings.readout:
+    if labels > MOST_LISTED_LABELS and not settings.get("readout"):
         ways.append("With the readout, the model scores only each row's likeliest labels.")
-    if job.row.tunes and settings.tune != "adapter":
-        ways.append("`bbt-ipt ist --tune adapter` reads each row once, and is far quicker.")
+    if job.row.tunes and settings.get("tune") != "adapter":
+        ways.append("An adapter, `bbt-ipt ist --tune adapter`, reads each row once, and is far quicker.")
     elif job.row.tunes:
         ways.append("A lower --budget is quicker.")
-    if labels and (job.row.tunes or not settings.readout):
+    if labels and (job.row.tunes or not settings.get("readout")):
         ways.append("`bbt-ipt baseline --method readout` needs no search, and is often as good.")
     return " ".join(ways) or "Fewer --shots or --test-rows are quicker."

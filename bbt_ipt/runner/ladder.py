@@ -1,4 +1,4 @@
-"""The predictors that a run is tested with: what it gives, and the same with each part left out."""
+"""The fourth stage of a run: puts the readout on the result, and makes a predictor for each rung of the ladder."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -6,46 +6,50 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.source import ModelSource
 from bbt_ipt.measures.calibration import Calibration
-from bbt_ipt.runner.bounding import judged_rows
 from bbt_ipt.runner.job import Job
+from bbt_ipt.runner.reading import Read
 from bbt_ipt.store.runs import Solution
 from bbt_ipt.tuning.loading import feature_reader
 from bbt_ipt.tuning.predictors import ModelPredictor, Predictor
-from bbt_ipt.tuning.reading_out import ReadoutPredictor, UntunedFit
-from bbt_ipt.tuning.trial import Fit, ForwardTrial, Trial
+from bbt_ipt.tuning.reading_out import ReadoutPredictor
+from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
 
 class Rungs(NamedTuple):
     solution: Solution
     predictors: dict[str, Predictor]
-    """For "start" and for each rung that the run has. Several may be one object."""
+    """For each rung that the run has. Several may be one object."""
     held_back: np.ndarray
     """The solution's logits for labelled rows that it was not fitted to."""
 
 
-def rungs(job: Job, trial: Trial, searched: Trial, fit: Fit, head: UntunedFit | None, source: ModelSource) -> Rungs:
-    """`searched` is the trial as the method got it."""
-    method, dev = job.row.method(), judged_rows(job, trial.dev)
+def read_out(job: Job, read: Read, fit: Fit, compute: Compute) -> Rungs:
+    method, trial, dev, head = job.row.method(), read.trial, read.dev, read.head
+    backend = trial.evaluator.backend if isinstance(trial, ForwardTrial) else None
+    source = ModelSource(compute, trial.info, backend, read.encoder.used if read.encoder else None)
     tuned: Predictor = lru_cache(maxsize=1)(method.load(fit.result, source))
     start = tuned if fit.start is fit.result else method.load(fit.start, source)
     plain = {"tuned": tuned, "start": start}
-    if isinstance(searched, ForwardTrial):
-        plain["untuned"] = start if fit.start.adaptation.changes_nothing else _untuned(searched, fit)
+    if isinstance(trial, ForwardTrial):
+        plain["untuned"] = start if fit.start.adaptation.changes_nothing else _untuned(trial, fit)
     if head is None:
-        in_train = set(trial.train.rows)
-        held_back = [row not in in_train for row in dev.rows]
+        in_train = {row.text for row in trial.train.rows}
+        held_back = [row.text not in in_train for row in dev.rows]
         has_odds = any(held_back) and not fit.trained_on_dev and dev.framing.kind != "generation"
         return Rungs(fit.result, plain, tuned(dev).logits[held_back] if has_odds else np.zeros((0, 1)))
     readout, logits = head.joined(tuned, dev) if job.row.tunes else (head.readout, head.all_logits)
-    read = lru_cache(maxsize=1)(feature_reader(readout, fit.result, source))
+    features = lru_cache(maxsize=1)(feature_reader(readout, fit.result, source))
     if readout.shortlist:
-        alone = {id(own): ReadoutPredictor(readout, read, own).model_alone for own in plain.values()}
-        plain = {name: alone[id(own)] for name, own in plain.items()}
+        alone = {id(rung): ReadoutPredictor(readout, features, rung).model_alone for rung in plain.values()}
+        plain = {name: alone[id(rung)] for name, rung in plain.items()}
     # These go first, because the pass that gives the states gives the untuned scores too.
     with_head = {"untuned_readout": head.readout, "tuned_readout": readout}
-    predictors: dict[str, Predictor] = {name: ReadoutPredictor(own, read, tuned) for name, own in with_head.items()}
+    predictors: dict[str, Predictor] = {
+        name: ReadoutPredictor(rung, features, tuned) for name, rung in with_head.items()
+    }
     return Rungs(replace(fit.result, readout=readout), predictors | plain, logits)
 
 
@@ -55,5 +59,5 @@ def _untuned(trial: ForwardTrial, fit: Fit) -> Predictor:
     if not trial.evaluator.calibrate:
         return ModelPredictor(backend, untouched)
     train = trial.evaluator.train
-    scores = backend.score(untouched, train.inputs)[0].astype(float)
-    return ModelPredictor(backend, untouched, Calibration.fit(scores, train.targets))
+    log_probs = backend.log_probs(untouched, train.inputs)[0].astype(float)
+    return ModelPredictor(backend, untouched, Calibration.fit(log_probs, train.targets))

@@ -1,11 +1,14 @@
-"""Loads what a job's method needs, and hands it over as a trial."""
+"""The second stage of a run: loads what the method needs, reads the labelled rows, and makes the method's trial."""
 
 import os
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.journal import Journal
+from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.backends.recent import Recent
 from bbt_ipt.core import templates
@@ -13,83 +16,117 @@ from bbt_ipt.core.adaptation import Adaptation, Prompts
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import log
-from bbt_ipt.core.records import Framing, ModelInfo
-from bbt_ipt.core.settings import DEFAULT_PROMPT_LENGTH, NO_SENTENCE_MODEL, SENTENCE_MODEL, RunSettings
+from bbt_ipt.core.records import Framing
+from bbt_ipt.core.run_settings import RunSettings
+from bbt_ipt.core.settings import DEFAULT_PROMPT_LENGTH, NO_SENTENCE_MODEL, SENTENCE_MODEL
 from bbt_ipt.heads.readout import LIKENESS, SCORES, SENTENCE, STATE
 from bbt_ipt.models.sentences import SentenceEncoder
 from bbt_ipt.optimizers.custom import Custom
 from bbt_ipt.optimizers.protocol import make_optimizer
+from bbt_ipt.runner.framing import framing_of, learned_subspace
 from bbt_ipt.runner.job import Job
 from bbt_ipt.store import folders
-from bbt_ipt.tasks.shots import Shots
+from bbt_ipt.tasks.shots import Shots, balanced_sample, draw_shots, row_id
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tasks.unreadable import warn_if_unreadable
 from bbt_ipt.tuning.evaluation import Evaluator
 from bbt_ipt.tuning.methods.black_box import subspace_of
+from bbt_ipt.tuning.objectives import OBJECTIVES
 from bbt_ipt.tuning.reading_out import FeatureReader, UntunedFit, are_pairs
+from bbt_ipt.tuning.search import MOST_JUDGED_ROWS
 from bbt_ipt.tuning.trial import EncoderTrial, ForwardTrial, GradientTrial, Trial
 
 _SPELLED_ROWS = 256
 _ENCODER_VARIABLE = "BBT_IPT_SENTENCE_MODEL"
 
 
-def prepare_trial(job: Job, shots: Shots, compute: Compute, work: Path | None) -> Trial:
-    """The clock starts once the model is loaded. `work` is a folder for what a resumed run needs."""
+@dataclass(frozen=True)
+class Read:
+    trial: Trial
+    dev: FramedRows
+    """The dev rows with all their labels, which the trial's may lack."""
+    encoder: SentenceEncoder | None
+    head: UntunedFit | None = None
+    journal: Journal | None = None
+    notes: tuple[str, ...] = ()
+
+
+def draw(job: Job) -> Shots:
+    """A row that the run to go on from has fitted can't judge anything, so it stays a training row."""
+    train, dev = draw_shots(job.task, job.settings.shots, job.settings.seed)
+    fitted = set(job.init.trained_on) if job.init else set()
+    fresh = tuple(row for row in dev if row_id(row) not in fitted)
+    return Shots(train + tuple(row for row in dev if row_id(row) in fitted), fresh)
+
+
+def backend_for(job: Job, compute: Compute) -> Backend:
+    if job.row.needs_model:
+        return LocalBackend(compute.local(job.default_model))
+    return compute.forward_only(job.default_model)
+
+
+def read(job: Job, shots: Shots, compute: Compute, work: Path | None) -> Read:
+    """`work` is a folder for what a resumed run needs. The clock starts once the models are loaded."""
     if job.row.needs == "encoder":
         encoder = compute.sentence_encoder(job.settings.probe_model)
-        framing = job.task.framing("{text}", job.settings.max_tokens, in_words=job.settings.edition > 1)
-        return EncoderTrial(**vars(_trial(job, shots, framing, encoder.info, Meter())), encoder=encoder)
-    backend, meter = job.backend(compute), Meter()
+        framing = job.task.framing("{text}", job.settings.get("max_tokens") or encoder.recipe.max_tokens)
+        probing = EncoderTrial(**_rows(job, shots, framing), meter=Meter(), info=encoder.info, encoder=encoder)
+        return Read(probing, probing.dev, encoder)
+    sentences, notes = readout_encoder(job.settings, compute)
+    backend, meter = backend_for(job, compute), Meter()
     if work:
         folders.note_model(work, backend.info)
+    journal = None if job.row.needs_model else Journal(backend, work, meter)
+    trial = forward_trial(job, shots, Recent(journal or backend), meter)
     if job.row.needs_model:
-        forward, model = _forward_trial(job, shots, Recent(backend), meter), compute.local(job.default_model)
-        return GradientTrial(**vars(forward), model=model, checkpoint=work and work / "descent" / "state.safetensors")
-    return _forward_trial(job, shots, Recent(Journal(backend, work, meter)), meter)
+        checkpoint = work and work / "descent" / "state.safetensors"
+        trial = GradientTrial(**vars(trial), model=compute.local(job.default_model), checkpoint=checkpoint)
+    head = _untuned_readout(job, trial, sentences) if job.settings.readout else None
+    notes += head.notes if head else []
+    return Read(_bounded(job, trial, head), _judged(job, trial.dev), sentences, head, journal, tuple(notes))
 
 
-def _trial(job: Job, shots: Shots, framing: Framing, info: ModelInfo, meter: Meter) -> Trial:
-    train = FramedRows(framing, shots.train)
-    dev = FramedRows(framing, shots.to_choose_on(by_label=framing.kind == "classification"))
-    return Trial(settings=job.settings, train=train, dev=dev, metric=job.task.metric, meter=meter, info=info)
+def _rows(job: Job, shots: Shots, framing: Framing) -> dict:
+    train, dev = shots.train, shots.to_choose_on(by_label=framing.kind == "classification")
+    rows = {"train": FramedRows(framing, train), "dev": FramedRows(framing, dev)}
+    return rows | {"settings": job.settings, "metric": job.task.metric}
 
 
-def _forward_trial(job: Job, shots: Shots, backend: Backend, meter: Meter) -> ForwardTrial:
-    settings, subspace = job.settings, job.subspace_for(backend.info)
-    trial = _trial(job, shots, job.framing(backend, subspace), backend.info, meter)
-    warn_if_unreadable(backend.spell(trial.train.texts[:_SPELLED_ROWS]), backend.info.name)
-    calibrate = bool(settings.calibrate) and job.task.kind == "classification"
-    evaluator = Evaluator(
-        backend=backend,
-        train=trial.train,
-        dev=trial.dev,
-        metric=trial.metric,
-        loss_name=settings.loss,
-        calibrate=calibrate,
-        meter=meter,
-        score_function=job.score_function,
-        centring=float(calibrate),
-    )
+def forward_trial(job: Job, shots: Shots, backend: Backend, meter: Meter) -> ForwardTrial:
+    settings, subspace, user_code = job.settings, learned_subspace(job, backend.info), job.user_code
+    rows = _rows(job, shots, framing_of(job, backend, subspace))
+    warn_if_unreadable(backend.spell(rows["train"].texts[:_SPELLED_ROWS]), backend.info.name)
+    calibrate = settings.calibrate and job.task.kind == "classification"
+    objective = resolve_name(OBJECTIVES[settings.get("loss") or "cross-entropy"].implementation)
     return ForwardTrial(
-        **vars(trial),
-        evaluator=evaluator,
-        prompt_length=settings.prompt_length or (subspace and subspace.prompt_length) or DEFAULT_PROMPT_LENGTH,
+        **rows,
+        meter=meter,
+        info=backend.info,
+        evaluator=Evaluator(
+            backend=backend,
+            objective=objective(job.task.metric, float(calibrate), user_code.metric),
+            train=rows["train"],
+            dev=rows["dev"],
+            calibrate=calibrate,
+            meter=meter,
+        ),
+        prompt_length=settings.get("prompt_length") or (subspace and subspace.prompt_length) or DEFAULT_PROMPT_LENGTH,
         learned=subspace,
-        make_optimizer=make_optimizer if job.own_optimizer is None else partial(Custom, job.own_optimizer),
+        make_optimizer=make_optimizer if user_code.optimizer is None else partial(Custom, user_code.optimizer),
         init=job.init,
-        callback=job.callback,
+        callback=user_code.callback,
     )
 
 
 def readout_encoder(settings: RunSettings, compute: Compute) -> tuple[SentenceEncoder | None, list[str]]:
     """The encoder, and a note if the default one can't be had. One that was named must be."""
-    name = settings.sentence_model or os.environ.get(_ENCODER_VARIABLE) or SENTENCE_MODEL
-    if not settings.readout or name == NO_SENTENCE_MODEL:
+    name = settings.get("sentence_model") or os.environ.get(_ENCODER_VARIABLE) or SENTENCE_MODEL
+    if not settings.get("readout") or name == NO_SENTENCE_MODEL:
         return None, []
     try:
         return compute.sentence_encoder(name), []
     except BbtIptError:
-        if settings.sentence_model:
+        if settings.get("sentence_model"):
             raise
     note = f"The readout goes without sentence embeddings, as {name} can't be loaded. --sentence-model names another."
     log.warning(note)
@@ -102,9 +139,7 @@ def shortlists(job: Job, framing: Framing) -> bool:
     return bool(job.settings.readout) and len(framing.labels) > templates.MOST_LISTED_LABELS and not lists_them
 
 
-def fit_untuned_readout(job: Job, trial: Trial, encoder: SentenceEncoder | None) -> UntunedFit | None:
-    if not (job.settings.readout and isinstance(trial, ForwardTrial)):
-        return None
+def _untuned_readout(job: Job, trial: ForwardTrial, encoder: SentenceEncoder | None) -> UntunedFit:
     names = {
         STATE,
         *([] if shortlists(job, trial.train.framing) else [SCORES]),
@@ -112,6 +147,30 @@ def fit_untuned_readout(job: Job, trial: Trial, encoder: SentenceEncoder | None)
         *([LIKENESS] if encoder and are_pairs(trial.train.texts) else []),
     }
     untouched: Adaptation = Prompts.none(trial.info.hidden_size)
-    if job.settings.tune == "adapter":  # so that the search finds these rows' contexts ready
+    if job.settings.get("tune") == "adapter":  # so that the search finds these rows' contexts ready
         untouched = subspace_of(trial).centre.untouched()
-    return UntunedFit.of(FeatureReader(trial.evaluator.backend, untouched, encoder, names), trial.train, trial.dev)
+    head = UntunedFit.of(FeatureReader(trial.evaluator.backend, untouched, encoder, names), trial.train, trial.dev)
+    trial.meter.cost.forward_examples += len(head.left_out)
+    return head
+
+
+def is_bounded(job: Job) -> bool:
+    return bool(job.row.tunes or job.settings.get("readout"))
+
+
+def _judged(job: Job, rows: FramedRows) -> FramedRows:
+    if len(rows) <= MOST_JUDGED_ROWS or not is_bounded(job):
+        return rows
+    return replace(rows, rows=balanced_sample(rows.rows, MOST_JUDGED_ROWS, by_label=bool(rows.framing.labels)))
+
+
+def _bounded(job: Job, trial: ForwardTrial, head: UntunedFit | None) -> ForwardTrial:
+    """However large the task, points are judged on a sample of its rows, and on their likeliest labels."""
+    train, dev, evaluator = trial.train, _judged(job, trial.dev), trial.evaluator
+    if head and head.readout.shortlist:
+        train, dev = head.for_search(train), head.for_search(dev)
+        # A label is scored in too few rows for its bias to be known.
+        evaluator = replace(evaluator, calibrate=False, objective=replace(evaluator.objective, centring=0.0))
+    judged = _judged(job, train)
+    evaluator = replace(evaluator, train=judged, dev=dev, more_train=None if judged is train else train)
+    return replace(trial, train=train, dev=dev, evaluator=evaluator)

@@ -7,23 +7,25 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core.errors import BbtIptError, Busy, first_line, listed
 from bbt_ipt.core.progress import log, track
-from bbt_ipt.core.settings import RunSettings, check_choice
-from bbt_ipt.runner import estimate, execution
-from bbt_ipt.runner.job import Job, plan_job
+from bbt_ipt.core.run_settings import RunSettings
+from bbt_ipt.core.settings import check_choice
+from bbt_ipt.runner import estimate, execution, resuming
+from bbt_ipt.runner.job import Job
+from bbt_ipt.runner.planning import plan_job
 from bbt_ipt.store import folders
 from bbt_ipt.store.runs import Run
 from bbt_ipt.tasks.suites import SuiteEntry
 from bbt_ipt.tuning.methods import (
     baseline_names,
-    check_settings,
     find_method,
-    idle_settings,
     optimizer_names,
+    setting_fields,
+    settings_from,
     warn_of_idle,
 )
 
@@ -73,11 +75,9 @@ class Sweep:
     ) -> None:
         self._out, self._keep_weights = out, keep_weights
         self._entries = {entry.name: entry for entry in entries}
-        self._settings = {name: _settings(name, own, shared) for name, own in variants.items()}
-        for name, own in variants.items():
-            warn_of_idle(idle_settings(self._settings[name]) & set(own), name)
-        idle = [idle_settings(own) | {"seed", "method"} for own in self._settings.values()]
-        warn_of_idle(set(shared).intersection(*idle), "This sweep")
+        self._settings = {name: _settings(name, given, shared) for name, given in variants.items()}
+        used = set(setting_fields(settings.method for settings in self._settings.values()))
+        warn_of_idle(set(shared) - (used - {"seed", "method"}), "This sweep")
         self._load = lru_cache(maxsize=1)(lambda task, seed: self._entries[task].load(seed))
         for seed in seeds:
             RunSettings.given(seed=seed)
@@ -97,7 +97,9 @@ class Sweep:
             for wave in self._waves():
                 # A cell stays to do while another sweep is at work in its folder.
                 while wave:
-                    for cell, result in (self._run_on_cluster if compute.on_cluster else self._run_here)(wave, compute):
+                    for cell, result in (self._run_on_cluster if compute.placement.on_cluster else self._run_here)(
+                        wave, compute
+                    ):
                         _settle(cell, result)
                         update(sum(cell.status != "to do" for cell in self._cells), cell.name)
                     if wave := [cell for cell in wave if cell.status == "to do"]:
@@ -111,9 +113,9 @@ class Sweep:
             if (job := self._plan(cell, compute, for_estimate=True)) is None:
                 continue
             try:
-                shots, key = job.draw(), (cell.task, cell.method)
-                rates[key] = rates.get(key) or estimate.measure_rates(job, compute, shots)
-                cell.estimated_seconds = estimate.estimate(job, shots, rates[key]).seconds
+                key = cell.task, cell.method
+                rates[key] = rates.get(key) or estimate.measure_rates(job, compute)
+                cell.estimated_seconds = estimate.estimate(job, rates[key]).seconds
             except BbtIptError as error:
                 cell.status, cell.error = "failed", str(error)
         return SweepResult(self._cells, self._out)
@@ -126,24 +128,30 @@ class Sweep:
 
         def wave(cell: Cell) -> int:
             settings = self._settings[cell.method]
-            return 0 if find_method(settings.method).needs == "encoder" else 2 if settings.init in self._settings else 1
+            return (
+                0
+                if find_method(settings.method).needs == "encoder"
+                else 2
+                if settings.get("init") in self._settings
+                else 1
+            )
 
         return [[cell for cell in self._cells if wave(cell) == number] for number in range(3)]
 
     def _plan(self, cell: Cell, compute: Compute, for_estimate: bool = False) -> Job | None:
         """The cell's job, or None if it is finished or can't be run."""
         settings = self._settings[cell.method].changed(seed=cell.seed)
-        if settings.init in self._settings:
-            source = self._folder(cell.task, settings.init, cell.seed)
+        if (init := settings.get("init")) in self._settings:
+            source = self._folder(cell.task, init, cell.seed)
             waits = for_estimate and not (source / folders.RUN_RECORD).is_file()
             settings = settings.changed(init=None if waits else str(source))
         label = None if cell.method == settings.method else cell.method
         try:
             task = self._load(cell.task, cell.seed)
-            job = plan_job(task, settings, compute, label=label, keep_weights=self._keep_weights)
-            job = job.continuing(cell.folder, compute)
-            folders.check_usable(cell.folder, job.config(compute), resume=True)
-            if not job.is_done_in(cell.folder):
+            job = plan_job(task, settings, compute.placement, label=label, keep_weights=self._keep_weights)
+            job = resuming.continued(job, compute, cell.folder)
+            folders.check_usable(cell.folder, resuming.config_of(job, compute), resume=True)
+            if not resuming.is_done_in(job, cell.folder):
                 return job
             cell.status = "finished"
         except BbtIptError as error:
@@ -162,7 +170,7 @@ class Sweep:
             cell, job = planned[number]
             with suppress(Busy):
                 if isinstance(result, Run):
-                    with folders.working_in(cell.folder, job.config(compute), resume=True):
+                    with folders.working_in(cell.folder, resuming.config_of(job, compute), resume=True):
                         result.write(cell.folder)
                 yield cell, result
 
@@ -176,19 +184,15 @@ def _settle(cell: Cell, result: Run | str) -> None:
         log.warning("%s failed. %s", cell.name, result)
 
 
-def _settings(name: str, own: Mapping[str, object], shared: Mapping[str, object]) -> RunSettings:
-    options = {key: value for key, value in shared.items() if key != "seed"} | {"method": name, **own}
-    if unknown := set(options) - (set(RunSettings.model_fields) - {"seed"}):
+def _settings(name: str, given: Mapping[str, Any], shared: Mapping[str, Any]) -> RunSettings:
+    if unknown := set(given) - (set(setting_fields()) - {"seed"}):
         raise BbtIptError(f"The method {name} has {listed(sorted(unknown))}, which a sweep's methods do not take.")
-    check_choice("methods", options["method"], (*optimizer_names(), *baseline_names()))
-    if (
-        find_method(str(options["method"])).needs == "gradients"
-        and shared.get("loss") == "metric"
-        and "loss" not in own
-    ):
-        del options["loss"]
-    settings = RunSettings.given(**options)
-    check_settings(settings)
+    check_choice("methods", method := given.get("method", name), (*optimizer_names(), *baseline_names()))
+    usable = {key: value for key, value in shared.items() if key in setting_fields([method]) and key != "seed"}
+    if find_method(method).needs == "gradients" and usable.get("loss") == "metric":
+        del usable["loss"]
+    settings, idle = settings_from(usable | {**given, "method": method})
+    warn_of_idle(idle, name)
     return settings
 
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field
 
 from bbt_ipt.core.errors import BbtIptError, listed
-from bbt_ipt.core.settings import RunSettings
 from bbt_ipt.tasks.toml import ReadingKeys, Text, TomlTable, read_toml
+from bbt_ipt.tuning.methods import setting_fields
 
 _PATH_KEYS = ("suite", "split", "test", "subspace", "model", "probe_model")
 _Switch = Annotated[bool | None, Field(description="true or false")]
@@ -50,7 +50,7 @@ def read_sweep_file(path: Path) -> dict[str, Any]:
     if isinstance(table.get("tasks"), dict):
         return {"suite": path}
     written = _SweepFile.read(table, str(path))
-    if unknown := sorted(set(written.model_extra or ()) - (set(RunSettings.model_fields) - {"seed", "method"})):
+    if unknown := sorted(set(written.model_extra or ()) - (set(setting_fields()) - {"seed", "method"})):
         raise BbtIptError(f"{path} has {listed(unknown)}. A sweep file takes the flags of `bbt-ipt sweep`.")
     arguments = written.given()
 

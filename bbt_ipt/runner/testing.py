@@ -1,9 +1,10 @@
-"""Scores a finished fit on the test rows. Nothing else in a run reads them."""
+"""The fifth stage of a run: scores a finished fit on the test rows. Nothing else in a run reads them."""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.special import softmax
@@ -12,13 +13,22 @@ from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Framing
 from bbt_ipt.measures import metrics
-from bbt_ipt.store.run_record import Ladder, StartAndResult
+from bbt_ipt.runner.reading import Read
+from bbt_ipt.store.run_record import Gain, Ladder, StartAndResult
 from bbt_ipt.tasks.shots import row_id
 from bbt_ipt.tasks.task import FramedRows, Task
 from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, ModelPredictor, Predictor
-from bbt_ipt.tuning.trial import Fit, ForwardTrial, Trial
+from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
 _WEAKEST = 5
+_FEWEST_TELLING_ROWS = 6  # five rows that all change for the better do so by chance one time in sixteen
+_PARTS = {
+    "start": ("start", "untuned"),
+    "search": ("tuned", "untuned"),
+    "search_over_start": ("tuned", "start"),
+    "readout": ("untuned_readout", "untuned"),
+    "search_over_readout": ("tuned_readout", "untuned_readout"),
+}
 
 
 @dataclass
@@ -44,7 +54,7 @@ class Tested:
         right = [guess in row.outputs for guess, row in zip(self.predictions, self.task.test, strict=True)]
         return metrics.calibration_error(np.array(self.confidences), np.array(right)) if self.confidences else None
 
-    @property
+    @cached_property
     def resamples(self) -> list[float]:
         return metrics.resampled(self.task.metric, self.predictions, [row.outputs for row in self.task.test])
 
@@ -80,12 +90,15 @@ def result_of(tested: Mapping[str, Tested]) -> Tested:
 def test_figures(tested: Mapping[str, Tested], task: Task) -> dict[str, Any]:
     """The fields of a run's record that come from the test rows."""
     if not tested:
-        return dict.fromkeys(("start_score", "test_score", "uncalibrated", "majority_score")) | {"test_resamples": []}
+        return dict.fromkeys(("start_score", "test_score", "uncalibrated", "majority_score")) | {
+            "test_resamples": [],
+            "ladder": None,
+        }
     start, tuned, result = tested["start"], tested["tuned"], result_of(tested)
     by_label = (
         metrics.by_label(result.predictions, [row.outputs for row in task.test], task.labels) if task.labels else []
     )
-    weakest = sorted((own for own in by_label if own.rows and own.f1 < 100), key=lambda own: own.f1)[:_WEAKEST]
+    weakest = sorted((row for row in by_label if row.rows and row.f1 < 100), key=lambda row: row.f1)[:_WEAKEST]
     return {
         "start_score": start.score,
         "test_score": result.score,
@@ -93,31 +106,34 @@ def test_figures(tested: Mapping[str, Tested], task: Task) -> dict[str, Any]:
         "ladder": Ladder.model_validate(
             {rung: tested[rung].score if rung in tested else None for rung in Ladder.model_fields}
         ),
+        "gains": {part: _gain(tested[a], tested[b]) for part, (a, b) in _PARTS.items() if a in tested and b in tested},
         "test_resamples": result.resamples,
         "tuned_resamples": None if tuned is result else tuned.resamples,
         "calibration_error": result.calibration_error,
         "majority_score": majority_score(task),
-        "weakest_labels": {own.label: own.f1 for own in weakest},
+        "weakest_labels": {row.label: row.f1 for row in weakest},
     }
 
 
-class AgainstMsf(NamedTuple):
+def _gain(ours: Tested, theirs: Tested) -> Gain:
+    low, high = np.percentile(np.subtract(ours.resamples, theirs.resamples), [2.5, 97.5]).tolist()
+    changed = sum(map(str.__ne__, ours.predictions, theirs.predictions))
+    is_clear = changed >= _FEWEST_TELLING_ROWS and not low <= 0 <= high
+    return Gain(points=ours.score - theirs.score, low=low, high=high, beyond_noise=is_clear)
+
+
+def against_msf(read: Read, fit: Fit, task: Task) -> dict[str, Any]:
     """For a seen task, the reference for the optimization gap."""
-
-    seen: bool | None = None
-    reconstructed_score: float | None = None
-    shots_seen_by_msf: int | None = None
-
-
-def against_msf(trial: Trial, fit: Fit, task: Task) -> AgainstMsf:
-    if not (isinstance(trial, ForwardTrial) and fit.subspace and fit.subspace.tasks and task.test):
-        return AgainstMsf()
+    trial, shortlists = read.trial, read.head and read.head.readout.shortlist
+    if shortlists or not (isinstance(trial, ForwardTrial) and fit.subspace and fit.subspace.tasks and task.test):
+        return {}
     seen = fit.subspace.seen(task.name, trial.train.framing)
     if seen is None:
-        return AgainstMsf(seen=False)
+        return {"seen": False}
     evaluator = replace(trial.evaluator, meter=Meter())  # it is no part of the run's cost
     reconstructed = fit.subspace.with_unit(seen.unit).decode(np.array([seen.code]))
     calibration = evaluator.evaluate_and_check(reconstructed).calibration if evaluator.calibrate else None
     predictor = ModelPredictor(evaluator.backend, reconstructed, calibration)
     (tested,) = run_on_test_rows({"msf": predictor}, task, trial.train.framing).values()
-    return AgainstMsf(True, tested.score, sum(row_id(row) in seen.row_hashes.split() for row in trial.train.rows))
+    shared_rows = sum(row_id(row) in seen.row_hashes.split() for row in trial.train.rows)
+    return {"seen": True, "reconstructed_score": tested.score, "shots_seen_by_msf": shared_rows}

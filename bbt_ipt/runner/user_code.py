@@ -1,16 +1,27 @@
-"""Tells one of the user's own functions or optimizers from another, so that a resumed run can't mix them."""
+"""The functions and objects that a user hands to a run."""
 
+from collections.abc import Callable
 from functools import partial
 from types import CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
 
 from bbt_ipt.core import files
+from bbt_ipt.measures.metrics import Metric
 
 _PLAIN = (bool, int, float, str, type(None))
 _DEEPEST = 3
 
 
-def digest_of_code(*things: object) -> str | None:
-    return files.digest(_marks(things)) if any(thing is not None for thing in things) else None
+class UserCode(NamedTuple):
+    optimizer: object = None
+    metric: Metric | None = None
+    """It stands in for the task's metric on train and dev rows."""
+    callback: Callable[[dict[str, Any]], object] | None = None
+
+    def digest(self) -> str | None:
+        """Tells one optimizer or metric from another, so that a resumed run doesn't mix them by mistake."""
+        steering = self.optimizer, self.metric
+        return None if all(part is None for part in steering) else files.digest(_marks(steering))
 
 
 def _marks(thing: object, depth: int = 0) -> object:

@@ -1,7 +1,7 @@
 """Output folders: never overwritten, used by one process at a time, and resumable."""
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -12,15 +12,16 @@ from filelock import FileLock, Timeout
 
 from bbt_ipt.core import files
 from bbt_ipt.core.errors import BbtIptError, Busy
+from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import ModelInfo
-from bbt_ipt.core.settings import BEFORE_THEY_EXISTED
 from bbt_ipt.core.validation import Validated
+from bbt_ipt.store import migration
 
 CONFIG, WORK, _LOCK = "config.json", "work", ".lock"
 RUN_RECORD, SUBSPACE_RECORD = "run.json", "subspace.json"
 SHIPPED = files.DATA / "subspaces"
 _MODEL = "model.json"
-_FORMAT, _ANY_FORMAT = 1, 10**6
+_SET_ASIDE = "earlier-work"
 _IN_WORDS = {
     "rows": "the data has changed",
     "tasks": "the tasks' data has changed",
@@ -31,7 +32,7 @@ _IN_WORDS = {
 
 
 class _WithModel(Validated):
-    format: int = _FORMAT
+    format: int = 1
     model: ModelInfo
 
 
@@ -46,14 +47,15 @@ def is_unfinished(folder: Path) -> bool:
 
 def begun_with(folder: Path) -> dict[str, Any]:
     """The configuration of the work in the folder, if there is any."""
-    return BEFORE_THEY_EXISTED | files.read_json(folder / CONFIG, _FORMAT) if (folder / CONFIG).is_file() else {}
+    path = folder / CONFIG
+    return migration.config(files.read_json(path, migration.CONFIG_FORMAT)) if path.is_file() else {}
 
 
 def model_of(folder: Path) -> ModelInfo | None:
     """The model that the work in the folder was done with, if it says."""
     path = next((own for own in (folder / RUN_RECORD, folder / WORK / _MODEL) if own.is_file()), None)
     try:
-        return files.read_record(path, _WithModel, _ANY_FORMAT).model if path else None
+        return files.validated(path, _WithModel, files.read_json(path, migration.RUN_FORMAT)).model if path else None
     except BbtIptError:
         return None
 
@@ -62,13 +64,19 @@ def note_model(work: Path, info: ModelInfo) -> None:
     files.write_json(work / _MODEL, _WithModel(model=info).model_dump())
 
 
+def set_aside(work: Path, paths: Iterable[Path]) -> None:
+    """Keeps work that a resumed run had no use for, where it outlasts that run."""
+    for path in paths:
+        (work.parent / _SET_ASIDE).mkdir(exist_ok=True)
+        path.replace(work.parent / _SET_ASIDE / path.name)
+
+
 def _differences(folder: Path, config: Mapping[str, Any]) -> list[str]:
     saved = begun_with(folder)
-    saved.setdefault("own_code", config.get("own_code"))  # release 0.1 did not note it
     return [
         _IN_WORDS.get(key) or f"{key.replace('_', ' ')} was {saved.get(key)!r}, now {value!r}"
         for key, value in config.items()
-        if saved.get(key) != value
+        if saved.get(key, value) != value
     ]
 
 
@@ -126,7 +134,10 @@ def working_in(folder: Path, config: Mapping[str, Any], resume: bool) -> Iterato
         raise Busy(f"Another process is writing to {folder}. Wait for it, or choose another --out.") from error
     try:
         check_usable(folder, config, resume)
-        files.write_json(folder / CONFIG, {"format": _FORMAT, **config})
+        if work.is_dir() and (void := migration.void_work(begun_with(folder), work)):
+            log.warning("An earlier release began %s, and its work no longer applies, so the run starts again.", folder)
+            set_aside(work, void)
+        files.write_json(folder / CONFIG, {"format": migration.CONFIG_FORMAT, **config})
         work.mkdir(exist_ok=True)
         yield work
         shutil.rmtree(work)

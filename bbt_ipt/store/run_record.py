@@ -1,22 +1,17 @@
 """What run.json holds."""
 
-from dataclasses import asdict
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from bbt_ipt.core import files
 from bbt_ipt.core.records import Cost, Framing, ModelInfo, SentenceModel
-from bbt_ipt.core.settings import RunSettings
 from bbt_ipt.core.templates import check_template
 from bbt_ipt.core.validation import Validated
 from bbt_ipt.measures.calibration import Calibration
 from bbt_ipt.measures.metrics import METRICS
 from bbt_ipt.measures.selection import DevCheck
+from bbt_ipt.store.migration import RUN_FORMAT
 
-FORMAT = 2
-"""Format 2 adds the readout and adapters. A run with neither is written as 1."""
-_SEALED = ("method", "metric", "framing", "calibration", "confidence_quantiles", "z", "prompt_length")
 _OMITTED_IF_NONE: Any = Field(exclude_if=lambda value: value is None)
 
 
@@ -26,13 +21,23 @@ class StartAndResult(Validated):
 
 
 class Ladder(Validated):
-    """Test scores on the same rows. The first two are calibrated if the run is."""
+    """Test scores on the same rows. Those without the readout are calibrated if the run is."""
 
     untuned: float | None
     """A method that reads no language model has none."""
+    start: float | None = None
+    """Where the search began."""
     tuned: float
     untuned_readout: float | None
     tuned_readout: float | None
+
+
+class Gain(Validated):
+    points: float
+    low: float
+    high: float
+    """A 95% interval, from the same resamples of the test rows for both sides."""
+    beyond_noise: bool
 
 
 class RowCounts(Validated):
@@ -56,7 +61,7 @@ class SubspaceUsed(Validated):
 
 
 class RunRecord(Validated):
-    format: int
+    format: int = RUN_FORMAT
     task: str
     method: str
     label: str | None
@@ -85,15 +90,19 @@ class RunRecord(Validated):
     subspace: SubspaceUsed | None
     init: str | None
     """The method of the run that it started from."""
-    config: RunSettings
+    config: dict[str, Any]
+    """The method's settings, as they were then."""
     ran_on: str
     versions: dict[str, str]
     history: list[DevCheck]
     checksum: str
     seals: dict[str, str] = {}
-    """A digest of each field that decides predictions."""
     dtype: str | None = None
-    ladder: Ladder | None = None
+    ladder: Ladder | None
+    gains: dict[str, Gain] = {}
+    """What each part earned, as the difference between two rungs."""
+    search_weight: float | None = None
+    """The tuned model's share beside the readout."""
     weakest_labels: dict[str, float] = {}
     """Their F1 on the test rows."""
     confidence_quantiles: list[float] = []
@@ -106,14 +115,6 @@ class RunRecord(Validated):
     reconstructed_score: Annotated[float | None, _OMITTED_IF_NONE] = None
     shots_seen_by_msf: Annotated[int | None, _OMITTED_IF_NONE] = None
     loss_curve: Annotated[list[list[int | float]] | None, _OMITTED_IF_NONE] = None
-
-    def sealed(self) -> Self:
-        return self.model_copy(update={"seals": self._digests()})
-
-    def _digests(self) -> dict[str, str]:
-        own = self.model_dump(include=set(_SEALED))
-        own["sentence_model"] = self.sentence_model and asdict(self.sentence_model.recipe)
-        return {name: files.digest(value) for name, value in own.items()}
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -138,12 +139,11 @@ class RunRecord(Validated):
             "history needs a check, each with as many numbers as z": (
                 bool(self.history) and all(len(check.z or ()) == len(self.z) for check in self.history)
             ),
-            "test_score, start_score and uncalibrated are needed": (
-                not self.rows.test or None not in (self.test_score, self.start_score, self.uncalibrated)
+            "config.shots is needed": bool(self.config.get("shots")),
+            "test_score, start_score, ladder and uncalibrated are needed": (
+                not self.rows.test or None not in (self.test_score, self.start_score, self.ladder, self.uncalibrated)
             ),
         }
-        digests = self._digests() if self.seals else {}
-        rules |= {f"{name} has been changed": seal == digests.get(name) for name, seal in self.seals.items()}
         if broken := next((rule for rule, holds in rules.items() if not holds), None):
             raise ValueError(broken)
         return self

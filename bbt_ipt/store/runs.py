@@ -5,19 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from bbt_ipt.core import files
-from bbt_ipt.core.adaptation import Adaptation, Prompts, from_arrays
+from bbt_ipt.core.adaptation import Adaptation, from_arrays
 from bbt_ipt.core.records import Cost
 from bbt_ipt.core.validation import Validated
 from bbt_ipt.heads.readout import Readout
 from bbt_ipt.measures.calibration import Calibration
+from bbt_ipt.store import migration
 from bbt_ipt.store.folders import RUN_RECORD
 from bbt_ipt.store.hub import locate
-from bbt_ipt.store.run_record import FORMAT, RunRecord
+from bbt_ipt.store.run_record import RunRecord
 
 TENSORS, PREDICTIONS = "prompt.safetensors", "predictions.json"
 _WEIGHTS, _ADAPTER, _READOUT = "weights/", "adapter/", "readout/"
-_ALWAYS_WRITTEN = {"cost": set(Cost.__annotations__), "config": {"shots", "loss"}}
-"""Their classes have defaults, which must not stand in for what was lost."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +36,6 @@ class Solution:
         head = files.nest(_READOUT, self.readout.arrays()) if self.readout else {}
         return arrays | files.nest(_WEIGHTS, self.weights) | head
 
-    @property
-    def format(self) -> int:
-        """The oldest that can hold it."""
-        return 1 if isinstance(self.adaptation, Prompts) and not self.readout else FORMAT
-
     @classmethod
     def read(cls, record: RunRecord, arrays: files.Arrays) -> "Solution":
         adaptation = from_arrays(files.unnest(_ADAPTER, arrays) or {"prompts": arrays["prompt"][None]})
@@ -59,11 +53,16 @@ class _Predictions(Validated):
 class Run:
     record: RunRecord
     document: dict[str, Any] = field(repr=False)
-    """The record as plain data. That of a saved run is its file, whichever release wrote it."""
+    """The record as plain data."""
     solution: Solution = field(repr=False)
     test_predictions: list[str] = field(default_factory=list, repr=False)
     trained_on: list[str] = field(default_factory=list, repr=False)
     """The ids of the rows that tuning fitted."""
+
+    @classmethod
+    def of(cls, record: RunRecord, solution: Solution, test_predictions: list[str], trained_on: list[str]) -> "Run":
+        sealed = record.model_copy(update={"seals": migration.run_seals(record.model_dump())})
+        return cls(sealed, sealed.model_dump(), solution, test_predictions, trained_on)
 
     def write(self, folder: Path) -> None:
         files.write_arrays(folder / TENSORS, self.solution.arrays())
@@ -73,14 +72,21 @@ class Run:
         files.write_json(folder / RUN_RECORD, self.document)  # last, because it marks the run as finished
 
 
+def read_document(path: Path, written: dict[str, Any]) -> tuple[RunRecord, dict[str, Any]]:
+    """The record, checked, and as plain data in today's format."""
+    document = migration.run(written)
+    record = files.validated(path, RunRecord, document)
+    files.check_unchanged(path, migration.broken_seal(written, migration.run_seals(written), sealed_since=2))
+    if missing := sorted(set(Cost.__annotations__) - set(document["cost"])):  # its defaults must not stand in
+        raise files.damaged(path, f"cost.{missing[0]} is missing")
+    return record, document
+
+
 def read_run(name: str | Path) -> Run:
     folder = locate(name, RUN_RECORD, "run")
-    record = files.read_record(folder / RUN_RECORD, RunRecord, FORMAT)
+    record, document = read_document(folder / RUN_RECORD, files.read_json(folder / RUN_RECORD, migration.RUN_FORMAT))
     arrays, _ = files.read_arrays(folder / TENSORS, record.checksum)
-    saved = folder / PREDICTIONS
-    rows = files.read_record(saved, _Predictions, FORMAT) if saved.is_file() else _Predictions(test=[])
-    document = files.read_json(folder / RUN_RECORD, FORMAT)
-    for part, names in _ALWAYS_WRITTEN.items():
-        if missing := sorted(names - document[part].keys()):
-            raise files.damaged(folder / RUN_RECORD, f"{part}.{missing[0]} is missing")
+    rows, saved = _Predictions(test=[]), folder / PREDICTIONS
+    if saved.is_file():
+        rows = files.validated(saved, _Predictions, files.read_json(saved, rows.format))
     return Run(record, document, Solution.read(record, arrays), rows.test, rows.trained_on.split())

@@ -1,6 +1,7 @@
 """A learned subspace as a folder."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -8,12 +9,13 @@ from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Adapters
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import ModelInfo
+from bbt_ipt.store import migration
 from bbt_ipt.store.folders import SHIPPED, SUBSPACE_RECORD
 from bbt_ipt.store.hub import locate
 from bbt_ipt.store.runs import Run
 from bbt_ipt.subspaces.adapter import AdapterSubspace
 from bbt_ipt.subspaces.prompt import PromptSubspace
-from bbt_ipt.subspaces.record import FORMAT, SubspaceRecord
+from bbt_ipt.subspaces.record import SubspaceRecord
 from bbt_ipt.subspaces.subspace import RANDOM, Subspace
 
 WEIGHTS = "subspace.safetensors"
@@ -21,7 +23,8 @@ WEIGHTS = "subspace.safetensors"
 
 def save_subspace(folder: Path, record: SubspaceRecord, arrays: files.Arrays) -> None:
     files.write_arrays(folder / WEIGHTS, arrays)
-    files.write_json(folder / SUBSPACE_RECORD, record.model_dump())
+    document = {"format": migration.SUBSPACE_FORMAT, **record.model_dump()}
+    files.write_json(folder / SUBSPACE_RECORD, document | {"seals": migration.subspace_seals(document)})
 
 
 def find_subspace(name: str | Path) -> Path:
@@ -30,14 +33,23 @@ def find_subspace(name: str | Path) -> Path:
     return SHIPPED / name if shipped else locate(name, SUBSPACE_RECORD, "subspace")
 
 
+def read_subspace_record(folder: Path) -> tuple[SubspaceRecord, dict[str, Any]]:
+    """The record, checked, and as plain data in today's format."""
+    path = folder / SUBSPACE_RECORD
+    written = files.read_json(path, migration.SUBSPACE_FORMAT)
+    record = files.validated(path, SubspaceRecord, document := migration.subspace(written))
+    files.check_unchanged(path, migration.broken_seal(written, migration.subspace_seals(written), sealed_since=3))
+    return record, document
+
+
 def load_subspace(name: str | Path) -> Subspace:
     folder = find_subspace(name)
-    record = files.read_record(folder / SUBSPACE_RECORD, SubspaceRecord, FORMAT)
+    record, _ = read_subspace_record(folder)
     arrays, _ = files.read_arrays(folder / WEIGHTS, record.checksum)
     weights = {key: torch.from_numpy(array).float() for key, array in arrays.items()}
     kind = AdapterSubspace if "cores" in weights else PromptSubspace
     subspace = kind(str(folder.resolve()) if Path(name).exists() else str(name), record.model, weights, record)
-    for field in ("dim", "prompt_length"):
+    for field in ("kind", "dim", "prompt_length"):
         if getattr(record, field) != getattr(subspace, field):
             raise files.damaged(folder / SUBSPACE_RECORD, f"{field}: its weights have {getattr(subspace, field)}")
     return subspace
@@ -45,8 +57,10 @@ def load_subspace(name: str | Path) -> Subspace:
 
 def shipped_adapters(info: ModelInfo) -> Subspace | None:
     """The one for this model's weights, whatever they are called here."""
-    shipped = (load_subspace(folder.name) for folder in sorted(SHIPPED.glob("*-adapter")))
-    return next((own for own in shipped if own.model.same_weights(info)), None)
+    fitting = (
+        path for path in sorted(SHIPPED.glob("*-adapter")) if read_subspace_record(path)[0].model.same_weights(info)
+    )
+    return next((load_subspace(path.name) for path in fitting), None)
 
 
 def subspace_of_run(run: Run) -> Subspace:

@@ -1,16 +1,12 @@
 """What subspace.json holds."""
 
-from typing import Self, get_args
+from typing import Any, Self, get_args
 
 from pydantic import Field, model_validator
 
 from bbt_ipt.core.records import Kind, ModelInfo
-from bbt_ipt.core.settings import MsfSettings
 from bbt_ipt.core.templates import check_template
 from bbt_ipt.core.validation import Validated
-
-FORMAT = 2
-"""A subspace of prompts needs nothing of format 2, and is written as 1."""
 
 
 class TrainingTask(Validated):
@@ -37,13 +33,13 @@ class TrainingCheck(Validated):
 
 
 class SubspaceRecord(Validated):
-    format: int
+    kind: str
     model: ModelInfo
     checksum: str
     dim: int
     prompt_length: int
     templates: dict[Kind, str]
-    settings: MsfSettings
+    settings: dict[str, Any]
     versions: dict[str, str]
     peak_memory_mb: float
     history: list[TrainingCheck]
@@ -59,7 +55,7 @@ class SubspaceRecord(Validated):
             check_template(f"templates.{kind}", template)
         if min(self.model.hidden_size, self.model.embedding_scale) <= 0:
             raise ValueError("model.hidden_size and model.embedding_scale must be above 0")
-        if self.prompt_length and any(task.own_score is None for task in self.tasks):
+        if self.kind == "prompt" and any(task.own_score is None for task in self.tasks):
             raise ValueError("each of tasks needs an own_score")
         if len(self.tasks) < 2:
             raise ValueError("tasks needs at least two")

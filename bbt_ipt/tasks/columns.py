@@ -2,91 +2,34 @@
 
 import json
 import re
-import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from bbt_ipt.core.errors import BbtIptError, listed
 from bbt_ipt.core.records import PART_SEPARATOR, Kind
 from bbt_ipt.tasks.cells import as_label, as_text, clean_text
+from bbt_ipt.tasks.names import (
+    OPTION_NAMES,
+    PAIR_NAMES,
+    TEXT_NAMES,
+    ReadOptions,
+    find_label_column,
+    first_column,
+    name_key,
+)
 from bbt_ipt.tasks.tables import SourceTable
 from bbt_ipt.tasks.task import Row
 
-_TEXT_NAMES = ("text", "input", "sentence", "review", "message", "comment", "content", "tweet", "question")
-_PAIR_NAMES = (
-    ("premise", "hypothesis"),
-    ("sentence1", "sentence2"),
-    ("question1", "question2"),
-    ("text 1", "text 2"),
-    ("text_a", "text_b"),
-    ("sentence_a", "sentence_b"),
-    *(("question", other) for other in ("sentence", "context", "passage")),
-)
-_LABEL_NAMES = (
-    "label",
-    "output",
-    "target",
-    "labels",
-    "class",
-    "category",
-    "answer",
-    "intent",
-    "sentiment",
-    "answerKey",
-)
-_OPTION_NAMES = ("options", "choices")
 _TICKS = re.compile(r"[\[(]\s*(([01](\.0?)?|true|false)\b[\s,.]*){2,}[])]", re.I)
 SEVERAL_LABELS = "Rows with several labels are not supported. Make a task of each label, or give --kind generation."
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    text_columns: tuple[str, ...] = ()
-    label_column: str | None = None
-    label_words: Mapping[str, str] = field(default_factory=dict)
-    kind: Kind | None = None
-    metric: str | None = None
-    encoding: str = "utf-8"
-    header: bool = True
-
-    def __post_init__(self) -> None:
-        columns = self.text_columns
-        object.__setattr__(
-            self, "text_columns", (str(columns),) if isinstance(columns, str | int) else tuple(map(str, columns))
-        )
-        object.__setattr__(self, "label_column", None if self.label_column is None else str(self.label_column))
-
-    def is_known(self, cell: str) -> bool:
-        pairs = (name for pair in _PAIR_NAMES for name in pair)
-        names = (*self.text_columns, self.label_column or "label", *_TEXT_NAMES, *pairs, *_LABEL_NAMES)
-        return _key(cell) in map(_key, names)
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\s_\-\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def join_texts(names: Sequence[str], texts: Sequence[str]) -> str:
     if len(texts) == 1 or not any(texts):
         return texts[0]
     return PART_SEPARATOR.join(f"{name.strip().lower()}: {text}" for name, text in zip(names, texts, strict=True))
-
-
-def _first(table: SourceTable, names: Sequence[str], taken: Sequence[str | None] = ()) -> str | None:
-    by_key = {_key(column): column for column in reversed(table.columns)}
-    found = (name if name in table.columns else by_key.get(_key(name)) for name in names)
-    return next((column for column in found if column and column not in taken), None)
-
-
-def find_label_column(table: SourceTable, wanted: ReadOptions) -> str | None:
-    of_two = ("2", "1") if not wanted.header and len(table.columns) == 2 else ()
-    return (
-        _first(table, [wanted.label_column])
-        if wanted.label_column
-        else _first(table, _LABEL_NAMES + of_two, wanted.text_columns)
-    )
 
 
 @dataclass(frozen=True)
@@ -101,7 +44,7 @@ class Columns:
 
     @classmethod
     def find(cls, table: SourceTable, wanted: ReadOptions, labelled: bool = True) -> "Columns":
-        first = partial(_first, table)
+        first = partial(first_column, table.columns)
 
         def missing(what: str, flag: str) -> BbtIptError:
             return BbtIptError(
@@ -113,9 +56,9 @@ class Columns:
                 )
             )
 
-        label = find_label_column(table, wanted) if labelled else None
-        options = first(_OPTION_NAMES, [label, *wanted.text_columns])
-        usual = (*((name,) for name in _TEXT_NAMES[:2]), *_PAIR_NAMES, *((name,) for name in _TEXT_NAMES[2:]))
+        label = find_label_column(table.columns, wanted) if labelled else None
+        options = first(OPTION_NAMES, [label, *wanted.text_columns])
+        usual = (*((name,) for name in TEXT_NAMES[:2]), *PAIR_NAMES, *((name,) for name in TEXT_NAMES[2:]))
         rest = tuple(column for column in table.columns if column not in (label, options))
         all_the_rest = [rest] if rest and (table.holds_only_texts or (len(rest) == 1 and not wanted.header)) else []
         choices = [wanted.text_columns] if wanted.text_columns else [*usual, *all_the_rest]
@@ -150,7 +93,7 @@ class Columns:
     def _cell(record: Mapping[str, Any], column: str | None) -> Any:
         if column is None or column in record:
             return record.get(column or "\0")
-        return next((cell for name, cell in record.items() if _key(name) == _key(column)), None)
+        return next((cell for name, cell in record.items() if name_key(name) == name_key(column)), None)
 
 
 def _is_ticks(cell: Any) -> bool:

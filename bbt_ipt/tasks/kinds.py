@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Kind
-from bbt_ipt.tasks.columns import SEVERAL_LABELS, ReadOptions
+from bbt_ipt.tasks.columns import SEVERAL_LABELS
 from bbt_ipt.tasks.labels import MOST_LABELS
+from bbt_ipt.tasks.names import ReadOptions
 from bbt_ipt.tasks.task import Row
 
 _MOST_WORDS_OF_A_LABEL = 3

@@ -15,7 +15,7 @@ from bbt_ipt.core.progress import log
 from bbt_ipt.core.quiet import quietly
 from bbt_ipt.tasks import tables
 from bbt_ipt.tasks.cells import as_text
-from bbt_ipt.tasks.columns import ReadOptions, find_label_column
+from bbt_ipt.tasks.names import ReadOptions, find_label_column
 from bbt_ipt.tasks.objects import is_dataset, object_table
 from bbt_ipt.tasks.tables import SourceTable
 from bbt_ipt.tasks.toml import TaskFacts, read_toml
@@ -137,7 +137,7 @@ def _lacks_labels(table: SourceTable, train: SourceTable, options: ReadOptions) 
 
 
 def _first_labels(table: SourceTable, options: ReadOptions) -> list[object]:
-    label = find_label_column(table, options)
+    label = find_label_column(table.columns, options)
     return [str(cell) if isinstance(cell := record.get(label or ""), list | dict) else cell for record in table.head()]
 
 

@@ -11,16 +11,9 @@ from pydantic import Field
 from bbt_ipt.core.errors import BbtIptError, first_line, listed
 from bbt_ipt.core.files import DATA
 from bbt_ipt.core.settings import check_choice
-from bbt_ipt.tasks.columns import ReadOptions
 from bbt_ipt.tasks.loading import load_task
-from bbt_ipt.tasks.sources import (
-    FEW_SHOT_FILE,
-    SAMPLES,
-    few_shot_files,
-    is_saved_dataset,
-    part_file,
-    task_name,
-)
+from bbt_ipt.tasks.names import ReadOptions
+from bbt_ipt.tasks.sources import FEW_SHOT_FILE, SAMPLES, few_shot_files, is_saved_dataset, part_file, task_name
 from bbt_ipt.tasks.tables import SUFFIXES
 from bbt_ipt.tasks.task import Task
 from bbt_ipt.tasks.toml import ReadingKeys, Text, read_toml
@@ -125,11 +118,7 @@ def pick(entries: Mapping[str, SuiteEntry], names: Sequence[str]) -> list[SuiteE
 
 
 def choose_tasks(
-    tasks: Sequence[str | Path],
-    suite: str | Path | None,
-    split: str | Path | None,
-    side: str,
-    options: ReadOptions,
+    tasks: Sequence[str | Path], suite: str | Path | None, split: str | Path | None, side: str, options: ReadOptions
 ) -> list[SuiteEntry]:
     """A sweep's tasks: sources as given, or a part of a suite."""
     names = [str(tasks)] if isinstance(tasks, str | Path) else [str(task) for task in tasks]

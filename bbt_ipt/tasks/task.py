@@ -40,14 +40,11 @@ class Task:
     source: dict[str, Any] | None = None
     """How to read it again, if it came from a file."""
 
-    def framing(
-        self, template: str, max_tokens: int, chat_frame: ChatFrame | None = None, *, in_words: bool = False
-    ) -> Framing:
-        """`in_words` shows card_arrival and CardArrival to the model as "card arrival"."""
-        words = tuple(self.label_words.get(label, label) for label in self.labels)
-        if in_words:
-            spoken = [self.label_words.get(label) or _in_words(label) for label in self.labels]
-            words = tuple(own if spoken.count(own) == 1 else typed for own, typed in zip(spoken, words, strict=True))
+    def framing(self, template: str, max_tokens: int, chat_frame: ChatFrame | None = None) -> Framing:
+        """The model is shown card_arrival and CardArrival as "card arrival"."""
+        typed = [self.label_words.get(label, label) for label in self.labels]
+        spoken = [self.label_words.get(label) or _in_words(label) for label in self.labels]
+        words = tuple(word if spoken.count(word) == 1 else label for word, label in zip(spoken, typed, strict=True))
         new_tokens = 0
         if self.kind == "generation":
             # Two bytes a token is a first guess. A run raises it by what its model's tokenizer says.

@@ -7,9 +7,9 @@ from pathlib import Path
 from bbt_ipt.core.errors import BbtIptError, listed
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Framing
-from bbt_ipt.tasks.columns import ReadOptions, find_label_column
-from bbt_ipt.tasks.loading import labelled_rows, with_checked_options
+from bbt_ipt.tasks.names import ReadOptions, find_label_column
 from bbt_ipt.tasks.objects import object_table
+from bbt_ipt.tasks.rows import labelled_rows, with_checked_options
 from bbt_ipt.tasks.sources import open_test_table
 from bbt_ipt.tasks.tables import SourceTable, check_size
 from bbt_ipt.tasks.task import Row
@@ -28,7 +28,7 @@ def rows_to_evaluate(
 ) -> tuple[list[Row], list[int]]:
     """The rows, and the number of each in its file."""
     as_trained = replace(options, label_column=options.label_column or trained_label)
-    label = find_label_column(table, as_trained) or find_label_column(table, options)
+    label = find_label_column(table.columns, as_trained) or find_label_column(table.columns, options)
     if label is None:
         raise BbtIptError(
             f"{table.name} has no label column among {listed(table.columns)}. "

@@ -8,7 +8,8 @@ from typing import Any
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import Framing
 from bbt_ipt.tasks import tables
-from bbt_ipt.tasks.columns import Columns, ReadOptions
+from bbt_ipt.tasks.columns import Columns
+from bbt_ipt.tasks.names import ReadOptions
 from bbt_ipt.tasks.objects import object_table
 from bbt_ipt.tasks.sources import open_test_table
 from bbt_ipt.tasks.tables import SourceTable

@@ -17,7 +17,8 @@ from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Cost
-from bbt_ipt.core.settings import GRADIENT_BATCH_ROWS, GRADIENT_STEPS, RunSettings
+from bbt_ipt.core.run_settings import Descending
+from bbt_ipt.core.settings import GRADIENT_BATCH_ROWS, GRADIENT_STEPS
 from bbt_ipt.core.validation import Validated
 from bbt_ipt.measures.losses import Loss
 from bbt_ipt.measures.selection import DevCheck, chosen
@@ -53,7 +54,7 @@ class Schedule:
     """Steps along the gradient at a constant rate, in place of Adam's."""
 
     @classmethod
-    def of(cls, settings: RunSettings, grid: tuple[float, ...], steps: int = GRADIENT_STEPS) -> "Schedule":
+    def of(cls, settings: Descending, grid: tuple[float, ...], steps: int = GRADIENT_STEPS) -> "Schedule":
         return cls(
             steps=settings.steps or steps,
             rates=(settings.learning_rate,) if settings.learning_rate else grid,
@@ -76,11 +77,11 @@ def loss_gradients(
         chunks = part.chunks(max(1, model.budget.tokens // _TYPICAL_TOKENS_PER_ROW))
         # A centred loss ties the rows together. So that it is the same on any hardware, all are scored first.
         with torch.set_grad_enabled(len(chunks) == 1):
-            whole = model.score(candidate, part.inputs)[0]
+            whole = model.log_probs(candidate, part.inputs)[0]
         value, slope = loss(whole.detach().cpu().numpy(), part.targets)
         slopes = torch.as_tensor(slope, dtype=whole.dtype, device=whole.device).split([len(own) for own in chunks])
         for chunk, weights in zip(chunks, slopes, strict=True):
-            scores = whole if len(chunks) == 1 else model.score(candidate, chunk.inputs)[0]
+            scores = whole if len(chunks) == 1 else model.log_probs(candidate, chunk.inputs)[0]
             gradients = torch.autograd.grad(scores, leaves, weights[:, : scores.shape[1]], allow_unused=True)
             for summed, own in zip(sums, gradients, strict=True):
                 summed += 0 if own is None else own
@@ -95,7 +96,12 @@ def backpropagate(model: FrozenModel, candidate: Adaptation, batch: FramedRows, 
     """Adds the gradient of the evaluator's loss to whatever the candidate was computed from."""
     leaf = candidate.values.detach().requires_grad_()
     value, (gradient,) = loss_gradients(
-        model, candidate.with_values(leaf), batch, loss=evaluator.smooth_loss, meter=evaluator.meter, leaves=[leaf]
+        model,
+        candidate.with_values(leaf),
+        batch,
+        loss=evaluator.objective.loss_of_detail,
+        meter=evaluator.meter,
+        leaves=[leaf],
     )
     candidate.values.backward(gradient)
     return value

@@ -8,12 +8,18 @@ import numpy as np
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.records import Decoding, Example, Generated
 from bbt_ipt.measures.calibration import Calibration
 from bbt_ipt.tasks.task import FramedRows
-from bbt_ipt.tuning.evaluation import generate
 
 ROWS_AT_ONCE = 256
-NOT_FINITE_SCORES = "The model's scores are not finite. Check its weights, or try --dtype float32."
+NOT_FINITE_OUTPUTS = "The model's outputs are not finite. Check its weights, or try --dtype float32."
+
+
+def generate(backend: Backend, candidates: Adaptation, rows: FramedRows) -> list[list[Generated]]:
+    """The model is not shown the references."""
+    blind = rows.framing.inputs(tuple(Example(row.text) for row in rows.rows))
+    return backend.generate(candidates, blind, Decoding(rows.framing.max_new_tokens))
 
 
 class Answers(NamedTuple):
@@ -24,8 +30,8 @@ class Answers(NamedTuple):
     """The predictions without a head."""
 
     @classmethod
-    def of(cls, rows: FramedRows, logits: np.ndarray, scores: np.ndarray) -> "Answers":
-        return cls(rows.choose(logits), logits, rows.choose(scores))
+    def of(cls, rows: FramedRows, logits: np.ndarray, log_probs: np.ndarray) -> "Answers":
+        return cls(rows.choose(logits), logits, rows.choose(log_probs))
 
 
 class Predictor(Protocol):
@@ -42,9 +48,9 @@ class ModelPredictor:
 
     def __call__(self, rows: FramedRows) -> Answers:
         if rows.framing.kind == "generation":
-            texts = generate(self.backend, self.adaptation, rows)
+            texts = [answer.text for answer in generate(self.backend, self.adaptation, rows)[0]]
             return Answers(texts, np.zeros((len(texts), 0)), texts)
-        scores = self.backend.score(self.adaptation, rows.inputs)[0].astype(float)
-        if np.isnan(scores).any():
-            raise BbtIptError(NOT_FINITE_SCORES)
-        return Answers.of(rows, self.calibration.apply(scores) if self.calibration else scores, scores)
+        log_probs = self.backend.log_probs(self.adaptation, rows.inputs)[0].astype(float)
+        if np.isnan(log_probs).any():
+            raise BbtIptError(NOT_FINITE_OUTPUTS)
+        return Answers.of(rows, self.calibration.apply(log_probs) if self.calibration else log_probs, log_probs)

@@ -15,13 +15,13 @@ import numpy as np
 
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation
-from bbt_ipt.core.errors import BbtIptError, NotOffered
-from bbt_ipt.core.progress import log, track
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import PART_SEPARATOR, Example, Framing
 from bbt_ipt.heads.readout import CONTRAST, LIKENESS, SCORES, SENTENCE, STATE, Features, Readout
 from bbt_ipt.models.sentences import SentenceEncoder
 from bbt_ipt.tasks.task import FramedRows, Row
-from bbt_ipt.tuning.predictors import NOT_FINITE_SCORES, ROWS_AT_ONCE, Answers, Predictor
+from bbt_ipt.tuning.predictors import NOT_FINITE_OUTPUTS, ROWS_AT_ONCE, Answers, Predictor
 
 SHORTLIST = 4
 
@@ -36,7 +36,7 @@ class FeatureReader:
     def __call__(self, rows: FramedRows) -> Features:
         features = self._of_model(rows)
         if not all(np.isfinite(own).all() for own in features.values()):
-            raise BbtIptError(NOT_FINITE_SCORES)
+            raise BbtIptError(NOT_FINITE_OUTPUTS)
         if self.encoder and SENTENCE in self.names:
             features[SENTENCE] = self.encoder.embed(rows.texts)
         if self.encoder and LIKENESS in self.names:
@@ -45,7 +45,7 @@ class FeatureReader:
 
     def _of_model(self, rows: FramedRows) -> dict[str, np.ndarray]:
         if STATE not in self.names:
-            return {SCORES: self.backend.score(self.untouched, rows.inputs)[0]} if SCORES in self.names else {}
+            return {SCORES: self.backend.log_probs(self.untouched, rows.inputs)[0]} if SCORES in self.names else {}
         if SCORES in self.names:
             return dict(zip((SCORES, STATE), self.backend.states(self.untouched, rows.inputs), strict=True))
         words = state_words(rows.framing)
@@ -111,12 +111,7 @@ class UntunedFit:
         held_back = np.array([row not in in_train for row in dev.rows])
         parts = [train, dev] if held_back.any() else [train]
         kept = np.concatenate([np.ones(len(train), bool), held_back][: len(parts)])
-        try:
-            features = _read_all(reader, parts)
-        except NotOffered as error:
-            notes.append(f"The readout goes without the model's states. {error}")
-            log.warning(notes[-1])
-            features = _read_all(replace(reader, names=set(reader.names) - {STATE} or {SCORES}), parts)
+        features = _read_all(reader, parts)
         rows = replace(train, rows=tuple(compress((row for part in parts for row in part.rows), kept)))
         chosen = {name: values[kept] for name, values in features.items()}
         readout, left_out = Readout.fit(chosen, rows.targets, labels=len(train.framing.labels))

@@ -3,21 +3,23 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from bbt_ipt.core.progress import log, track
 from bbt_ipt.core.records import Kind
-from bbt_ipt.core.settings import RunSettings
+from bbt_ipt.core.run_settings import SubspaceSettings
 from bbt_ipt.measures.losses import movement
 from bbt_ipt.measures.selection import DevCheck
-from bbt_ipt.optimizers.protocol import Generation, Optimizer, Problem, prior
+from bbt_ipt.optimizers.protocol import Optimizer, Population, Problem, prior
 from bbt_ipt.subspaces.adapter import AdapterSubspace
 from bbt_ipt.subspaces.subspace import Subspace
 from bbt_ipt.tasks.task import FramedRows
-from bbt_ipt.tuning.evaluation import Evaluator, OnTrain
+from bbt_ipt.tuning.evaluation import Evaluator
 from bbt_ipt.tuning.gradient import batch_rows
+from bbt_ipt.tuning.objectives.base import Values
 from bbt_ipt.tuning.trial import Callback
 
 MOST_JUDGED_ROWS = 256
@@ -36,7 +38,7 @@ class SearchRules(NamedTuple):
     dev_checks: int = 5
     adapter_prior_strength: float = 3.0
     reach: float = 1.4
-    """In an adapter subspace, a standard normal z moves the scores by this much."""
+    """In an adapter subspace, a standard normal z moves the log-probabilities by this much."""
     choice_reach: float = 0.7
     generation_reach: float = 1.0
     rough_adapters: bool = False
@@ -50,7 +52,7 @@ class Search:
         self,
         subspace: Subspace,
         evaluator: Evaluator,
-        settings: RunSettings,
+        settings: SubspaceSettings,
         rules: SearchRules | None = None,
         callback: Callback | None = None,
     ) -> None:
@@ -61,18 +63,18 @@ class Search:
         self._callback, self._reports = callback, 0
         self._adapts = isinstance(subspace, AdapterSubspace)
         strength = self._rules.adapter_prior_strength if self._adapts else self._rules.prior_strength
-        has_prior = (self._adapts or bool(subspace.tasks)) and evaluator.loss_name != "metric"
+        has_prior = (self._adapts or bool(subspace.tasks)) and evaluator.objective.has_prior
         self.prior_weight = strength / len(self._train) if has_prior else 0.0
-        self.rough = self._rules.rough_adapters if self._adapts else settings.edition > 1
-        self.left = settings.evaluations
+        self.rough = self._rules.rough_adapters or not self._adapts
+        self.left = self._budget = settings.budget or 1
         self.history: list[DevCheck] = []
         self.lowest_loss = math.inf
         """On all the training shots, without the prior."""
         self.curve: list[tuple[int, float]] = []
-        """The lowest loss after each generation, by evaluations spent."""
+        """The lowest loss after each population, by evaluations spent."""
         self.best = np.zeros(subspace.dim)
         self._best_objective = math.inf
-        self._best_on_train: OnTrain | None = None
+        self._best_on_train: Values | None = None
 
     def begin(self, earlier: np.ndarray | None = None) -> None:
         """Judges the start, an earlier run's point or else the centre. Tries the training tasks' codes if asked."""
@@ -93,17 +95,17 @@ class Search:
             self._check_best()
 
     def run(self, make_optimizer: Callable[[Problem], Optimizer]) -> None:
-        optimizer, budget = make_optimizer(self._problem()), self._settings.evaluations
+        optimizer, budget = make_optimizer(self._problem()), self._budget
         number, checks_done = 0, 0
         with track(f"Searching with {self._settings.method}", budget) as update:
             # One evaluation stays in reserve for the optimizer's last word.
             while self.left > 1:
                 points = optimizer.ask()
-                generation = self._evaluate(points[: self.left - 1], self._rows(number))
-                if len(generation.points) == len(points):
-                    optimizer.tell(generation)
+                population = self._evaluate(points[: self.left - 1], self._rows(number))
+                if len(population.points) == len(points):
+                    optimizer.tell(population)
                 elif number == 0:
-                    log.info("The budget is too small for a generation of %d, so this is random search.", len(points))
+                    log.info("The budget is too small for a population of %d, so this is random search.", len(points))
                 number += 1
                 spent = budget - self.left
                 if self.left > 1 and (due := self._rules.dev_checks * spent // budget) > checks_done:
@@ -117,7 +119,7 @@ class Search:
     def report(self, evaluations: int, loss: float | None) -> None:
         self._reports += 1
         if self._callback:
-            so_far = {"generation": self._reports, "evaluations": evaluations, "budget": self._settings.evaluations}
+            so_far = {"generation": self._reports, "evaluations": evaluations, "budget": self._budget}
             self._callback(
                 so_far
                 | {
@@ -128,15 +130,18 @@ class Search:
             )
 
     def _unit(self) -> float:
-        """Measures how far random codes move the scores, so that no model or task needs a step size of its own."""
+        """Measures how far random codes move the log-probabilities, so that one step size suits every task."""
         rows, rules, evaluator = self._rows(0), self._rules, self._evaluator
         probes = np.random.default_rng([self._settings.seed, 1]).standard_normal((_UNIT_PROBES, self.subspace.dim))
         probes[0] = 0
-        scores = evaluator.scores(self.subspace.decode(probes), rows)
+        evaluator.count(candidates := self.subspace.decode(probes), rows)
+        log_probs = evaluator.backend.log_probs(candidates, rows.inputs).astype(float)
         self.left -= len(probes)
         reach = rules.reach_for(rows.framing.kind)
         # Three figures, so that rounding differences between backends don't send the search elsewhere.
-        return float(f"{reach / max(movement(scores[1:], scores[0], evaluator.centring), _LEAST_MOVEMENT):.3g}")
+        return float(
+            f"{reach / max(movement(log_probs[1:], log_probs[0], evaluator.objective.centring), _LEAST_MOVEMENT):.3g}"
+        )
 
     def _problem(self) -> Problem:
         settings = self._settings
@@ -146,28 +151,33 @@ class Search:
             budget=self.left - 1,
             seed=settings.seed,
             prior_weight=self.prior_weight,
-            step_size=settings.step_size or (None if self._adapts or self.subspace.tasks else _RANDOM_SUBSPACE_STEP),
-            population=settings.population,
+            step_size=settings.get("step_size")
+            or (None if self._adapts or self.subspace.tasks else _RANDOM_SUBSPACE_STEP),
+            population=settings.get("population"),
             rows_rotate=self._batch is not None,
         )
 
-    def _rows(self, generation: int) -> FramedRows:
+    def _rows(self, number: int) -> FramedRows:
         if self._batch is None:
             return self._train
         rows = self._evaluator.all_train
-        return rows.take(batch_rows(len(rows), self._batch, generation, self._settings.seed))
+        return rows.take(batch_rows(len(rows), self._batch, number, self._settings.seed))
 
-    def _evaluate(self, points: np.ndarray, rows: FramedRows) -> Generation:
-        losses, scores = self._evaluator.evaluate(replace(self.subspace.decode(points), rough=self.rough), rows)
+    def _evaluate(self, points: np.ndarray, rows: FramedRows) -> Population:
+        losses, detail = self._evaluator.evaluate(replace(self.subspace.decode(points), rough=self.rough), rows)
         self.left -= len(points)
         objectives = losses + prior(self.prior_weight, points)
         if rows is self._train:
             self.lowest_loss = min(self.lowest_loss, float(losses.min()))
             if objectives[best := int(objectives.argmin())] < self._best_objective:
                 self.best, self._best_objective = points[best], float(objectives[best])
-                self._best_on_train = OnTrain(float(losses[best]), scores[best])
-        self.curve.append((self._settings.evaluations - self.left, self.lowest_loss))
-        return Generation(points, objectives, scores, lambda own: self._evaluator.smooth_loss(own, rows.targets))
+                self._best_on_train = Values(losses[best, None], None if detail is None else detail[best, None])
+        self.curve.append((self._budget - self.left, self.lowest_loss))
+        if detail is None:  # an optimizer can then model only the loss itself
+            return Population(points, objectives, losses[:, None, None], lambda loss: (loss.sum(), np.ones_like(loss)))
+        return Population(
+            points, objectives, detail, partial(self._evaluator.objective.loss_of_detail, targets=rows.targets)
+        )
 
     def _consider(self, recommended: np.ndarray) -> None:
         if not np.array_equal(recommended, self.best):

@@ -9,7 +9,6 @@ from typing import Any
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.records import ModelInfo
-from bbt_ipt.core.settings import RunSettings
 from bbt_ipt.measures.selection import DevCheck, chosen
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.sentences import SentenceEncoder
@@ -20,12 +19,13 @@ from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.evaluation import Evaluator
 
 Callback = Callable[[dict[str, Any]], object]
-"""Is told of each generation."""
+"""Is told of each population."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    settings: RunSettings
+    settings: Any
+    """Of the class that the method's row names."""
     train: FramedRows
     dev: FramedRows
     metric: str
@@ -72,7 +72,7 @@ class Fit:
     """Of the points that were evaluated and never checked on dev."""
     loss_curve: list[tuple[int, float]] | None = None
     rough: bool = False
-    """Whether rough scores steered it."""
+    """Whether rough passes steered it."""
     trained_on_dev: bool = False
 
 

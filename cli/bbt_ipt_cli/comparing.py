@@ -8,7 +8,9 @@ from typing import Any, cast
 
 import click
 
-from bbt_ipt_cli import options
+import bbt_ipt
+from bbt_ipt.tuning.methods import setting_fields
+from bbt_ipt_cli import console, options
 
 
 def _listed(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[Any, ...]:
@@ -22,14 +24,11 @@ def _listed(context: click.Context, parameter: click.Parameter, values: tuple[st
 @click.option("--clones", type=options.PATH, metavar="DIR", help="Git clones of the sources, in place of a download.")
 def get_tasks(folder: Path, **flags: Any) -> None:
     """Build 120 public tasks from their sources. Repeat it to go on after a break."""
-    import bbt_ipt
-    from bbt_ipt_cli import console
-
     bbt_ipt.get_tasks(folder, **options.given(flags))
     console.say(f"The tasks in {folder} match their checksums. {folder / 'CREDITS.md'} says whose work they are.")
 
 
-@click.command()
+@click.command(cls=options.Grouped, first=("tasks", "methods", "seeds", "model", "shots", "out", "dry_run"))
 @click.argument("sources", metavar="[FILE.toml | TASK...]", nargs=-1)
 @click.option("--tasks", "--task", multiple=True, callback=_listed, metavar="A,B", help="Paths, or names in --suite.")
 @click.option(
@@ -49,17 +48,12 @@ def get_tasks(folder: Path, **flags: Any) -> None:
 @click.option("--keep-weights", is_flag=True, default=None, help="Save fine-tuned weights in every cell.")
 @click.option("--resume", is_flag=True, hidden=True, expose_value=False)  # a sweep always does
 @options.test
-@options.search
-@options.tuning
-@options.steps
+@options.settings(setting_fields(), leave_out=("seed", "init"))
 @options.reading
 @options.placement
 @options.as_json
 def sweep(sources: tuple[str, ...], as_json: bool, dry_run: bool, **flags: Any) -> None:
     """Run tasks x methods x seeds. Finished cells are skipped and broken ones resumed."""
-    import bbt_ipt
-    from bbt_ipt_cli import console
-
     if len(sources) == 1 and sources[0].endswith(".toml"):
         result = bbt_ipt.sweep_file(sources[0], dry_run=dry_run, **options.given(flags))
     else:
@@ -90,9 +84,6 @@ def sweep(sources: tuple[str, ...], as_json: bool, dry_run: bool, **flags: Any) 
 @options.as_json
 def compare(folders: tuple[str, ...], as_json: bool, charts: Path | None, pairs: tuple, **outputs: Path | None) -> None:
     """Compare the runs found under the folders. Needs no model."""
-    import bbt_ipt
-    from bbt_ipt_cli import console
-
     comparison = bbt_ipt.compare(*folders, pairs=pairs)
     if charts:
         comparison.save_charts(charts)

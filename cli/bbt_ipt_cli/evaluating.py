@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
+import bbt_ipt
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt_cli import options
+from bbt_ipt_cli import console, options
 
 _SHOWN_LABELS, _SHOWN_PAIRS = 20, 10
 
@@ -26,9 +27,6 @@ _SHOWN_LABELS, _SHOWN_PAIRS = 20, 10
 @options.as_json
 def evaluate(run: str, file: str, errors: Path | None, html: Path | None, as_json: bool, **flags: Any) -> None:
     """Score a run on the labelled rows of FILE, overall and for each label."""
-    import bbt_ipt
-    from bbt_ipt_cli import console
-
     outputs: dict[Any, Path] = options.given({"csv": errors, "html": html})
     for path in outputs.values():
         if path.is_dir() or path.resolve() == Path(file).resolve():
@@ -41,8 +39,6 @@ def evaluate(run: str, file: str, errors: Path | None, html: Path | None, as_jso
 
 
 def _show(data: dict[str, Any]) -> None:
-    from bbt_ipt_cli import console
-
     if labels := sorted(data["labels"], key=lambda own: (not own["rows"], own["f1"])):
         rows = [
             [own["label"], *(f"{own[key]:.1f}" for key in ("precision", "recall", "f1")), own["rows"]] for own in labels

@@ -5,13 +5,15 @@ from typing import Any, Literal
 
 import click
 
-from bbt_ipt.core.settings import RunSettings
-from bbt_ipt_cli import options
+import bbt_ipt
+from bbt_ipt.tuning.methods import setting_fields
+from bbt_ipt_cli import console, options
 from bbt_ipt_cli.msf import show_subspace
-from bbt_ipt_cli.tuning import show_run
+
+_FRAMING = ("seed", "shots", "template", "instruction", "max_tokens", "prompt_length")
 
 
-@click.command()
+@click.command(cls=options.Grouped, first=("rows", "plot", "model"))
 @click.argument("path")
 @click.argument("runs", metavar="[RUN]...", nargs=-1)
 @click.option("--rows", is_flag=True, help="Print a task's rows as read, as JSON Lines.")
@@ -19,8 +21,7 @@ from bbt_ipt_cli.tuning import show_run
 @click.option("--no-plot", is_flag=True, help="Draw nothing.")
 @click.option("--task", metavar="TASK", help="A run's task, if it has moved.")
 @options.test
-@options.seed
-@options.sampling(RunSettings)
+@options.settings({name: setting_fields()[name] for name in _FRAMING})
 @options.reading
 @options.placement
 @options.as_json
@@ -30,9 +31,6 @@ def inspect(path: str, rows: bool, plot: Path | None, no_plot: bool, as_json: bo
     For a subspace it draws the map of its tasks, with any RUNs among them. For a run it draws the
     loss over a slice through its path.
     """
-    import bbt_ipt
-    from bbt_ipt_cli import console
-
     image: Path | Literal[True] | None = None if no_plot or (as_json and not plot) else plot or True
     facts = bbt_ipt.inspect(path, rows=rows, plot=image, **options.given(flags))
     if rows:
@@ -42,14 +40,17 @@ def inspect(path: str, rows: bool, plot: Path | None, no_plot: bool, as_json: bo
     if as_json:
         console.print_json(facts)
         return
-    {"task": _show_task, "subspace": _show_map, "run": show_run}[facts["type"]](facts)
+    {"task": _show_task, "subspace": _show_map, "run": _show_run}[facts["type"]](facts)
     if facts.get("plot"):
         console.say(f"Drew {facts['plot']}")
 
 
-def _show_task(facts: dict[str, Any]) -> None:
-    from bbt_ipt_cli import console
+def _show_run(facts: dict[str, Any]) -> None:
+    for line in facts["summary"]:
+        console.say(line)
 
+
+def _show_task(facts: dict[str, Any]) -> None:
     rows = facts["rows"]
     console.say(f"{facts['name']}: {facts['kind']}, measured by {facts['metric']}")
     console.say(f"Columns: text from {', '.join(facts['text_columns'])}; label from {facts['label_column']}")
@@ -67,8 +68,6 @@ def _show_task(facts: dict[str, Any]) -> None:
 
 
 def _show_map(facts: dict[str, Any]) -> None:
-    from bbt_ipt_cli import console
-
     show_subspace(facts)
     rows = [
         [

@@ -8,6 +8,7 @@ import click
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.markup import one_line
 from bbt_ipt_cli import comparing, evaluating, inspecting, msf, tuning, using
+from bbt_ipt_cli.console import reporting
 
 
 class _Commands(click.Group):
@@ -15,8 +16,6 @@ class _Commands(click.Group):
         return list(self.commands)
 
     def invoke(self, context: click.Context) -> Any:
-        from bbt_ipt_cli.console import reporting
-
         try:
             with reporting():
                 return super().invoke(context)

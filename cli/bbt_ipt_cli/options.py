@@ -1,27 +1,23 @@
 """Flags that several commands share."""
 
 import csv
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import click
 
 from bbt_ipt.core.records import Kind
-from bbt_ipt.core.settings import (
-    DEVICE_MAPS,
-    DTYPES,
-    LOSS_NAMES,
-    QUANTIZATIONS,
-    SENTENCE_MODEL,
-    STARTS,
-    TUNED_KINDS,
-    RunSettings,
-    Settings,
-)
+from bbt_ipt.core.settings import DEVICE_MAPS, DTYPES, QUANTIZATIONS, flag
+from bbt_ipt.tuning.objectives import OBJECTIVES
 
 Decorator = Callable[[Any], Any]
 PATH = click.Path(path_type=Path)
+_SECTIONS = {
+    "Rows and wording": "seed shots test_rows instruction template max_tokens",
+    "Calibration and the readout": "calibrate readout sentence_model",
+}
 
 
 def group(*decorators: Decorator) -> Decorator:
@@ -33,10 +29,59 @@ def group(*decorators: Decorator) -> Decorator:
     return decorate
 
 
-def setting(settings: type[Settings], flag: str, kind: Any, text: str) -> Decorator:
-    """A flag whose default lives in a settings class. It is None here unless the user gives it."""
-    default = settings.model_fields[flag.removeprefix("--").replace("-", "_")].default
-    return click.option(flag, type=kind, help=text if default is None else f"{text}  [default: {default}]")
+class Flag(click.Option):
+    """An option, with the heading that `--help` shows it under."""
+
+    def __init__(self, *names: Any, section: str, **more: Any) -> None:
+        super().__init__(*names, **more)
+        self.section = section
+
+
+class Grouped(click.Command):
+    """Its help begins with the flags that most people need."""
+
+    def __init__(self, *arguments: Any, first: Sequence[str] = (), **more: Any) -> None:
+        super().__init__(*arguments, **more)
+        self._first = first
+
+    def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        lines = {option: line for option in self.get_params(context) if (line := option.get_help_record(context))}
+        first = (option for name in self._first for option in list(lines) if option.name == name)
+        sections = {"Most used": [lines.pop(option) for option in first]}
+        for option, line in lines.items():
+            sections.setdefault(getattr(option, "section", "More"), []).append(line)
+        for title in sorted(filter(sections.get, sections), key=lambda title: title == "More"):
+            with formatter.section(title):
+                formatter.write_dl(sections[title])
+
+
+class _Shots(click.ParamType):
+    name = "K|all"
+
+    def convert(self, value: Any, parameter: click.Parameter | None, context: click.Context | None) -> int | str:
+        return value if value == "all" else click.INT(value, parameter, context)
+
+
+def settings(fields: Mapping[str, Any], *, leave_out: Sequence[str] = ()) -> Decorator:
+    """A flag for each setting. It is None unless the user gives it."""
+    return group(*(_setting(name, field) for name, field in fields.items() if field.title and name not in leave_out))
+
+
+def _setting(name: str, field: Any) -> Decorator:
+    extra, kinds = field.json_schema_extra or {}, {field.annotation, *get_args(field.annotation)}
+    choices = OBJECTIVES if name == "loss" else extra.get("choices")
+    kind = click.Choice(choices) if choices else _Shots() if Literal["all"] in kinds else None
+    shows_default = field.default is not None and "[default" not in field.title
+    return click.option(
+        f"{flag(name)}/--no-{flag(name)[2:]}" if bool in kinds else flag(name),
+        cls=Flag,
+        section=next((title for title, names in _SECTIONS.items() if name in names.split()), "Tuning"),
+        type=kind or next((number for number in (int, float) if number in kinds), None),
+        default=None,
+        metavar=None if choices else extra.get("metavar"),
+        callback=_newlines if extra.get("metavar") == "TEXT" else None,
+        help=field.title + f"  [default: {field.default}]" * shows_default,
+    )
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:
@@ -54,55 +99,50 @@ def _newlines(context: click.Context, parameter: click.Parameter, value: str | N
     return value and value.replace("\\n", "\n")
 
 
-text_column = click.option(
-    "--text-column",
-    "text_columns",
-    multiple=True,
-    metavar="NAME",
-    help="Column of texts; repeat it for pairs.",
+_of_files = partial(click.option, cls=Flag, section="Reading files")
+_of_model = partial(click.option, cls=Flag, section="The model, and where it runs")
+text_column = _of_files(
+    "--text-column", "text_columns", multiple=True, metavar="NAME", help="Column of texts; repeat it for pairs."
 )
-encoding = click.option("--encoding", metavar="NAME", help="Encoding of text files.  [default: utf-8]")
-no_header = click.option(
+encoding = _of_files("--encoding", metavar="NAME", help="Encoding of text files.  [default: utf-8]")
+no_header = _of_files(
     "--no-header",
     "header",
     flag_value=False,
     default=None,
     help="The file has none: name its columns by number from 1.",
 )
-label_column = click.option("--label-column", metavar="NAME", help="Column of labels or target texts.")
+label_column = _of_files("--label-column", metavar="NAME", help="Column of labels or target texts.")
 reading = group(
     text_column,
     label_column,
     no_header,
-    click.option(
+    _of_files(
         "--label-words",
         multiple=True,
         callback=_label_words,
         metavar="LABEL=WORD,...",
         help="Words that the model understands, for labels such as 0 and 1.",
     ),
-    click.option("--kind", type=click.Choice(get_args(Kind)), help="Inferred unless given."),
-    click.option("--metric", metavar="NAME", help="accuracy, macro_f1, matthews, exact_match, token_f1 or rouge_l."),
+    _of_files("--kind", type=click.Choice(get_args(Kind)), help="Inferred unless given."),
+    _of_files("--metric", metavar="NAME", help="accuracy, macro_f1, matthews, exact_match, token_f1 or rouge_l."),
     encoding,
 )
-test = click.option("--test", metavar="FILE", help="Test rows. Without any, a fifth of the rows is held out.")
-model = click.option("--model", metavar="NAME", help="Hugging Face model id or folder.")
-template = click.option(
-    "--template", callback=_newlines, help=r"Wording around {text}; may hold {options}, {mask} and \n."
-)
+test = _of_files("--test", metavar="FILE", help="Test rows. Without any, a fifth of the rows is held out.")
+model = _of_model("--model", metavar="NAME", help="Hugging Face model id or folder.")
 hardware = group(
     model,
-    click.option("--device", metavar="NAME", help="cpu, cuda, cuda:1, mps.  [default: auto]"),
-    click.option("--dtype", type=click.Choice(DTYPES), help="auto uses bfloat16 where it is quick and does no harm."),
-    click.option("--quantize", type=click.Choice(QUANTIZATIONS), help="Load the weights in 8 or 4 bits."),
-    click.option("--revision", metavar="NAME", help="A branch, tag or commit of the model on the hub."),
-    click.option("--device-map", type=click.Choice(DEVICE_MAPS), help="Spread the model over all GPUs."),
+    _of_model("--device", metavar="NAME", help="cpu, cuda, cuda:1, mps.  [default: auto]"),
+    _of_model("--dtype", type=click.Choice(DTYPES), help="auto uses bfloat16 where it is quick and does no harm."),
+    _of_model("--quantize", type=click.Choice(QUANTIZATIONS), help="Load the weights in 8 or 4 bits."),
+    _of_model("--revision", metavar="NAME", help="A branch, tag or commit of the model on the hub."),
+    _of_model("--device-map", type=click.Choice(DEVICE_MAPS), help="Spread the model over all GPUs."),
 )
-cuda_graphs = click.option("--cuda-graphs", is_flag=True, default=None, help="Replay passes as CUDA graphs.")
+cuda_graphs = _of_model("--cuda-graphs", is_flag=True, default=None, help="Replay passes as CUDA graphs.")
 placement = group(
     hardware,
-    click.option("--backend", metavar="URL", help="http://HOST:PORT of a server, or dask://HOST:PORT."),
-    click.option("--workers", type=int, help="Start a local Dask cluster with this many workers."),
+    _of_model("--backend", metavar="URL", help="http://HOST:PORT of a server, or dask://HOST:PORT."),
+    _of_model("--workers", type=int, help="Start a local Dask cluster with this many workers."),
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 output = group(
@@ -110,55 +150,3 @@ output = group(
     click.option("--resume", is_flag=True, help="Go on with a broken run, report a finished one, or start it."),
     as_json,
 )
-
-
-class _Shots(click.ParamType):
-    name = "K|all"
-
-    def convert(self, value: Any, parameter: click.Parameter | None, context: click.Context | None) -> int | str:
-        return value if value == "all" else click.INT(value, parameter, context)
-
-
-def sampling(settings: type[Settings]) -> Decorator:
-    is_run = settings is RunSettings
-    return group(
-        setting(
-            settings,
-            "--shots",
-            _Shots() if is_run else int,
-            f"Training rows for each label{', or all' * is_run}; twice that without labels.",
-        ),
-        template,
-        *[click.option("--instruction", metavar="TEXT", help="A sentence that describes the task.")] * is_run,
-        setting(settings, "--max-tokens", int, "Longer texts lose their middle."),
-        setting(settings, "--prompt-length", int, "Tokens in the soft prompt."),
-    )
-
-
-seed = setting(RunSettings, "--seed", int, "Picks the shots and drives the search.")
-tuning = group(
-    sampling(RunSettings),
-    click.option("--subspace", metavar="NAME|DIR|random", help="By default the shipped one, for its model."),
-    setting(RunSettings, "--loss", click.Choice(LOSS_NAMES), "What to minimize."),
-    click.option("--calibrate/--no-calibrate", default=None, help="Fit label biases and a temperature.  [default: on]"),
-    click.option(
-        "--readout/--no-readout", default=None, help="Put a closed-form head on top.  [default: on, if calibrated]"
-    ),
-    click.option("--sentence-model", metavar="NAME|none", help=f"The readout's encoder.  [default: {SENTENCE_MODEL}]"),
-    setting(RunSettings, "--test-rows", int, "Test on at most this many rows, the same for every method."),
-    setting(RunSettings, "--batch-rows", int, "Rows in each evaluation or gradient step, rotating."),
-    setting(RunSettings, "--learning-rate", float, "For gradient methods, in place of the grid."),
-)
-what_is_tuned = group(
-    click.option("--tune", type=click.Choice(TUNED_KINDS), help="[default: prompt, or a named subspace's kind]"),
-    click.option("--layers", type=int, help="Top layers that an adapter acts in.  [default: a quarter, at most 3]"),
-)
-search = group(
-    what_is_tuned,
-    setting(RunSettings, "--budget", int, "Most evaluations on the training shots.  [default: 120; more for adapters]"),
-    setting(RunSettings, "--dim", int, "Dimensions of a random subspace.  [default: 500, or 100 for adapters]"),
-    setting(RunSettings, "--start", click.Choice(STARTS), "codes first tries the training tasks' codes."),
-    setting(RunSettings, "--population", int, "Points in a generation."),
-    setting(RunSettings, "--step-size", float, "First step, in the subspace's units."),
-)
-steps = setting(RunSettings, "--steps", int, "Gradient steps at each learning rate.")

@@ -1,10 +1,12 @@
 """bbt-ipt predict, export and serve"""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import click
 
+import bbt_ipt
 from bbt_ipt_cli import options
 
 
@@ -25,10 +27,6 @@ def predict(run: str, file: str, out: Path | None, **flags: Any) -> None:
 
     RUN is a run folder, an exported adapter or a hub repository. Prints JSON Lines: each row with "prediction".
     """
-    from contextlib import closing
-
-    import bbt_ipt
-
     own = {name: flags.pop(name) for name in ("top_k", "abstain", "text_columns", "header", "encoding")}
     with closing(bbt_ipt.load(run, **options.given(flags))) as tuned:
         rows = tuned.predict_file(file, **options.given(own))
@@ -47,8 +45,6 @@ def predict(run: str, file: str, out: Path | None, **flags: Any) -> None:
 @options.model
 def export(run: str, out: Path, test: str | None, model: str | None) -> None:
     """Write a run as a PEFT adapter: a soft prompt or a LoRA."""
-    import bbt_ipt
-
     bbt_ipt.load(run, model=model).export(out, test=test)
     click.echo(f"Wrote {out}. Its README.md shows how to use it with peft and transformers alone.")
 
@@ -65,8 +61,6 @@ def export(run: str, out: Path, test: str | None, model: str | None) -> None:
 @click.option("--max-queue", type=click.IntRange(1), help="Requests running or waiting.  [default: 16]")
 def serve(max_body_mb: float | None, max_population: int, max_rows: int, max_queue: int, **flags: Any) -> None:
     """Serve a run's predictions over HTTP; or without --run, a frozen model's scores for --backend."""
-    import bbt_ipt
-
     body_bytes = max_body_mb and int(max_body_mb * 1e6)
     limits = {"body_bytes": body_bytes, "population": max_population, "rows": max_rows, "queue": max_queue}
     bbt_ipt.serve(limits=options.given(limits), **options.given(flags))

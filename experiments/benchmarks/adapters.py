@@ -15,5 +15,7 @@ def evaluations_per_second(model: FrozenModel, inputs: Inputs, repeats: int) -> 
     backend, generation = LocalBackend(model), 4 + int(3 * np.log(ADAPTER_DIM))
     subspace = AdapterSubspace.random(model.info, backend.survey(inputs, None), dim=ADAPTER_DIM, seed=0)
     subspace, z = subspace.to(model.device), np.random.default_rng(0).standard_normal((generation, ADAPTER_DIM))
-    backend.score(subspace.decode(z), inputs)
-    return generation / workload.median_seconds({"": lambda: backend.score(subspace.decode(z), inputs)}, repeats)[""]
+    backend.log_probs(subspace.decode(z), inputs)
+    return (
+        generation / workload.median_seconds({"": lambda: backend.log_probs(subspace.decode(z), inputs)}, repeats)[""]
+    )

@@ -24,11 +24,12 @@ from bbt_ipt.backends.http import HttpBackend
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation, Prompts
-from bbt_ipt.core.records import Inputs
-from bbt_ipt.core.settings import DEFAULT_MODEL, Loading, RunSettings
+from bbt_ipt.core.records import Decoding, Generated, Inputs
+from bbt_ipt.core.run_settings import SearchSettings
+from bbt_ipt.core.settings import DEFAULT_MODEL, Loading
 from bbt_ipt.models.loading import load_model
 from bbt_ipt.runner.execution import execute
-from bbt_ipt.runner.job import plan_job
+from bbt_ipt.runner.planning import plan_job
 from bbt_ipt.tasks.loading import load_task
 from experiments.benchmarks import workload
 
@@ -53,14 +54,14 @@ class _Timed(Backend):
     def __init__(self, inner: Backend) -> None:
         self._inner, self.info, self.seconds = inner, inner.info, 0.0
 
-    def score(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
+    def log_probs(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
         began = time.perf_counter()
-        scores = self._inner.score(candidates, inputs)
+        scores = self._inner.log_probs(candidates, inputs)
         self.seconds = getattr(self._inner, "model_seconds", self.seconds + time.perf_counter() - began)
         return scores
 
-    def generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[str]:
-        return self._inner.generate(candidate, inputs, max_new_tokens)
+    def generate(self, candidates: Adaptation, inputs: Inputs, decoding: Decoding) -> list[list[Generated]]:
+        return self._inner.generate(candidates, inputs, decoding)
 
     def traffic(self) -> dict[str, int]:
         return self._inner.traffic()
@@ -73,8 +74,13 @@ def outside_model(task: str, model: str, optimizer: str, budget: int, url: str |
     There is no readout, whose sentence encoder would count as time outside the model.
     """
     timed = _Timed(HttpBackend(url) if url else LocalBackend(load_model(model)))
-    with tempfile.TemporaryDirectory() as scratch, Compute(model, _backends={model: timed}) as compute:
-        job = plan_job(load_task(task), RunSettings(method=optimizer, budget=budget, readout=False), compute)
+    with tempfile.TemporaryDirectory() as scratch, Compute(model) as compute:
+        compute._backends[model] = timed
+        job = plan_job(
+            load_task(task),
+            SearchSettings(method=optimizer, budget=budget, readout=False, tune="prompt"),
+            compute.placement,
+        )
         record = execute(job, compute, Path(scratch)).document
     cost = record["cost"]
     return {
@@ -87,13 +93,13 @@ def outside_model(task: str, model: str, optimizer: str, budget: int, url: str |
 def many_clients(url: str, local: LocalBackend, prompts: Prompts, inputs: Inputs, clients: int) -> dict[str, float]:
     def ask(number: int) -> np.ndarray:
         with closing(HttpBackend(url)) as backend:
-            return backend.score(prompts[number], inputs)[0]
+            return backend.log_probs(prompts[number], inputs)[0]
 
     with ThreadPoolExecutor(clients) as pool:
         answers = np.array(list(pool.map(ask, range(clients))))
     return {
         "clients": clients,
-        "largest_difference": float(np.abs(answers - local.score(Prompts(prompts.values[:clients]), inputs)).max()),
+        "largest_difference": float(np.abs(answers - local.log_probs(Prompts(prompts.values[:clients]), inputs)).max()),
     }
 
 
@@ -101,8 +107,8 @@ def cluster_scaling(model: str, prompts: Prompts, inputs: Inputs, repeats: int) 
     with closing(Cluster(None, 2, Loading("cpu", "float32"))) as cluster:
         cluster.client.run(torch.set_num_threads, 1)
         both, one = ClusterBackend(cluster, model), ClusterBackend(cluster, model, parts=1)
-        both.score(Prompts(prompts.values[:2]), inputs)
-        cases = {"one": partial(one.score, prompts, inputs), "two": partial(both.score, prompts, inputs)}
+        both.log_probs(Prompts(prompts.values[:2]), inputs)
+        cases = {"one": partial(one.log_probs, prompts, inputs), "two": partial(both.log_probs, prompts, inputs)}
         seconds = workload.median_seconds(cases, repeats)
 
         def round_trip(tasks: int) -> None:
@@ -133,7 +139,7 @@ def main(model: str, task: str, budget: int, repeats: int, only: str | None) -> 
     results: dict[str, Any] = {"model": model, "hardware": workload.hardware(loaded.device)}
     if only != "cluster":
         for optimizer in ("surrogate", "cma"):  # so that no import is timed
-            bbt_ipt.tune(model=loaded.model, optimizer=optimizer, budget=2, shots=1)
+            bbt_ipt.tune(model=loaded.model, tune="prompt", optimizer=optimizer, budget=2, shots=1)
         results["local"] = {name: outside_model(task, model, name, budget, None) for name in ("surrogate", "cma")}
         with running_server(model) as (url, _):
             results["http"] = outside_model(task, model, "cma", budget, url)

@@ -51,7 +51,7 @@ def searched(flags: tuple[str, ...], folder: Path, code: Path = ROOT) -> dict[st
 
 
 @click.command(help=__doc__)
-@click.option("--release", default="d2bffb0", show_default=True, help="The commit to time the first command of.")
+@click.option("--release", default="14656f2", show_default=True, help="The commit to time the first command of.")
 @click.option("--msf", is_flag=True, help="Time msf --tune adapter on the quick split instead.")
 @click.option("--results", type=Path, default=Path(__file__).parent / "results" / "commands.json")
 def main(release: str, msf: bool, results: Path) -> None:
@@ -77,8 +77,7 @@ def _searches_and_predictions(release: str, folder: Path) -> dict[str, Any]:
     return {
         release: searched((), folder, folder / "release"),
         "today": searched(("--out", "first"), folder),
-        "--dtype float32 --no-readout": searched(("--dtype", "float32", "--no-readout"), folder),
-        "--tune adapter": searched(("--tune", "adapter"), folder),
+        "--tune prompt": searched(("--tune", "prompt"), folder),
         **{name: {"seconds": median(timed(own, folder)[0] for _ in range(3))} for name, own in starts.items()},
     }
 

@@ -54,7 +54,7 @@ def _timed(score: Callable[[Prompts], Any], prompts: Prompts, repeats: int) -> d
 
 def time_ours(case: Case) -> dict[str, Any]:
     model, prompts, inputs = case.load()
-    score = partial(LocalBackend(model).score, inputs=inputs)
+    score = partial(LocalBackend(model).log_probs, inputs=inputs)
     figures = _timed(score, prompts, case.repeats)
     figures["more"] = {
         "hardware": workload.hardware(model.device),
@@ -115,7 +115,7 @@ def scaling(model: FrozenModel, prompts: Prompts, inputs: Inputs) -> dict[str, d
     }
     for name, case in cases.items():
         with PeakMemory() as memory:
-            seconds = workload.median_seconds({"": partial(backend.score, *case)}, 3 if name == "base" else 1)[""]
+            seconds = workload.median_seconds({"": partial(backend.log_probs, *case)}, 3 if name == "base" else 1)[""]
         measured[name] = np.array([seconds, memory.megabytes()])
     base = measured.pop("base")
     return {name: dict(zip(("time", "memory"), (own / base).tolist(), strict=True)) for name, own in measured.items()}

@@ -16,7 +16,7 @@ JOBS: dict[str, dict] = {
     **{name: {"method": name} for name in ("zero-shot", "calibrated", "embedding-probe", "readout", "in-context")},
     **{name: {"method": name, "steps": 6} for name in ("prompt-tuning", "lora", "mezo", "fine-tuning", "setfit")},
     "bbt": {"method": "bbt", "budget": 42},
-    **{f"{name}, prompt": {"method": name, "budget": 30} for name in ("surrogate", "adam")},
+    **{f"{name}, prompt": {"method": name, "tune": "prompt", "budget": 30} for name in ("surrogate", "adam")},
     **{f"{name}, adapter": {"method": name, "tune": "adapter"} for name in ("surrogate", "cma", "adam")},
 }
 

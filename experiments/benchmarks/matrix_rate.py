@@ -42,6 +42,6 @@ def useful_flops(model: FrozenModel, prompt: Prompts, inputs: Inputs) -> int:
     """The engine's own matrix products. It multiplies no padding, so all are useful; attention is left out."""
     onednn = {torch.ops.mkldnn._linear_pointwise: lambda x, weight, *_, **__: 2 * math.prod(x) * weight[0]}
     with FlopCounterMode(display=False, custom_mapping=onednn) as counter, torch.no_grad():
-        model.score(prompt, inputs)
+        model.log_probs(prompt, inputs)
     counts = counter.get_flop_counts()["Global"]
     return sum(count for op, count in counts.items() if "attention" not in str(op))

@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from bbt_ipt.backends.compute import Compute
-from bbt_ipt.core.settings import MsfSettings, Recipe, RunSettings
+from bbt_ipt.core.msf_settings import MsfSettings, Recipe
+from bbt_ipt.core.run_settings import SearchSettings
 from bbt_ipt.msf import learning
 from bbt_ipt.msf.training import Training
 from bbt_ipt.store.subspaces import load_subspace
@@ -17,7 +18,7 @@ from experiments.choosing import training_variants, validation
 from experiments.gym import GYM
 
 # The first stage is the shipped subspace's, so its prompts are reused.
-SMALL = MsfSettings(dim=16, prompt_steps=12, steps=120, centre_steps=20, max_tokens=64)
+SMALL = MsfSettings(tune="prompt", dim=16, prompt_steps=12, steps=120, centre_steps=20, max_tokens=64)
 BUDGET = 30
 ARMS: dict[str, dict[str, Any]] = {
     "smooth": {},
@@ -55,7 +56,7 @@ def _learn(arm: dict[str, Any], gym: Path, compute: Compute, folder: Path) -> Pa
 def _judge(gym: Path, work: Path, compute: Compute, name: str, case: str) -> dict[str, float]:
     subspace = load_subspace(_learn(dict(ARMS[name]), gym, compute, work / name.replace(" ", "-")))
     evaluator = validation.evaluator_for(case, gym, compute)
-    return validation.after_search(evaluator, subspace, RunSettings(budget=BUDGET))
+    return validation.after_search(evaluator, subspace, SearchSettings(budget=BUDGET))
 
 
 @click.command(help=__doc__)

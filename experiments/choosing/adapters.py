@@ -16,7 +16,8 @@ from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.core import files
 from bbt_ipt.core.markup import markdown_table
-from bbt_ipt.core.settings import MsfSettings, RunSettings
+from bbt_ipt.core.msf_settings import MsfSettings
+from bbt_ipt.core.run_settings import SearchSettings
 from bbt_ipt.msf import adapters
 from bbt_ipt.msf.episodes import Episodes, learn_cores, two_stage_cores
 from bbt_ipt.msf.learning import frame_tasks
@@ -64,7 +65,7 @@ class Judge:
             subspace = AdapterSubspace.random(evaluator.backend.info, survey, dim=arm.dim, seed=seed)
         else:
             subspace = self._learned(arm.source, arm.dim, arm.steps, arm.episodes)
-        settings = RunSettings(method=arm.optimizer, budget=arm.budget, seed=seed, **arm.search)
+        settings = SearchSettings(method=arm.optimizer, budget=arm.budget, seed=seed, **arm.search)
         return validation.after_search(evaluator, subspace, settings, arm.rules)
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from bbt_ipt.backends.compute import Compute
-from bbt_ipt.core.settings import DEFAULT_SUBSPACE, RunSettings
+from bbt_ipt.core.run_settings import SearchSettings
+from bbt_ipt.core.settings import DEFAULT_SUBSPACE
 from bbt_ipt.optimizers import surrogate
 from bbt_ipt.optimizers.protocol import make_optimizer
 from bbt_ipt.store.subspaces import load_subspace
@@ -43,7 +44,7 @@ def _judge(gym: Path, subspace: str, budget: int, compute: Compute, name: str, c
         return validation.without_search(evaluator)
     rules = SearchRules(options.pop("prior")) if "prior" in options else None
     optimizer = options.pop("variant", make_optimizer)
-    settings = RunSettings(budget=budget, **options)
+    settings = SearchSettings(budget=budget, **options)
     return validation.after_search(evaluator, load_subspace(subspace), settings, rules, optimizer)
 
 

@@ -27,7 +27,7 @@ def model_features(compute: Compute, rows: FramedRows, adaptation: Adaptation | 
         backend = compute.forward_only()
         return backend.states(adaptation or Prompts.none(backend.info.hidden_size), rows.inputs)._asdict()
 
-    return remembered([compute.name(), adaptation and adaptation.digest(), rows.inputs.key], make)
+    return remembered([compute.placement.name(), adaptation and adaptation.digest(), rows.inputs.key], make)
 
 
 def sentence_features(compute: Compute, texts: list[str]) -> files.Arrays:

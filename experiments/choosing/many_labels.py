@@ -27,7 +27,7 @@ _KNOWN_LABELS, _POOL_ROWS, _DRAWS = 100, 80, 2
 def _read(compute: Compute) -> tuple[Features, np.ndarray]:
     task, backend = load_task(GYM / "large/clinc-120/train.csv", holds_out=False), compute.forward_only()
     template = for_run(backend.info, task.kind, len(task.labels), None, None)
-    rows = FramedRows(task.framing(template, 256, in_words=True), task.pool)
+    rows = FramedRows(task.framing(template, 256), task.pool)
     untouched, encoder = Prompts.none(backend.info.hidden_size), compute.sentence_encoder(SENTENCE_MODEL)
     reader = FeatureReader(backend, untouched, encoder, (STATE, SENTENCE))
     return remembered(["many labels", rows.texts], lambda: dict(reader(rows))), rows.targets

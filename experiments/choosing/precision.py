@@ -10,7 +10,8 @@ import click
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.core import files
-from bbt_ipt.core.settings import DEFAULT_SUBSPACE, RunSettings
+from bbt_ipt.core.run_settings import SearchSettings
+from bbt_ipt.core.settings import DEFAULT_SUBSPACE
 from bbt_ipt.store.subspaces import load_subspace
 from experiments.choosing import validation
 from experiments.gym import GYM
@@ -44,7 +45,7 @@ def main(subspace_name: str, budget: int, results: Path, cases: tuple[str, ...])
         precision, optimizer = ARMS[arm]
         compute = _compute(subspace.model.name, precision)
         evaluator = replace(validation.evaluator_for(case, GYM, compute), backend=LocalBackend(compute.local()))
-        return validation.after_search(evaluator, subspace, RunSettings(method=optimizer, budget=budget))
+        return validation.after_search(evaluator, subspace, SearchSettings(method=optimizer, budget=budget))
 
     table = validation.judge_all(judge, CHOSEN_ON, cases, Compute(), results)
     files.write_text(results.with_suffix(".md"), table + "\n")

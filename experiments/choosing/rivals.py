@@ -8,10 +8,9 @@ import click
 
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core import files
-from bbt_ipt.core.settings import RunSettings
 from bbt_ipt.runner.execution import execute
-from bbt_ipt.runner.job import plan_job
-from bbt_ipt.tuning.methods import METHODS
+from bbt_ipt.runner.planning import plan_job
+from bbt_ipt.tuning.methods import METHODS, settings_from
 from bbt_ipt.tuning.methods.prompt_tuning import PromptTuning
 from bbt_ipt.tuning.methods.setfit import SetFit
 from experiments.choosing import validation
@@ -63,11 +62,12 @@ def _judge(compute: Compute, arm: str, case: str) -> dict[str, float]:
     evaluator, task = validation.evaluator_for(case, GYM, compute), validation.task_of(case, GYM)
     # With the validation rows as dev, each arm stops at its best check, which favours the rivals a little.
     rows = {"pool": evaluator.train.rows, "dev": evaluator.dev.rows, "test": evaluator.dev.rows}
-    settings = RunSettings(shots="all", max_tokens=evaluator.train.framing.max_tokens, readout=False, **ARMS[arm])
+    shared = {"shots": "all", "max_tokens": evaluator.train.framing.max_tokens, "readout": False}
+    settings, _ = settings_from(shared | ARMS[arm])
     trains_on_dev = not METHODS[settings.method].uses_dev
     if trains_on_dev:
         rows["dev"] = evaluator.train.rows
-    record = execute(plan_job(replace(task, **rows), settings, compute), compute).record  # type: ignore[arg-type]
+    record = execute(plan_job(replace(task, **rows), settings, compute.placement), compute).record  # type: ignore[arg-type]
     figures = {"score": record.test_score or 0, "train_loss": record.train_loss}
     return figures if trains_on_dev else figures | {"loss": min(check.dev_loss for check in record.history[-3:])}
 

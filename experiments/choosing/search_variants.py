@@ -9,7 +9,7 @@ class Forgetful(Surrogate):
     """The simplest version: each round probes afresh, and fits the slopes to its own probes alone."""
 
     def _probes(self) -> np.ndarray:
-        self._points, self._scores = [], []
+        self._points, self._details = [], []
         return super()._probes()
 
 
@@ -18,9 +18,9 @@ class Ensemble(Surrogate):
 
     def _probes(self) -> np.ndarray:
         probes = super()._probes()
-        if self._centre_scores is None:
+        if self._centre_detail is None:
             return probes
-        slopes = self._slopes(self._centre_scores).reshape(len(self._centre), *self._centre_scores.shape)
+        slopes = self._slopes(self._centre_detail).reshape(len(self._centre), *self._centre_detail.shape)
         slopes = (slopes - slopes.mean(1, keepdims=True)).reshape(len(self._centre), -1)
         values, vectors = np.linalg.eigh(slopes @ slopes.T + np.eye(len(slopes)))
         moves = (probes - self._centre) @ (vectors / values**0.5) @ vectors.T

@@ -45,7 +45,7 @@ class Straightened(_Variant):
     def _backward_batch(self, z: Tensor, batch: FramedRows, centring: float) -> float:
         move = torch.as_tensor(self._generator.standard_normal(len(z))).to(z)
         line = z.detach() + torch.tensor([[-1.0], [0], [1]]).to(z) * _ROUGHNESS_DISTANCE * move / move.norm()
-        scores = self._model.score(Prompts(self._prompts(line)), batch.take(range(min(2, len(batch)))).inputs)
+        scores = self._model.log_probs(Prompts(self._prompts(line)), batch.take(range(min(2, len(batch)))).inputs)
         bend = (scores[0] - 2 * scores[1] + scores[2])[scores[1].isfinite()]
         (_ROUGHNESS_WEIGHT * torch.nn.functional.huber_loss(bend, torch.zeros_like(bend))).backward()
         return super()._backward_batch(z, batch, centring)

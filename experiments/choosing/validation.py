@@ -21,7 +21,7 @@ from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Adaptation, Prompts
 from bbt_ipt.core.markup import markdown_table
 from bbt_ipt.core.records import Inputs
-from bbt_ipt.core.settings import RunSettings
+from bbt_ipt.core.run_settings import SearchSettings
 from bbt_ipt.core.templates import default_template
 from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.models.frozen import FrozenModel
@@ -31,6 +31,7 @@ from bbt_ipt.tasks.loading import load_task
 from bbt_ipt.tasks.shots import draw_shots
 from bbt_ipt.tasks.task import FramedRows, Task
 from bbt_ipt.tuning.evaluation import Evaluator
+from bbt_ipt.tuning.objectives.likelihood import CrossEntropy
 from bbt_ipt.tuning.search import Search, SearchRules
 
 SPLIT = Path(__file__).parent / "held_out.json"
@@ -74,10 +75,10 @@ class _Remembering(LocalBackend):
         super().__init__(model)
         self._known: dict[tuple[str, Inputs], np.ndarray] = {}
 
-    def score(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
+    def log_probs(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
         key = candidates.digest(), inputs
         if key not in self._known:
-            self._known[key] = super().score(candidates, inputs)
+            self._known[key] = super().log_probs(candidates, inputs)
         return self._known[key]
 
 
@@ -108,9 +109,8 @@ def evaluator_for(
         backend=backend,
         train=FramedRows(framing, train),
         dev=FramedRows(framing, validation),
-        metric=task.metric,
+        objective=CrossEntropy(task.metric, centring * calibrate),
         calibrate=calibrate,
-        centring=centring * calibrate,
     )
 
 
@@ -120,14 +120,14 @@ def _figures(check: DevCheck, train_loss: float) -> dict[str, float]:
 
 def without_search(evaluator: Evaluator) -> dict[str, float]:
     untuned = Prompts.none(evaluator.backend.info.hidden_size)
-    on_train = evaluator.on_train(untuned)
-    return _figures(evaluator.check(untuned, on_train), on_train.loss)
+    on_train = evaluator.evaluate(untuned, evaluator.train)
+    return _figures(evaluator.check(untuned, on_train), float(on_train.losses[0]))
 
 
 def after_search(
     evaluator: Evaluator,
     subspace: Subspace,
-    settings: RunSettings,
+    settings: SearchSettings,
     rules: SearchRules | None = None,
     optimizer: Callable[[Problem], Optimizer] = make_optimizer,
 ) -> dict[str, float]:

@@ -9,7 +9,7 @@ import torch
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core import files
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.core.settings import MsfSettings
+from bbt_ipt.core.msf_settings import MsfSettings
 from bbt_ipt.msf.learning import learn_subspace
 from bbt_ipt.runner.sweep import Sweep
 from bbt_ipt.runner.testing import run_on_test_rows
@@ -54,12 +54,8 @@ class Study:
 
     def run(self, arm: Arm) -> list[Path]:
         """Runs what is missing of an arm, and gives its run folders."""
-        size, self.compute.model = self.size, arm.space.model
-        shared = (
-            {"readout": False}
-            if size.adapts
-            else {"prompt_length": size.prompt_length, "calibrate": False, "edition": 1}
-        )
+        size, self.compute.placement = self.size, replace(self.compute.placement, model=arm.space.model)
+        shared = {"readout": False} if size.adapts else {"prompt_length": size.prompt_length, "calibrate": False}
         variants = self._variants(arm)
         sweep = Sweep(
             self._entries(arm),
@@ -121,8 +117,9 @@ class Study:
         )
         gradient = {"subspace": "random", "steps": self.size.gradient_steps}
         variants: dict[str, dict[str, Any]] = {"zero-shot": {"subspace": "random"}}
+        where["tune"] = self.size.tune
         if self.size.adapts:  # its searches are calibrated
-            where["tune"], variants["zero-shot"]["method"] = "adapter", "calibrated"
+            variants["zero-shot"]["method"] = "calibrated"
         for method in arm.methods:
             if method in IST:
                 variants[f"{method}@{tag}"] = {"method": method, **self._effort(method), **where}

@@ -1,7 +1,6 @@
 """bbt_ipt.Classifier among scikit-learn's tools."""
 
 import pickle
-from typing import get_type_hints
 
 import joblib
 import numpy as np
@@ -15,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import bbt_ipt
-from bbt_ipt.api.keywords import Tuning
+from bbt_ipt.tuning.methods import setting_fields
 
 X = [f"{n} {'great ' * 4 if n % 2 else 'red ' * 4}" for n in range(24)]
 Y = np.arange(24) % 2
@@ -65,7 +64,7 @@ def test_it_and_a_tuned_run_survive_pickling(classifier, run):
 
 def test_it_takes_tunes_keywords_and_tunes_an_adapter_by_default(model):
     about_files = {"label_column", "encoding", "header", "kind", "test_rows"}
-    assert set(get_type_hints(Tuning)) - about_files <= set(bbt_ipt.Classifier().get_params())
+    assert set(setting_fields()) - about_files <= set(bbt_ipt.Classifier().get_params())
     assert bbt_ipt.Classifier(model=model, budget=1).fit(X, Y).tuned_.record["config"]["tune"] == "adapter"
     assert bbt_ipt.Classifier(model=model, method="readout").fit(X, Y).tuned_.record["method"] == "readout"
 

@@ -15,6 +15,7 @@ import bbt_ipt
 from bbt_ipt.backends import cluster as clusters
 from bbt_ipt.backends.cluster import Cluster, ClusterBackend, device_for
 from bbt_ipt.backends.local import LocalBackend
+from bbt_ipt.core.records import Decoding
 from bbt_ipt.core.settings import Loading
 from bbt_ipt.models.loading import load_model
 from bbt_ipt.store.subspaces import load_subspace
@@ -51,9 +52,11 @@ def test_it_closes_after_ctrl_c_has_left_the_logging_lock_held(address):
 def test_scores_and_texts_equal_local_ones(cluster, model, population):
     local, remote = load_model(model), ClusterBackend(cluster, model)
     prompts, inputs = random_prompts(local, population), inputs_for(local, "ragged")
-    np.testing.assert_allclose(remote.score(prompts, inputs), LocalBackend(local).score(prompts, inputs), atol=1e-4)
+    np.testing.assert_allclose(
+        remote.log_probs(prompts, inputs), LocalBackend(local).log_probs(prompts, inputs), atol=1e-4
+    )
     inputs = inputs_for(local, "reference")
-    assert remote.generate(prompts[0], inputs, 4) == local.generate(prompts[0], inputs, 4)
+    assert remote.generate(prompts, inputs, Decoding(4)) == local.generate(prompts, inputs, Decoding(4))
 
 
 def test_whole_jobs_come_back_to_the_client(address, suite, task, model, subspace):
@@ -86,7 +89,7 @@ def test_a_worker_killed_mid_generation_changes_nothing(cluster, address, task, 
     options = dict(subspace=subspace, optimizer="cma", budget=40, population=8)
     expected = bbt_ipt.tune(task, **options).record
     victim = psutil.Process(next(iter(cluster.client.run(os.getpid).values())))
-    score, finished = ClusterBackend.score, Cluster._finished
+    score, finished = ClusterBackend.log_probs, Cluster._finished
 
     def frozen_for_a_generation(backend, prompts, inputs):
         if len(prompts) == 8 and victim.is_running():
@@ -98,7 +101,7 @@ def test_a_worker_killed_mid_generation_changes_nothing(cluster, address, task, 
             victim.kill()
         return finished(self, futures)
 
-    monkeypatch.setattr(ClusterBackend, "score", frozen_for_a_generation)
+    monkeypatch.setattr(ClusterBackend, "log_probs", frozen_for_a_generation)
     monkeypatch.setattr(Cluster, "_finished", killed_while_waiting)
     record = bbt_ipt.tune(task, backend=address, **options).record
     assert not victim.is_running()

@@ -49,8 +49,8 @@ def local(model):
 def test_eight_clients_at_once_split_their_work_and_get_local_scores(url, local):
     prompts, inputs = random_prompts(local, 8 * 3), inputs_for(local, "ragged")
     with ThreadPoolExecutor(8) as pool:
-        answers = list(pool.map(lambda own: HttpBackend(url).score(own, inputs), prompts.split(8)))
-    np.testing.assert_allclose(np.concatenate(answers), LocalBackend(local).score(prompts, inputs), atol=1e-4)
+        answers = list(pool.map(lambda own: HttpBackend(url).log_probs(own, inputs), prompts.split(8)))
+    np.testing.assert_allclose(np.concatenate(answers), LocalBackend(local).log_probs(prompts, inputs), atol=1e-4)
 
 
 @pytest.mark.parametrize("tune", ["prompt", "adapter"])
@@ -78,23 +78,9 @@ def test_a_random_adapter_subspace_takes_its_scale_from_the_server(url, task, mo
     assert there["train_loss"] == pytest.approx(here["train_loss"], abs=1e-3)
 
 
-def test_a_released_client_understands_the_models_description(url):
-    described = httpx.get(f"{url}/v1/model", headers={"Authorization": f"Bearer {TOKEN}"}, trust_env=False).json()
-    assert set(described["model"]) == {"name", "family", "hidden_size", "embedding_scale", "fingerprint", "chat"}
-
-
-def test_against_a_released_server_the_readout_goes_on_with_what_there_is(url, task, subspace, monkeypatch, cli):
-    connect = HttpBackend.__init__
-
-    def released(self, *arguments):
-        connect(self, *arguments)
-        self._offers = ()
-
-    monkeypatch.setattr(HttpBackend, "__init__", released)
-    result = cli("ist", task, "--backend", url, "--subspace", subspace, "--budget", 2, "--out", "run")
-    assert "goes without the model's states" in result.stdout
-    assert set(bbt_ipt.load("run")._run.solution.readout.weights) == {"sentence"}
-    cli("ist", task, "--backend", url, "--tune", "adapter", fails="offers no adapters")
+def test_a_server_of_another_release_is_refused(url, task, monkeypatch, cli):
+    monkeypatch.setattr(wire, "PROTOCOL", wire.PROTOCOL + 1)
+    cli("ist", task, "--backend", url, fails="of another release")
 
 
 def test_sweeps_and_baselines_use_the_servers_model(url, task, model):
@@ -171,7 +157,7 @@ def test_it_offers_these_routes_and_only_health_without_the_token(url):
 
 def test_a_full_queue_is_answered_at_once(local, monkeypatch):
     backend, entered, leave = LocalBackend(local), threading.Event(), threading.Event()
-    monkeypatch.setattr(backend, "score", lambda *a: (entered.set(), leave.wait(20), np.zeros((1, 1, 2)))[-1])
+    monkeypatch.setattr(backend, "log_probs", lambda *a: (entered.set(), leave.wait(20), np.zeros((1, 1, 2)))[-1])
     with (
         TestClient(server.make_app(backend, wire.Limits(queue=1), None)) as client,
         ThreadPoolExecutor(1) as pool,
@@ -196,7 +182,7 @@ def test_a_server_that_is_killed(task, model, subspace, cli, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     command = ["ist", task, "--subspace", subspace, "--budget", 40, "--shots", 4, "--json", "--resume"]
     expected = json.loads(cli(*command, "--out", "local").stdout)
-    score, calls = HttpBackend.score, []
+    score, calls = HttpBackend.log_probs, []
     with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
         url, process = stack.enter_context(running_server(model, *FLOAT32))
 
@@ -212,7 +198,7 @@ def test_a_server_that_is_killed(task, model, subspace, cli, monkeypatch):
                 pool.submit(restart)
             return score(*arguments)
 
-        monkeypatch.setattr(HttpBackend, "score", sabotaged)
+        monkeypatch.setattr(HttpBackend, "log_probs", sabotaged)
         monkeypatch.setenv("BBT_IPT_PATIENCE", "0.3")
         cli(*command, "--backend", url, "--out", "remote", fails="--resume")
         process = restart()

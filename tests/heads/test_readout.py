@@ -59,7 +59,9 @@ def test_regression_is_ridge_with_the_weights_that_it_chose():
 def test_the_tuned_model_gets_weight_only_if_held_back_rows_speak_for_it():
     head, left_out = Readout.fit(*features(60, 3, STATE, strength=0.4), labels=3)
     targets, noise = np.arange(60) % 3, np.random.default_rng(3).standard_normal((60, 3))
-    assert head.joined(left_out, 5 * noise, targets).tuned_weight < 0.1
+    assert head.joined(left_out, 5 * noise, targets).tuned_weight == 0
+    slightly_better = left_out + 0.5 * noise + 0.1 * np.eye(3)[targets]
+    assert head.joined(left_out, slightly_better, targets).tuned_weight == 0
     assert head.joined(left_out, noise + 4 * np.eye(3)[targets], targets).tuned_weight > 0.5
 
 

@@ -88,7 +88,7 @@ def test_output_keeps_the_users_columns_and_holds_no_formula(run, cli):
 
 
 def test_predict_streams(task, model, monkeypatch):
-    monkeypatch.setattr(LocalBackend, "score", lambda self, prompts, inputs: np.zeros((1, len(inputs), 2)))
+    monkeypatch.setattr(LocalBackend, "log_probs", lambda self, prompts, inputs: np.zeros((1, len(inputs), 2)))
     tuned, peaks = bbt_ipt.baseline(task, method="zero-shot", model=model), []
     tuned.predict(["loads the model"])
     for count in (1000, 10_000):

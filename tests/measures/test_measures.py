@@ -8,7 +8,7 @@ from sklearn.metrics import f1_score, matthews_corrcoef
 
 from bbt_ipt.measures import metrics
 from bbt_ipt.measures.calibration import Calibration
-from bbt_ipt.measures.losses import LOSSES, centred, cross_entropy, hinge
+from bbt_ipt.measures.losses import centred, cross_entropy, hinge
 from bbt_ipt.measures.selection import DevCheck, chosen, dev_loss
 
 
@@ -44,9 +44,14 @@ def test_loss_values():
     assert cross_entropy(np.array([[-1.0], [-3.0]]), targets)[0] == 2
 
 
-@given(name=st.sampled_from(list(LOSSES)), seed=st.integers(0, 999), width=st.integers(1, 4), share=st.floats(0, 1))
-def test_loss_gradients_match_finite_differences(name, seed, width, share):
-    loss = centred(LOSSES[name], share)
+@given(
+    plain=st.sampled_from([cross_entropy, hinge]),
+    seed=st.integers(0, 999),
+    width=st.integers(1, 4),
+    share=st.floats(0, 1),
+)
+def test_loss_gradients_match_finite_differences(plain, seed, width, share):
+    loss = centred(plain, share)
     generator = np.random.default_rng(seed)
     scores, direction = generator.standard_normal((2, 5, width)) * 2
     targets = generator.integers(width, size=5)

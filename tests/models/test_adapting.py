@@ -16,6 +16,7 @@ from helpers import (
     prompted,
     random_adapters,
     random_prompts,
+    texts_of,
 )
 
 from bbt_ipt.backends.local import LocalBackend
@@ -60,7 +61,7 @@ def test_adapted_scores_equal_a_plain_forward_pass(name, layers):
     adapters = random_adapters(model, layers=layers)
     for case in ("one token", "ragged", "reference")[: 2 if model.info.family == "masked" else 3]:
         inputs = inputs_for(model, case, TEXTS[:3])
-        scores = model.score(adapters, inputs)
+        scores = model.log_probs(adapters, inputs)
         assert (scores[0] - scores[1]).nan_to_num().abs().max() > 0.01
         for number, row in enumerate(model.encoder.encode(inputs, 0)):
             expected = stock_scores(model, row, adapters[1])
@@ -84,9 +85,9 @@ def test_states_are_the_last_hidden_ones_where_the_answers_part(name):
 def test_adapter_gradients_equal_a_plain_backward_pass(name):
     model = prompted(name)
     adapter, inputs = random_adapters(model, count=1), inputs_for(model, "several tokens", TEXTS[:1])
-    LocalBackend(model).score(adapter, inputs)  # so that the context is one that a search left
+    LocalBackend(model).log_probs(adapter, inputs)  # so that the context is one that a search left
     cores = adapter.values.requires_grad_()
-    (ours,) = torch.autograd.grad(model.score(adapter, inputs)[0, 0, 0], cores)
+    (ours,) = torch.autograd.grad(model.log_probs(adapter, inputs)[0, 0, 0], cores)
     (plain,) = torch.autograd.grad(stock_scores(model, model.encoder.encode(inputs, 0)[0], adapter)[0], cores)
     torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-3)
 
@@ -99,7 +100,7 @@ def test_past_the_limit_of_the_cache_the_result_is_the_same(name, megabytes, mon
     monkeypatch.setenv("BBT_IPT_CONTEXT_MB", str(megabytes))
     cramped = wrap_model(*tiny.build(name))
     for _ in range(2):
-        np.testing.assert_allclose(*(LocalBackend(m).score(adapters, inputs) for m in (roomy, cramped)), atol=1e-4)
+        np.testing.assert_allclose(*(LocalBackend(m).log_probs(adapters, inputs) for m in (roomy, cramped)), atol=1e-4)
     assert cramped.adapters.contexts.currsize <= megabytes * 1e6
     assert len(cramped.adapters.contexts) < len(inputs)
 
@@ -108,9 +109,9 @@ def test_past_the_limit_of_the_cache_the_result_is_the_same(name, megabytes, mon
 def test_a_row_is_read_once_whatever_its_batch(name, monkeypatch):
     model = wrap_model(*tiny.build(name))
     backend, adapters, inputs = LocalBackend(model), random_adapters(model), inputs_for(model, "ragged")
-    expected = backend.score(adapters, inputs)
+    expected = backend.log_probs(adapters, inputs)
     monkeypatch.setattr(model.path, "below", None)
-    np.testing.assert_allclose(backend.score(adapters[2], inputs.take([4, 1])), expected[2:, [4, 1]], atol=1e-4)
+    np.testing.assert_allclose(backend.log_probs(adapters[2], inputs.take([4, 1])), expected[2:, [4, 1]], atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["flan", "bart", "gpt2", "llama-chat", "opt"])
@@ -124,7 +125,8 @@ def test_generation_follows_the_adapter(name):
             made += (int(stock_pass(model, row, (*made, 0), adapter)[0][-1].argmax()),)
         expected.append(model.encoder.tokenizer.decode(made, skip_special_tokens=True).strip())
     most = 3 + (name == "bart")  # it spends its last token on the end
-    assert model.generate(adapter, inputs, most) == expected != model.generate(adapter.untouched(), inputs, most)
+    tuned, untuned = (texts_of(model, own, inputs, most) for own in (adapter, adapter.untouched()))
+    assert tuned == expected != untuned
 
 
 def test_a_text_of_one_token_has_nothing_to_keep():
@@ -132,17 +134,17 @@ def test_a_text_of_one_token_has_nothing_to_keep():
     inputs = Inputs("classification", "{text}", 64, (Example("good", ANSWERS["one token"][0]),))
     adapter = random_adapters(model)[0]
     expected = stock_scores(model, model.encoder.encode(inputs, 0)[0], adapter)
-    torch.testing.assert_close(model.score(adapter, inputs)[0, 0], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(model.log_probs(adapter, inputs)[0, 0], expected, atol=1e-4, rtol=0)
 
 
 def test_another_thread_does_not_see_the_adapter():
     model = prompted("flan")
     adapter, inputs, seen = random_adapters(model)[0], inputs_for(model, "one token"), []
-    thread = threading.Thread(target=lambda: seen.append(model.score(Prompts.none(16), inputs)))
+    thread = threading.Thread(target=lambda: seen.append(model.log_probs(Prompts.none(16), inputs)))
     with hooked(model.adapters.places_of(adapter.basis), updating(adapter)):
         thread.start()
         thread.join()
-    torch.testing.assert_close(seen[0], model.score(Prompts.none(16), inputs))
+    torch.testing.assert_close(seen[0], model.log_probs(Prompts.none(16), inputs))
 
 
 def test_the_keys_and_values_of_the_text_are_no_place_for_an_adapter():

@@ -20,7 +20,7 @@ from bbt_ipt.core.records import Example, Inputs
 def test_masked_models_refuse_generation():
     model = prompted("bert")
     with pytest.raises(UnusableTask, match="cannot generate"):
-        model.score(random_prompts(model), inputs_for(model, "reference"))
+        model.log_probs(random_prompts(model), inputs_for(model, "reference"))
 
 
 @each_family
@@ -49,10 +49,10 @@ def test_long_inputs_keep_both_ends_and_the_template(name, max_tokens):
     assert row.shortened
     assert "the trip: yes film" in text
     assert "film no\nOptions: good, very bad" in text
-    assert np.isfinite(LocalBackend(model).score(random_prompts(model, 1, 30), inputs)).all()
+    assert np.isfinite(LocalBackend(model).log_probs(random_prompts(model, 1, 30), inputs)).all()
 
 
 def test_a_prompt_that_leaves_no_room_is_refused():
     model = prompted("gpt2")
     with pytest.raises(BbtIptError, match="no room"):
-        model.score(random_prompts(model, 1, 195), inputs_for(model, "one token"))
+        model.log_probs(random_prompts(model, 1, 195), inputs_for(model, "one token"))

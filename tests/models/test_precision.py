@@ -42,7 +42,7 @@ def test_onednn_gives_torchs_own_scores_and_gradients(name, monkeypatch):
         monkeypatch.setattr(products, "prefers_onednn", lambda: uses_onednn)
         model = wrap_model(*tiny.build(name))
         prompts = random_prompts(model).values.requires_grad_()
-        scores = model.score(Prompts(prompts), inputs_for(model, "several tokens"))
+        scores = model.log_probs(Prompts(prompts), inputs_for(model, "several tokens"))
         return scores, torch.autograd.grad(
             scores[..., 0].sum(), [prompts, *model.model.parameters()], allow_unused=True
         )
@@ -65,7 +65,7 @@ def test_auto_rounds_only_what_steers_a_search(task, subspace, model, rounding):
 def test_a_users_own_model_is_never_rounded(rounding):
     model = prompted("flan")
     prompts, inputs = random_prompts(model), inputs_for(model, "one token")
-    assert model.score(replace(prompts, rough=True), inputs).equal(model.score(prompts, inputs))
+    assert model.log_probs(replace(prompts, rough=True), inputs).equal(model.log_probs(prompts, inputs))
 
 
 def test_denominators_are_exact_in_bfloat16():
@@ -96,13 +96,13 @@ def test_a_smaller_copy_is_the_same_model_and_scores_alike(name, how, device, mo
     assert small.info.same_weights(full.info)
     assert small.info.precision() in how.values()
     inputs, prompt = inputs_for(full, "several tokens"), random_prompts(full, 1).values.requires_grad_()
-    (slope,) = torch.autograd.grad(small.score(Prompts(prompt), inputs)[..., 0].sum(), prompt)
+    (slope,) = torch.autograd.grad(small.log_probs(Prompts(prompt), inputs)[..., 0].sum(), prompt)
     for candidates in (random_prompts(full), random_adapters(full), Prompts.none(16)):
-        ours, theirs = (LocalBackend(model).score(candidates, inputs).ravel() for model in (small, full))
+        ours, theirs = (LocalBackend(model).log_probs(candidates, inputs).ravel() for model in (small, full))
         assert np.corrcoef(ours, theirs)[0, 1] > 0.9
     assert slope.any()
     torch.testing.assert_close(
-        torch.autograd.grad(small.score(Prompts(prompt), inputs)[..., 0].sum(), prompt)[0], slope
+        torch.autograd.grad(small.log_probs(Prompts(prompt), inputs)[..., 0].sum(), prompt)[0], slope
     )
 
 
@@ -183,10 +183,10 @@ def test_running_out_of_memory_while_loading_is_one_line(model, monkeypatch):
 def test_many_rows_times_many_labels_are_scored_in_parts(monkeypatch):
     model = prompted("flan")
     prompts, inputs = random_prompts(model), inputs_for(model, "ragged")
-    whole, sizes, encode = model.score(prompts, inputs), [], model.encoder.encode
+    whole, sizes, encode = model.log_probs(prompts, inputs), [], model.encoder.encode
     monkeypatch.setattr(frozen, "_MOST_ANSWERS_AT_ONCE", 6)
     monkeypatch.setattr(model.encoder, "encode", lambda own, *rest: sizes.append(len(own)) or encode(own, *rest))
-    torch.testing.assert_close(model.score(prompts, inputs), whole, atol=1e-4, rtol=0)
+    torch.testing.assert_close(model.log_probs(prompts, inputs), whole, atol=1e-4, rtol=0)
     assert sizes == [2, 2, 1]
 
 

@@ -16,6 +16,7 @@ from helpers import (
     needs_gpu,
     prompted,
     random_prompts,
+    texts_of,
 )
 from hypothesis import given
 from hypothesis import strategies as st
@@ -61,7 +62,7 @@ def test_scores_equal_a_plain_forward_pass(name, length):
         if case == "reference" and model.info.family == "masked":
             continue
         inputs = inputs_for(model, case)
-        scores = model.score(prompts, inputs)
+        scores = model.log_probs(prompts, inputs)
         for number, row in enumerate(model.encoder.encode(inputs, length)):
             torch.testing.assert_close(
                 scores[1, number, : len(row.answers)], unbatched(model, prompts.values[1], row), atol=1e-4, rtol=0
@@ -76,7 +77,7 @@ def test_gradients_equal_a_plain_backward_pass(name):
         random_prompts(model, 1).values.requires_grad_(),
         inputs_for(model, "several tokens", TEXTS[:2]),
     )
-    (ours,) = torch.autograd.grad(model.score(Prompts(prompts), inputs)[0, :, 0].sum(), prompts)
+    (ours,) = torch.autograd.grad(model.log_probs(Prompts(prompts), inputs)[0, :, 0].sum(), prompts)
     plain = sum(unbatched(model, prompts[0], row)[0] for row in model.encoder.encode(inputs, 4))
     torch.testing.assert_close(ours, torch.autograd.grad(plain, prompts)[0], atol=1e-4, rtol=1e-3)
 
@@ -89,10 +90,10 @@ def test_gradients_equal_a_plain_backward_pass(name):
 def test_scores_do_not_depend_on_batch_mates(name, mates, budget):
     model = prompted(name)
     backend, prompts = LocalBackend(model), random_prompts(model)
-    alone = backend.score(prompts[2], inputs_for(model, "ragged", ["the film"]))
+    alone = backend.log_probs(prompts[2], inputs_for(model, "ragged", ["the film"]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(model.budget, "tokens", budget)
-        together = backend.score(prompts, inputs_for(model, "ragged", ["the film", *mates]))
+        together = backend.log_probs(prompts, inputs_for(model, "ragged", ["the film", *mates]))
     np.testing.assert_allclose(together[2, 0, :2], alone[0, 0], atol=1e-4)
 
 
@@ -100,15 +101,15 @@ def test_scores_do_not_depend_on_batch_mates(name, mates, budget):
 def test_batched_generation_equals_one_row_at_a_time(name):
     model = prompted(name)
     prompt, inputs = random_prompts(model)[0], inputs_for(model, "reference")
-    together = model.generate(prompt, inputs, 5)
-    assert together == [model.generate(prompt, inputs.take([n]), 5)[0] for n in range(len(inputs))]
+    together = texts_of(model, prompt, inputs, 5)
+    assert together == [texts_of(model, prompt, inputs.take([n]), 5)[0] for n in range(len(inputs))]
     assert any(together)
 
 
 def test_batches_are_halved_when_memory_runs_out(monkeypatch):
     model = wrap_model(*tiny.build("flan"))
     backend, prompts, inputs = LocalBackend(model), random_prompts(model), inputs_for(model, "one token")
-    expected, budget, score = backend.score(prompts, inputs), model.budget.tokens, model.path.score
+    expected, budget, score = backend.log_probs(prompts, inputs), model.budget.tokens, model.path.score
     room = 2
 
     def cramped(prompts, batch):
@@ -117,11 +118,11 @@ def test_batches_are_halved_when_memory_runs_out(monkeypatch):
         return score(prompts, batch)
 
     monkeypatch.setattr(model.path, "score", cramped)
-    np.testing.assert_allclose(backend.score(prompts, inputs), expected, atol=1e-4)
+    np.testing.assert_allclose(backend.log_probs(prompts, inputs), expected, atol=1e-4)
     assert model.budget.tokens < budget / 4
     room = 0
     with pytest.raises(BbtIptError, match="One row does not fit"):
-        backend.score(prompts, inputs)
+        backend.log_probs(prompts, inputs)
 
 
 def test_a_model_that_a_fast_path_would_get_wrong_takes_the_plain_one():
@@ -135,7 +136,7 @@ def test_fast_paths_keep_to_their_device_and_never_read_from_it(name):
     """The meta device holds no data, so it fails wherever a GPU would have to wait or a graph capture would."""
     model = wrap_model(*tiny.build(name))
     model.device = model.path.device = model.model.to("meta").device
-    scores = model.score(random_prompts(model), inputs_for(model, "ragged"))
+    scores = model.log_probs(random_prompts(model), inputs_for(model, "ragged"))
     assert (scores.device.type, scores.shape) == ("meta", (3, 5, 3))
 
 
@@ -146,7 +147,7 @@ def test_bfloat16_ranks_candidates_as_float32_does(name, device, model_folder):
     assert replace(exact.info, dtype="bfloat16") == quick.info
     assert type(exact.path) is type(quick.path)
     prompts, inputs = random_prompts(exact, 20, 12, scale=3), inputs_for(exact, "several tokens")
-    scores = [LocalBackend(model).score(prompts, inputs) for model in (exact, quick)]
+    scores = [LocalBackend(model).log_probs(prompts, inputs) for model in (exact, quick)]
     assert scores[1].dtype == np.float32
     assert spearmanr(*(own[..., 0].mean(1) for own in scores))[0] > 0.9
 
@@ -160,4 +161,4 @@ def test_cuda_gives_the_scores_of_the_cpu(name, graphs, model_folder):
     gpu.cuda_graphs, inputs = graphs, inputs_for(cpu, "ragged")
     for scale in (1, 2, 3):  # eager, captured, replayed
         prompts = random_prompts(cpu, scale=scale)
-        np.testing.assert_allclose(*(LocalBackend(model).score(prompts, inputs) for model in (gpu, cpu)), atol=1e-4)
+        np.testing.assert_allclose(*(LocalBackend(model).log_probs(prompts, inputs) for model in (gpu, cpu)), atol=1e-4)

@@ -25,7 +25,7 @@ def test_slopes_predict_the_real_model_near_the_centre(name, suite):
     taken = slopes.slopes_of(model, basis, rows)
     cores = 1e-4 * torch.randn(2, *basis.core_shape, generator=torch.Generator().manual_seed(0))
     cores[1] = -cores[0]
-    above, below = model.score(Adapters(cores, basis), rows.inputs).detach().numpy()
+    above, below = model.log_probs(Adapters(cores, basis), rows.inputs).detach().numpy()
     real = np.isfinite(taken["scores"])
     predicted = np.tensordot(taken["slopes"].astype(float), cores[0], 3)[real]
     np.testing.assert_allclose((above[real] - below[real]) / 2, predicted, atol=0.03 * np.abs(predicted).max())

@@ -5,7 +5,7 @@ import pytest
 
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.optimizers import OPTIMIZERS
-from bbt_ipt.optimizers.protocol import Generation, Problem, make_optimizer, prior
+from bbt_ipt.optimizers.protocol import Population, Problem, make_optimizer, prior
 
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 
@@ -29,7 +29,7 @@ def solve(name, dim=6, budget=150, seed=0, bend=0.0, broken=False, **more):
         losses = loss(scores_of(points))[0] + prior(problem.prior_weight, points)
         if broken and len(points) > 1:
             losses[-1] = np.inf
-        optimizer.tell(Generation(points, losses, scores_of(points), loss))
+        optimizer.tell(Population(points, losses, scores_of(points), loss))
         spent += len(points)
     return optimizer.recommend(), optimum
 

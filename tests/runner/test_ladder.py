@@ -19,7 +19,7 @@ def test_each_rung_is_the_score_of_the_run_that_has_just_that_part(task, subspac
     assert ladder["untuned"] == bbt_ipt.baseline(task, method="calibrated", **options).record["test_score"]
     assert ladder["untuned_readout"] == bbt_ipt.baseline(task, method="readout", **options).record["test_score"]
     plain = bbt_ipt.tune(task, budget=12, readout=False, **options).record
-    assert (plain["z"], plain["test_score"], plain["format"]) == (tuned.record["z"], ladder["tuned"], 1)
+    assert (plain["z"], plain["test_score"]) == (tuned.record["z"], ladder["tuned"])
     assert plain["ladder"]["tuned_readout"] is None
     predicted = measure("macro_f1", tuned.predict([row.text for row in rows]), [row.outputs for row in rows])
     assert predicted == ladder["tuned_readout"] == tuned.record["test_score"]

@@ -32,7 +32,7 @@ def finish_despite_interruptions(run, monkeypatch, every):
     """Ctrl-C after every so many forward passes. It can end only if each attempt keeps some of its work."""
     monkeypatch.setattr(gradient, "_SECONDS_BETWEEN_CHECKPOINTS", -1)
     monkeypatch.setattr(gradient, "_WORK_PER_SAVE", -1)
-    score, calls = FrozenModel.score, []
+    score, calls = FrozenModel.log_probs, []
 
     def interrupted(*arguments):
         calls.append(None)
@@ -40,7 +40,7 @@ def finish_despite_interruptions(run, monkeypatch, every):
             raise KeyboardInterrupt
         return score(*arguments)
 
-    monkeypatch.setattr(FrozenModel, "score", interrupted)
+    monkeypatch.setattr(FrozenModel, "log_probs", interrupted)
     for attempt in range(40):
         try:
             result = run()
@@ -115,7 +115,7 @@ def test_nothing_is_overwritten(task, subspace, cli, monkeypatch):
     Path("busy").mkdir()
     with FileLock("busy/.lock"):
         cli(*command, "--out", "busy", fails="Another process")
-    monkeypatch.setattr(FrozenModel, "score", None)
+    monkeypatch.setattr(FrozenModel, "log_probs", None)
     assert cli(*command, "--resume").stdout == first
 
 

@@ -28,9 +28,9 @@ def test_all_shots_use_every_row_once(count):
 @pytest.fixture
 def asked(monkeypatch):
     """(candidates, rows, answers) of every question to the model."""
-    calls, score = [], LocalBackend.score
+    calls, score = [], LocalBackend.log_probs
     monkeypatch.setattr(
-        LocalBackend, "score", lambda s, c, i: calls.append((len(c), len(i), i.width)) or score(s, c, i)
+        LocalBackend, "log_probs", lambda s, c, i: calls.append((len(c), len(i), i.width)) or score(s, c, i)
     )
     return calls
 

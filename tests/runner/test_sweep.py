@@ -55,7 +55,7 @@ def test_methods_picked_on_the_command_line_keep_the_files_settings(task, model,
         subspace = "random"
         shots = 2
         [methods]
-        short = {{ method = "cma", budget = 3, dim = 2 }}
+        short = {{ method = "cma", tune = "prompt", budget = 3, dim = 2 }}
         warm = {{ method = "prompt-tuning", init = "short", steps = 1 }}
         fine-tuning = {{}}
     """)

@@ -19,7 +19,6 @@ from bbt_ipt.inference.tuned import Tuned
 from bbt_ipt.store.runs import read_run
 from bbt_ipt.store.subspaces import load_subspace
 from bbt_ipt_cli.msf import show_subspace
-from bbt_ipt_cli.tuning import show_run
 
 DAMAGE = {
     "cut short": lambda data: data[: len(data) // 2],
@@ -91,7 +90,7 @@ def test_no_change_to_a_field_of_a_run_gives_a_wrong_answer_or_a_traceback(run, 
 
     def use():
         tuned = Tuned(read_run("run"), compute)
-        show_run(tuned.record)
+        tuned.summary()
         return tuned.predict_proba(["the film was great"])
 
     expected = use()

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 import bbt_ipt
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import Framing
-from bbt_ipt.tasks.columns import ReadOptions
 from bbt_ipt.tasks.loading import load_task, rows_as_read
+from bbt_ipt.tasks.names import ReadOptions
 from bbt_ipt.tasks.objects import Labelled
 from bbt_ipt.tasks.unlabelled import rows_of_objects
 

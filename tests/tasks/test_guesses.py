@@ -13,8 +13,8 @@ import bbt_ipt
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.measures.metrics import measure
 from bbt_ipt.tasks import tables
-from bbt_ipt.tasks.columns import ReadOptions
 from bbt_ipt.tasks.loading import load_task
+from bbt_ipt.tasks.names import ReadOptions
 from bbt_ipt.tasks.objects import Labelled
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import bbt_ipt
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.tasks import loading, tables
+from bbt_ipt.tasks import tables
 from bbt_ipt.tasks.cells import as_label, clean_text
-from bbt_ipt.tasks.columns import ReadOptions
 from bbt_ipt.tasks.loading import load_task
+from bbt_ipt.tasks.names import ReadOptions
 from bbt_ipt.tasks.shots import draw_shots
 from bbt_ipt.tasks.suites import find_tasks, read_split
 
@@ -279,7 +279,7 @@ def test_limits_on_size_and_rows(monkeypatch):
         file.truncate(tables.MOST_BYTES + 1)
     with pytest.raises(BbtIptError, match="over the limit of 1,000 MB"):
         load_task("huge.csv")
-    monkeypatch.setattr(loading, "MOST_ROWS", 5)
+    monkeypatch.setattr("bbt_ipt.tasks.rows.MOST_ROWS", 5)
     with pytest.raises(BbtIptError, match="over the limit of 5 rows"):
         load_task(write("a.csv", GOOD))
 

@@ -47,8 +47,8 @@ def test_every_method_lowers_the_loss_in_bfloat16(suite, subspace, model, method
 @pytest.mark.parametrize("budget", [1, 2, 3, 7])
 @pytest.mark.parametrize("start", ["centre", "codes"])
 def test_the_budget_is_never_exceeded(task, subspace, optimizer, budget, start, monkeypatch):
-    scored, score = [], FrozenModel.score
-    monkeypatch.setattr(FrozenModel, "score", lambda s, p, i: scored.append(len(p) * len(i)) or score(s, p, i))
+    scored, score = [], FrozenModel.log_probs
+    monkeypatch.setattr(FrozenModel, "log_probs", lambda s, p, i: scored.append(len(p) * len(i)) or score(s, p, i))
     options = dict(subspace=subspace, optimizer=optimizer, budget=budget, shots=4, start=start, readout=False)
     record = bbt_ipt.tune(task, **options).record
     cost, rows = record["cost"], record["rows"]
@@ -146,24 +146,26 @@ def test_rotating_rows_cut_the_cost(task, subspace, optimizer):
 
 
 def test_it_says_when_tuning_did_not_help_and_when_all_predictions_agree(task, subspace, monkeypatch, cli):
-    monkeypatch.setattr(LocalBackend, "score", lambda self, prompts, inputs: np.zeros((len(prompts), len(inputs), 2)))
+    monkeypatch.setattr(
+        LocalBackend, "log_probs", lambda self, prompts, inputs: np.zeros((len(prompts), len(inputs), 2))
+    )
     printed = cli("ist", task, "--subspace", subspace, "--budget", 12, "--no-readout").stdout
-    assert "Tuning did not help" in printed
-    assert "Every test prediction is the same label" in printed
+    assert "No point beat the start" in printed
+    assert "Every test prediction is the same" in printed
 
 
-def test_a_point_that_is_only_surer_is_not_said_to_help_on_dev(subspace, monkeypatch):
+def test_a_point_that_is_only_surer_is_not_said_to_help(subspace, monkeypatch):
     def always_right(self, prompts, inputs):
         margins = np.array([1 + float(own.sum().sigmoid()) for own in prompts.values])
         truth = np.array([[-1, 0] if example.text.startswith("yes") else [0, -1] for example in inputs.examples])
         return log_softmax(margins[:, None, None] * truth, -1)
 
-    monkeypatch.setattr(LocalBackend, "score", always_right)
+    monkeypatch.setattr(LocalBackend, "log_probs", always_right)
     labels = ["no", "yes"] * 30
     texts = [f"{label} {number}" for number, label in enumerate(labels)]
     record = bbt_ipt.tune(texts, labels, subspace=subspace, budget=12, shots=8, calibrate=False).record
     assert record["start_dev_score"] == record["dev_score"] == 100
-    assert record["notes"] == ["Tuning did not help on the test rows."]
+    assert not record["gains"]["search"]["beyond_noise"]
 
 
 def test_a_loss_that_is_not_finite(task):
@@ -197,8 +199,8 @@ def test_pycmas_own_object_is_an_optimizer(task, subspace):
     from bbt_ipt.optimizers.cmaes import cma
 
     strategy = cma.CMAEvolutionStrategy([0] * 3, 0.5, {"verbose": -9, "seed": 1})
-    bbt_ipt.tune(task, subspace=subspace, optimizer=strategy, budget=16, shots=4)
-    assert strategy.countiter == 2
+    bbt_ipt.tune(task, subspace=subspace, optimizer=strategy, budget=24, shots=4)
+    assert strategy.countiter >= 2
 
 
 def test_the_library_is_silent_and_changes_no_global_setting(task, model, capfd):
@@ -223,7 +225,7 @@ def test_the_record_has_the_promised_fields(task, subspace, cli):
         cli("ist", task, "--subspace", subspace, "--optimizer", "cma", "--budget", 9, "--out", "r", "--json").stdout
     )
     assert record == json.loads(Path("r/run.json").read_text())
-    assert (record["format"], record["task"], record["method"], record["seed"]) == (2, "reviews", "cma", 0)
+    assert (record["format"], record["task"], record["method"], record["seed"]) == (3, "reviews", "cma", 0)
     assert (record["ran_on"], record["dtype"]) in (("cpu", "float32"), ("cuda:0", "float32"))
     assert {"metric", "start_score", "test_score", "train_loss", "z", "versions", "config"} < set(record)
     assert all(
@@ -239,7 +241,7 @@ def test_the_record_has_the_promised_fields(task, subspace, cli):
 
 
 def test_another_model_falls_back_to_a_random_subspace(task, model_folder, cli):
-    result = cli("ist", task, "--model", model_folder("bert"), "--budget", 4, "--json")
+    result = cli("ist", task, "--model", model_folder("bert"), "--budget", 4, "--json", "--tune", "prompt")
     assert "random one is used" in result.stderr
     assert len(json.loads(result.stdout)["z"]) == 500
 
@@ -255,7 +257,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(task, suite, subspace, model
         "needs {text}": ["--template", "nothing"],
         "not a subspace": ["--subspace", "nowhere"],
         "Cannot use the device": ["--subspace", subspace, "--device", "abacus"],
-        "a server gives only scores": ["--optimizer", "adam", "--backend", "http://127.0.0.1:1"],
+        "needs gradients": ["--optimizer", "adam", "--backend", "http://127.0.0.1:1"],
     }
     for message, flags in cases.items():
         cli("ist", task, *flags, "--out", "run", fails=message)

@@ -21,6 +21,7 @@ from bbt_ipt.tuning import gradient
 from bbt_ipt.tuning.evaluation import Evaluator
 from bbt_ipt.tuning.methods.lora import Lora
 from bbt_ipt.tuning.methods.mezo import Mezo
+from bbt_ipt.tuning.objectives.likelihood import CrossEntropy
 
 SMALL = {
     "lora": {"steps": 6},
@@ -48,9 +49,9 @@ def test_a_rival_gets_the_same_shots_and_predicts_what_it_was_tested_on(method, 
 
 @pytest.mark.parametrize("name", ["questions.jsonl", "rewrites.jsonl"])
 def test_demonstrations_are_solved_training_rows_in_front_of_the_text(name, suite, model, monkeypatch):
-    read, score = [], LocalBackend.score
+    read, score = [], LocalBackend.log_probs
     monkeypatch.setattr(
-        LocalBackend, "score", lambda s, c, i: read.extend(e.text for e in i.examples) or score(s, c, i)
+        LocalBackend, "log_probs", lambda s, c, i: read.extend(e.text for e in i.examples) or score(s, c, i)
     )
     bbt_ipt.baseline(suite / name, method="in-context", model=model, shots=2)
     rows = tiny.questions() + tiny.rewrites()
@@ -77,18 +78,18 @@ def test_a_lora_shares_the_frozen_weights_and_leaves_the_users_model_alone(task)
         for name, weight in twin.model.named_parameters():
             weight += 0.2 * ("lora_B" in name)
     prompts, inputs = random_prompts(twin), inputs_for(twin, "several tokens")
-    fast = twin.score(prompts, inputs)
+    fast = twin.log_probs(prompts, inputs)
     twin.path = type(prompted("pegasus").path)(twin.model, twin.encoder.decoder_lead)
     twin.forget()
-    torch.testing.assert_close(fast, twin.score(prompts, inputs), atol=1e-4, rtol=0)
-    assert not torch.allclose(fast, prompted("flan").score(prompts, inputs), atol=0.01)
+    torch.testing.assert_close(fast, twin.log_probs(prompts, inputs), atol=1e-4, rtol=0)
+    assert not torch.allclose(fast, prompted("flan").log_probs(prompts, inputs), atol=0.01)
 
 
 def test_mezos_estimate_is_the_gradient_along_its_direction(monkeypatch):
     monkeypatch.setattr("bbt_ipt.tuning.methods.mezo.PERTURBATION", 1e-4)
     twin = Lora().private_copy(prompted("flan"), 0)
     leaves = [weight for weight in twin.model.parameters() if weight.requires_grad]
-    evaluator = Evaluator(backend=LocalBackend(twin), train=ROWS, dev=ROWS, metric="accuracy")
+    evaluator = Evaluator(backend=LocalBackend(twin), train=ROWS, dev=ROWS, objective=CrossEntropy("accuracy"))
     before = [leaf.clone() for leaf in leaves]
     exact, guessed = (
         torch.cat([own.flatten() for own in method.gradients(twin, leaves, ROWS, evaluator, (0, 0))[1]])

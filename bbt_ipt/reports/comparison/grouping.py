@@ -56,7 +56,7 @@ def _some(results: Sequence[ComparedRun]) -> str:
 def group_runs(results: Sequence[ComparedRun]) -> tuple[list[Group], list[str]]:
     probes = [result for result in results if result.row.needs == "encoder"]
     others = (result for result in results if result.row.needs != "encoder")
-    # A run of release 0.1 knows only the fingerprint, and joins the others that have it.
+    # A run that knows only its model's fingerprint joins the others that have it.
     weights = {r.model.fingerprint: r.model.weights for r in results if r.model.weights}
     arenas = split_by(
         others, lambda r: (r.model.weights or weights.get(r.model.fingerprint) or r.model.fingerprint, r.shots)

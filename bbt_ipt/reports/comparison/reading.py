@@ -2,18 +2,19 @@
 
 from collections.abc import Hashable, Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, Field
 
 from bbt_ipt.core import files
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.measures.selection import DevCheck, chosen
-from bbt_ipt.store import folders
-from bbt_ipt.store.run_record import FORMAT, Ladder, StartAndResult, SubspaceUsed
+from bbt_ipt.store import folders, migration
+from bbt_ipt.store.run_record import Ladder, StartAndResult, SubspaceUsed
 from bbt_ipt.tuning.methods import MethodRow, row_or_search
 
-_SEARCH_SETTINGS = ("budget", "start", "population", "step_size", "batch_rows", "loss")
-_GRADIENT_SETTINGS = ("steps", "learning_rate", "batch_rows", "loss")
+_NOT_MARKS = {"method", "seed", "shots", "test_rows", "dim", "probe_model"}
+"""Settings that a comparison tells apart in other ways."""
 FROZEN_BACKWARD_PRICE, TRAINED_BACKWARD_PRICE = 1, 2
 """In forward passes. Through frozen weights a backward pass takes one product a layer; training them takes two."""
 
@@ -66,7 +67,7 @@ class ComparedRun(BaseModel):
     model: _Model = _Model()
     rows: _Digests = _Digests()
     framing: _Framing = _Framing()
-    config: dict[str, str | bool | int | float | None] = {}
+    config: dict[str, Any] = {}
     subspace: SubspaceUsed | None = None
     prompt_length: int | None = None
     init: str | None = None
@@ -120,21 +121,14 @@ class ComparedRun(BaseModel):
 
     def settings(self) -> dict[str, Hashable]:
         """What would make two runs of this method different experiments."""
-        keys: tuple[str, ...] = _SEARCH_SETTINGS if self.row.searches else ()
-        keys += _GRADIENT_SETTINGS if self.row.needs_model else ()
-        keys += self.row.also_uses
-        own: dict[str, Hashable] = {
+        given = {key: str(value) if isinstance(value, list | dict) else value for key, value in self.config.items()}
+        return {key: given.get(key) for key in self.row.settings.model_fields if key not in _NOT_MARKS} | {
             "subspace": self.subspace and (self.subspace.checksum, self.subspace.dim),
             "prompt_length": self.prompt_length,
             "init": self.init,
             "dtype": self.dtype,
-            "tune": self.config.get("tune") or "prompt",
             "readout": bool(self.config.get("readout")) if self.framing.kind == "classification" else None,
             "probe": self.model.name if self.row.needs == "encoder" else None,
-        }
-        return own | {
-            key: self.config.get(key)
-            for key in (*keys, "calibrate", "template", "instruction", "max_tokens", "sentence_model", "layers")
         }
 
     def priced(self, spent: dict[str, float]) -> float:
@@ -157,7 +151,8 @@ def find_runs(roots: Sequence[str | Path]) -> tuple[list[ComparedRun], list[str]
     results = []
     for path in paths.values():
         try:
-            results.append(files.read_record(path, ComparedRun, FORMAT).model_copy(update={"folder": path.parent}))
+            document = migration.run(files.read_json(path, migration.RUN_FORMAT))
+            results.append(files.validated(path, ComparedRun, document).model_copy(update={"folder": path.parent}))
         except BbtIptError as error:
             unread.append(str(error))
     if not results:

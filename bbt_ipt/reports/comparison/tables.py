@@ -110,7 +110,7 @@ def _ladder(group: dict[str, Any]) -> ReportTable:
         for row in group["summary"]
         if row["slice"] in labels
     ]
-    header = ["method", "untuned", "tuned", "untuned + readout", "tuned + readout", "calibration error"]
+    header = ["method", "untuned", "start", "tuned", "untuned + readout", "tuned + readout", "calibration error"]
     note = "Means over the tasks. Searches are compared on tuned, and so are E_rel and the gain recovered."
     return ReportTable("What each part bought", header, rows, note)
 
@@ -131,10 +131,7 @@ def _paired(group: dict[str, Any]) -> ReportTable:
     ]
     header = ["method", "against", "on", "pairs", "difference", "95% interval", "verdict"]
     return ReportTable(
-        "Paired differences",
-        header,
-        rows,
-        "Pairs share their shots. The bootstrap draws tasks, seeds and test rows.",
+        "Paired differences", header, rows, "Pairs share their shots. The bootstrap draws tasks, seeds and test rows."
     )
 
 
@@ -158,8 +155,5 @@ def _gap(group: dict[str, Any]) -> ReportTable:
     ]
     header = ["task", "optimizer", "MSF's code", "IST", "gap", "shots that MSF saw"]
     return ReportTable(
-        "Optimization gap on seen tasks",
-        header,
-        rows,
-        "A positive gap is a point in the subspace that IST missed.",
+        "Optimization gap on seen tasks", header, rows, "A positive gap is a point in the subspace that IST missed."
     )

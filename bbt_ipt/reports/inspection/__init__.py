@@ -1,18 +1,18 @@
 """What was understood of a task, a subspace or a run."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from bbt_ipt.backends.compute import Compute
+from bbt_ipt.backends.placement import Placement
 from bbt_ipt.core import templates
 from bbt_ipt.core.errors import BbtIptError, UnusableTask
 from bbt_ipt.core.progress import log
-from bbt_ipt.core.settings import DEFAULT_PROMPT_LENGTH, RunSettings
+from bbt_ipt.core.run_settings import SubspaceSettings
 from bbt_ipt.store import folders
-from bbt_ipt.tasks.columns import ReadOptions
+from bbt_ipt.tasks.names import ReadOptions
 from bbt_ipt.tasks.shots import draw_shots
 from bbt_ipt.tasks.task import FramedRows, Task
 from bbt_ipt.tasks.unreadable import warn_if_unreadable
@@ -20,12 +20,12 @@ from bbt_ipt.tuning.methods import warn_of_idle
 
 _MOST_ROWS_TOKENIZED = 5000
 _READING = {"test", *ReadOptions.__annotations__}
-_FRAMING = {"model", "tokenizer", "shots", "seed", "template", "instruction", "max_tokens", "prompt_length"}
+FRAMING = {"model", "tokenizer", "shots", "seed", "template", "instruction", "max_tokens", "prompt_length"}
 _USED_FOR = {
     "rows": _READING,
-    "task": _READING | _FRAMING,
+    "task": _READING | FRAMING,
     "subspace": {"runs", "plot"},
-    "run": {"task", "plot", *Compute.__annotations__},
+    "run": {"task", "plot", *Placement.__annotations__},
 }
 
 
@@ -47,14 +47,14 @@ def check_applies(what: str, given: set[str]) -> None:
     warn_of_idle(given - _USED_FOR[what], f"Inspecting {'rows' if what == 'rows' else f'a {what}'}")
 
 
-def of_task(task: Task, settings: RunSettings, compute: Compute) -> dict[str, Any]:
+def of_task(task: Task, settings: SubspaceSettings, compute: Compute) -> dict[str, Any]:
     encoder = compute.text_encoder()
     template = templates.for_run(encoder, task.kind, len(task.labels), settings.template, settings.instruction)
-    framing = task.framing(template, settings.max_tokens, encoder.chat_frame, in_words=True)
+    framing = task.framing(template, settings.max_tokens, encoder.chat_frame)
     rows = task.pool + task.dev + task.test
     sample = rows[:: -(-len(rows) // _MOST_ROWS_TOKENIZED)]
     train, dev = draw_shots(task, settings.shots, settings.seed)
-    warn_if_unreadable(encoder.spell([row.text for row in sample]), compute.name())
+    warn_if_unreadable(encoder.spell([row.text for row in sample]), compute.placement.name())
     counts = [Counter(row.outputs[0] for row in part) for part in (task.pool + task.dev, task.test)]
     facts = {
         "type": "task",
@@ -63,21 +63,16 @@ def of_task(task: Task, settings: RunSettings, compute: Compute) -> dict[str, An
         "metric": task.metric,
         "text_columns": list(task.text_columns),
         "label_column": task.label_column,
-        "rows": {
-            "pool": len(task.pool + task.dev),
-            "test": len(task.test),
-            "train": len(train),
-            "dev": len(dev),
-        },
+        "rows": {"pool": len(task.pool + task.dev), "test": len(task.test), "train": len(train), "dev": len(dev)},
         "labels": [
             {"label": label, "word": word, "pool": counts[0][label], "test": counts[1][label]}
             for label, word in zip(framing.labels, framing.words, strict=True)
         ],
-        "model": compute.name(),
+        "model": compute.placement.name(),
         "template": template,
     }
     try:
-        length = settings.prompt_length or DEFAULT_PROMPT_LENGTH
+        length = settings.prompt_length or 0
         encoded = encoder.encode(FramedRows(framing, sample).inputs, length, framing.max_new_tokens)
     except UnusableTask as error:
         return facts | {"problem": str(error)}
@@ -90,10 +85,10 @@ def of_task(task: Task, settings: RunSettings, compute: Compute) -> dict[str, An
 
 def of_subspace(path: str | Path, runs: Sequence[str | Path], plot: Path | None) -> dict[str, Any]:
     from bbt_ipt.reports.inspection import task_map
-    from bbt_ipt.store.subspaces import find_subspace, load_subspace
+    from bbt_ipt.store.subspaces import find_subspace, load_subspace, read_subspace_record
 
     folder = find_subspace(path)
-    subspace, document = load_subspace(folder), json.loads((folder / folders.SUBSPACE_RECORD).read_bytes())
+    subspace, document = load_subspace(folder), read_subspace_record(folder)[1]
     placed = task_map.place_runs(subspace, runs) if runs else []
     if plot:
         task_map.draw(subspace, placed, plot)
@@ -102,6 +97,7 @@ def of_subspace(path: str | Path, runs: Sequence[str | Path], plot: Path | None)
 
 def of_run(path: str | Path, plot: Path | None, task: object, compute: Compute) -> dict[str, Any]:
     from bbt_ipt.store.runs import read_run
+    from bbt_ipt.store.summary import summary_of
 
     run = read_run(path)
     if plot and not run.record.z:
@@ -115,4 +111,4 @@ def of_run(path: str | Path, plot: Path | None, task: object, compute: Compute) 
         except loss_slice.MissingIngredient as error:
             log.warning("No slice is drawn. %s", error)
             plot = None
-    return {"type": "run", **run.document, "plot": plot and str(plot)}
+    return {"type": "run", **run.document, "summary": summary_of(run.record), "plot": plot and str(plot)}

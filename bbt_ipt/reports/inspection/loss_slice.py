@@ -1,6 +1,7 @@
 """The training loss over a plane through a run's path."""
 
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from bbt_ipt.tasks.loading import load_again
 from bbt_ipt.tasks.shots import draw_shots
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.evaluation import Evaluator
+from bbt_ipt.tuning.objectives import OBJECTIVES
 
 _GRID = 7
 
@@ -33,7 +35,7 @@ def _shots(record: RunRecord, task: object) -> FramedRows:
         loaded = load_again(record.rows.source, record.seed, task)
     except BbtIptError as error:
         raise MissingIngredient(f"{error} Name the run's task with --task.") from error
-    shots = draw_shots(loaded, record.config.shots, record.seed)
+    shots = draw_shots(loaded, record.config["shots"], record.seed)
     if shots.digest != record.rows.shots_digest and not record.init:
         raise MissingIngredient("The task's rows are not those of the run. Name the original with --task.")
     return FramedRows(record.framing, shots.train[:SURVEYED_ROWS])
@@ -62,10 +64,10 @@ def draw(run: Run, task: object, compute: Compute, path: Path) -> None:
     shots, backend = _shots(record, task), compute.forward_only(record.model.name)
     subspace = _subspace(run)
     subspace.check_model(backend.info)
-    centring = float(record.calibration is not None)
-    evaluator = Evaluator(
-        backend=backend, train=shots, dev=shots, metric=record.metric, loss_name=record.config.loss, centring=centring
+    objective = resolve_name(OBJECTIVES[record.config["loss"]].implementation)(
+        record.metric, float(bool(record.calibration))
     )
+    evaluator = Evaluator(backend=backend, objective=objective, train=shots, dev=shots)
     visited, result = np.array([check.z for check in record.history]), np.array(record.z)
     plane = plane_through(visited, result)
     flat = visited @ plane.T

@@ -3,13 +3,15 @@
 It is light, so that `--help` and `compare` can read it.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from bbt_ipt.core import run_settings
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.progress import log
-from bbt_ipt.core.settings import RunSettings, flag
+from bbt_ipt.core.run_settings import RunSettings
+from bbt_ipt.core.settings import flag
 from bbt_ipt.optimizers import OPTIMIZERS
 
 if TYPE_CHECKING:
@@ -21,34 +23,33 @@ OWN_OPTIMIZER = "custom"
 class MethodRow(NamedTuple):
     implementation: str
     """As "module:class"."""
-    needs: Literal["scores", "weights", "gradients", "encoder"] = "scores"
-    """For scores it is handed a ForwardTrial, for an encoder an EncoderTrial, and else a GradientTrial."""
-    searches: bool = False
-    """Whether it tunes in a subspace. Those that do belong to `ist`, and the others to `baseline`."""
+    settings: type[RunSettings] = run_settings.ModelSettings
+    needs: Literal["passes", "weights", "gradients", "encoder"] = "passes"
+    """For forward passes it is handed a ForwardTrial, for an encoder an EncoderTrial, and else a GradientTrial."""
     calibrates: bool | None = None
     """None leaves it to the user."""
     reads_out: bool | None = None
     """Whether the readout goes on top. None leaves it to the user."""
     is_head: bool = False
     """Whether it is nothing but a head. `compare` sets such a method against others with theirs."""
-    adapter_budget: int = 2000
-    """The default, for a search in an adapter subspace."""
+    budgets: Mapping[str, int] = {"prompt": 120, "adapter": 2000}
+    """The default, by what is tuned."""
     uses_dev: bool = True
-    takes_init: bool = False
     trains_weights: bool = False
     """Whether it trains, and so saves, a whole model."""
     changes_model: bool = False
     """Whether it predicts with weights of its own, which no server has."""
-    budget: int | None = None
-    """The default, for a baseline that searches."""
-    also_uses: tuple[str, ...] = ()
-    """Settings that the fields above don't imply."""
     reference: Literal["floor", "ceiling", "full"] | None = None
     """Its part in `compare`'s ratios."""
 
     @property
+    def searches(self) -> bool:
+        """Whether it tunes in a subspace. Those that do belong to `ist`, and the others to `baseline`."""
+        return issubclass(self.settings, run_settings.SubspaceSettings)
+
+    @property
     def tunes(self) -> bool:
-        return self.searches or self.needs_model or self.budget is not None
+        return issubclass(self.settings, run_settings.TuningSettings)
 
     @property
     def needs_model(self) -> bool:
@@ -63,41 +64,37 @@ class MethodRow(NamedTuple):
 
 
 _HERE = "bbt_ipt.tuning.methods"
-_SEARCH = MethodRow(f"{_HERE}.black_box:BlackBoxSearch", searches=True, takes_init=True)
-
+_SEARCH = MethodRow(f"{_HERE}.black_box:BlackBoxSearch", run_settings.SearchSettings)
+_UNTUNED = MethodRow(f"{_HERE}.zero_shot:ZeroShot", calibrates=True, reads_out=False, uses_dev=False)
+_PROBE = MethodRow(
+    f"{_HERE}.embedding_probe:EmbeddingProbe", run_settings.ProbeSettings, "encoder", False, False, is_head=True
+)
+_LORA = MethodRow(f"{_HERE}.lora:Lora", run_settings.WeightSettings, "gradients", changes_model=True)
 METHODS = {
-    "zero-shot": MethodRow(
-        f"{_HERE}.zero_shot:ZeroShot", calibrates=False, reads_out=False, uses_dev=False, reference="floor"
-    ),
-    "calibrated": MethodRow(f"{_HERE}.zero_shot:ZeroShot", calibrates=True, reads_out=False, uses_dev=False),
-    "embedding-probe": MethodRow(
-        f"{_HERE}.embedding_probe:EmbeddingProbe", "encoder", calibrates=False, reads_out=False, is_head=True
-    ),
-    "readout": MethodRow(f"{_HERE}.zero_shot:ZeroShot", calibrates=True, reads_out=True, is_head=True, uses_dev=False),
+    "zero-shot": _UNTUNED._replace(calibrates=False, reference="floor"),
+    "calibrated": _UNTUNED,
+    "embedding-probe": _PROBE,
+    "readout": _UNTUNED._replace(reads_out=True, is_head=True),
     "in-context": MethodRow(f"{_HERE}.in_context:InContext", reads_out=False),
-    "surrogate": _SEARCH._replace(adapter_budget=200),
-    OWN_OPTIMIZER: _SEARCH,
-    "bbt": MethodRow(
-        f"{_HERE}.bbt:BlackBoxTuning", budget=1200, also_uses=("budget", "dim", "population", "step_size")
+    "surrogate": _SEARCH._replace(budgets={"prompt": 120, "adapter": 200}),
+    OWN_OPTIMIZER: _SEARCH._replace(settings=run_settings.SubspaceSettings),
+    "bbt": MethodRow(f"{_HERE}.bbt:BlackBoxTuning", run_settings.BbtSettings, budgets={"prompt": 1200}),
+    "mezo": _LORA._replace(implementation=f"{_HERE}.mezo:Mezo", needs="weights"),
+    "adam": MethodRow(
+        f"{_HERE}.adam:AdamInSubspace", run_settings.AdamSettings, "gradients", budgets={"prompt": 120, "adapter": 150}
     ),
-    "mezo": MethodRow(f"{_HERE}.mezo:Mezo", "weights", changes_model=True),
-    "adam": MethodRow(f"{_HERE}.adam:AdamInSubspace", "gradients", searches=True, takes_init=True, adapter_budget=150),
     "prompt-tuning": MethodRow(
-        f"{_HERE}.prompt_tuning:PromptTuning", "gradients", takes_init=True, reference="ceiling"
+        f"{_HERE}.prompt_tuning:PromptTuning", run_settings.PromptTuningSettings, "gradients", reference="ceiling"
     ),
-    "lora": MethodRow(f"{_HERE}.lora:Lora", "gradients", changes_model=True),
-    "fine-tuning": MethodRow(
-        f"{_HERE}.fine_tuning:FineTuning", "gradients", trains_weights=True, changes_model=True, reference="full"
+    "lora": _LORA,
+    "fine-tuning": _LORA._replace(
+        implementation=f"{_HERE}.fine_tuning:FineTuning", trains_weights=True, reference="full"
     ),
-    "setfit": MethodRow(
-        f"{_HERE}.setfit:SetFit",
-        "encoder",
-        calibrates=False,
-        reads_out=False,
-        is_head=True,
+    "setfit": _PROBE._replace(
+        implementation=f"{_HERE}.setfit:SetFit",
+        settings=run_settings.SetFitSettings,
         uses_dev=False,
         trains_weights=True,
-        also_uses=("steps", "learning_rate", "batch_rows", "max_tokens"),
     ),
 }
 """In the order of `compare`'s tables. Every row of OPTIMIZERS is a method too."""
@@ -123,31 +120,18 @@ def find_method(name: str) -> MethodRow:
     return row_or_search(name)
 
 
-def check_settings(settings: RunSettings) -> None:
-    row = find_method(settings.method)
-    if settings.loss == "metric" and row.needs == "gradients":
-        raise BbtIptError(f"A metric has no gradient for {settings.method} to follow. Use cma, or another --loss.")
-    if settings.init is not None and not row.takes_init:
+def setting_fields(methods: Iterable[str] = METHODS) -> dict[str, Any]:
+    """Every setting that one of these methods has."""
+    return {name: field for method in methods for name, field in find_method(method).settings.model_fields.items()}
+
+
+def settings_from(given: Mapping[str, Any]) -> tuple[RunSettings, set[str]]:
+    """The settings of the method that `given` names, and the names in it that the method has no use for."""
+    settings = find_method(given.get("method", "surrogate")).settings
+    idle = set(given) - set(settings.model_fields)
+    if "init" in idle:
         raise BbtIptError("--init goes on from a run. Use it with ist, or with --method prompt-tuning.")
-
-
-def idle_settings(settings: RunSettings) -> set[str]:
-    """Those that were given, and that the method has no use for."""
-    row = find_method(settings.method)
-    descends, reads_out = row.needs_model, settings.readout is not False and row.reads_out is not False
-    uses = {
-        ("budget", "start", "dim", "tune", "layers"): row.searches,
-        ("population", "step_size"): row.searches and not descends and settings.method != OWN_OPTIMIZER,
-        ("steps", "learning_rate"): descends,
-        ("loss", "batch_rows"): row.tunes,
-        ("prompt_length",): row.tunes and not row.changes_model,
-        ("template", "instruction", "subspace", "max_tokens"): row.needs != "encoder",
-        ("calibrate",): row.needs != "encoder" or not settings.calibrate,
-        ("probe_model",): row.needs == "encoder",
-        ("sentence_model",): reads_out and (bool(settings.readout) or settings.calibrate is not False),
-    }
-    idle = {name for names, used in uses.items() if not used for name in names}
-    return (idle & settings.model_fields_set) - set(row.also_uses)
+    return settings.given(**{name: value for name, value in given.items() if name not in idle}), idle
 
 
 def warn_of_idle(names: Collection[str], user: str) -> None:

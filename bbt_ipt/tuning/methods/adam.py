@@ -7,7 +7,8 @@ import math
 
 import torch
 
-from bbt_ipt.core.settings import GRADIENT_BATCH_ROWS, RunSettings
+from bbt_ipt.core.run_settings import AdamSettings
+from bbt_ipt.core.settings import GRADIENT_BATCH_ROWS
 from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.tuning.gradient import Descent, Schedule, backpropagate
 from bbt_ipt.tuning.methods.base import FROZEN_STEP_PASSES, TYPICAL_DEV_CHECKS, Method, RowTotals
@@ -27,11 +28,11 @@ class AdamInSubspace(Method[GradientTrial]):
         schedule = _schedule(trial.settings, len(trial.evaluator.train), search.left)
         return fit_of(search, _descend(trial, search, schedule) if schedule.steps >= 1 else search.history)
 
-    def passes(self, settings: RunSettings, rows: RowTotals) -> float:
-        return settings.evaluations * FROZEN_STEP_PASSES * rows.train + TYPICAL_DEV_CHECKS * (rows.dev or rows.train)
+    def passes(self, settings: AdamSettings, rows: RowTotals) -> float:
+        return (settings.budget or 1) * FROZEN_STEP_PASSES * rows.train + TYPICAL_DEV_CHECKS * (rows.dev or rows.train)
 
 
-def _schedule(settings: RunSettings, rows: int, budget: int) -> Schedule:
+def _schedule(settings: AdamSettings, rows: int, budget: int) -> Schedule:
     rates: tuple[float, ...] = (settings.learning_rate,) if settings.learning_rate else RATES
     rates = rates[: max(1, budget // _LEAST_EVALUATIONS_PER_RATE)]
     share = budget // len(rates)

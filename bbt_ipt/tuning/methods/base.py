@@ -1,10 +1,11 @@
 """What a method offers."""
 
 from abc import ABC, abstractmethod
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from bbt_ipt.backends.source import ModelSource
-from bbt_ipt.core.settings import GRADIENT_BATCH_ROWS, GRADIENT_STEPS, RunSettings
+from bbt_ipt.core.run_settings import Descending
+from bbt_ipt.core.settings import GRADIENT_BATCH_ROWS, GRADIENT_STEPS
 from bbt_ipt.store.runs import Solution
 from bbt_ipt.tuning.predictors import ModelPredictor, Predictor
 from bbt_ipt.tuning.trial import Fit, Trial
@@ -33,13 +34,13 @@ class Method(ABC, Generic[OwnTrial]):
         """What the method found, without the readout."""
         return ModelPredictor(source.backend, solution.adaptation, solution.calibration)
 
-    def passes(self, settings: RunSettings, rows: RowTotals) -> float:
+    def passes(self, settings: Any, rows: RowTotals) -> float:
         """About how many forward passes of one row `fit` takes."""
         return rows.train + rows.dev
 
 
 def descent_passes(
-    settings: RunSettings, rows: RowTotals, *, rates: int, step_passes: float, steps: int = GRADIENT_STEPS
+    settings: Descending, rows: RowTotals, *, rates: int, step_passes: float, steps: int = GRADIENT_STEPS
 ) -> float:
     batch = min(rows.train, settings.batch_rows or GRADIENT_BATCH_ROWS)
     steps = (1 if settings.learning_rate else rates) * (settings.steps or steps)

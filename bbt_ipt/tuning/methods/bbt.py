@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from bbt_ipt.core.run_settings import SearchSettings
 from bbt_ipt.tuning.methods.black_box import BlackBoxSearch
 from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
@@ -10,8 +11,7 @@ POPULATION, STEP_SIZE = 20, 1.0
 
 class BlackBoxTuning(BlackBoxSearch):
     def fit(self, trial: ForwardTrial) -> Fit:
-        own = trial.settings
-        settings = own.changed(
-            method="cma", population=own.population or POPULATION, step_size=own.step_size or STEP_SIZE
-        )
+        given = trial.settings.model_dump(exclude_none=True)
+        defaults = {"population": POPULATION, "step_size": STEP_SIZE}
+        settings = SearchSettings(**defaults | given | {"method": "cma", "tune": "prompt"})
         return super().fit(replace(trial, settings=settings, learned=None))

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from bbt_ipt.core.settings import ADAPTER_DIM, RANDOM_DIM, RunSettings
+from bbt_ipt.core.run_settings import SubspaceSettings
+from bbt_ipt.core.settings import ADAPTER_DIM, RANDOM_DIM
 from bbt_ipt.measures.selection import DevCheck, chosen
 from bbt_ipt.subspaces.adapter import SURVEYED_ROWS, AdapterSubspace
 from bbt_ipt.subspaces.prompt import PromptSubspace
@@ -55,6 +56,6 @@ class BlackBoxSearch(Method[ForwardTrial]):
         search.run(trial.make_optimizer)
         return fit_of(search, search.history, search.curve)
 
-    def passes(self, settings: RunSettings, rows: RowTotals) -> float:
+    def passes(self, settings: SubspaceSettings, rows: RowTotals) -> float:
         each = min(rows.train, settings.batch_rows or (ROTATING_ROWS if rows.rotate else math.inf))
-        return settings.evaluations * each + TYPICAL_DEV_CHECKS * (rows.dev + rows.train * (each < rows.train))
+        return (settings.budget or 1) * each + TYPICAL_DEV_CHECKS * (rows.dev + rows.train * (each < rows.train))

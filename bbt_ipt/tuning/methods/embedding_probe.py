@@ -1,12 +1,12 @@
 """Logistic regression on sentence embeddings, its regularization chosen on dev."""
 
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
 from bbt_ipt.backends.source import ModelSource
 from bbt_ipt.core.adaptation import Prompts
-from bbt_ipt.core.settings import RunSettings
 from bbt_ipt.heads.probe import Probe
 from bbt_ipt.measures import metrics
 from bbt_ipt.measures.losses import cross_entropy
@@ -37,7 +37,7 @@ class EmbeddingProbe(Method[EncoderTrial]):
     def load(self, solution: Solution, source: ModelSource) -> Predictor:
         return probe_predictor(Probe(**solution.weights), source.encoder)
 
-    def passes(self, settings: RunSettings, rows: RowTotals) -> float:
+    def passes(self, settings: Any, rows: RowTotals) -> float:
         """None besides the one embedding of each row."""
         return 0
 

@@ -3,7 +3,7 @@
 import copy
 
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.core.settings import RunSettings
+from bbt_ipt.core.run_settings import WeightSettings
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.memory import needing_memory
 from bbt_ipt.tuning.gradient import Schedule
@@ -28,5 +28,5 @@ class FineTuning(OwnWeights):
     def schedule(self, trial: GradientTrial) -> Schedule:
         return Schedule.of(trial.settings, RATES)
 
-    def passes(self, settings: RunSettings, rows: RowTotals) -> float:
+    def passes(self, settings: WeightSettings, rows: RowTotals) -> float:
         return descent_passes(settings, rows, rates=len(RATES), step_passes=_STEP_PASSES)

@@ -12,7 +12,7 @@ from bbt_ipt.backends.source import ModelSource
 from bbt_ipt.core import templates
 from bbt_ipt.core.adaptation import Prompts
 from bbt_ipt.core.meter import Meter
-from bbt_ipt.core.settings import RunSettings
+from bbt_ipt.core.run_settings import RunSettings
 from bbt_ipt.measures.selection import chosen
 from bbt_ipt.store.runs import Solution
 from bbt_ipt.tasks.task import FramedRows, Row

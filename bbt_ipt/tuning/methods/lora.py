@@ -5,7 +5,7 @@ import copy
 import torch
 
 from bbt_ipt.core.quiet import quietly
-from bbt_ipt.core.settings import RunSettings
+from bbt_ipt.core.run_settings import WeightSettings
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.tuning.gradient import Schedule
 from bbt_ipt.tuning.methods.base import FROZEN_STEP_PASSES, RowTotals, descent_passes
@@ -38,7 +38,7 @@ class Lora(OwnWeights):
     def schedule(self, trial: GradientTrial) -> Schedule:
         return Schedule.of(trial.settings, RATES)
 
-    def passes(self, settings: RunSettings, rows: RowTotals) -> float:
+    def passes(self, settings: WeightSettings, rows: RowTotals) -> float:
         return descent_passes(settings, rows, rates=len(RATES), step_passes=FROZEN_STEP_PASSES)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bbt_ipt.core.adaptation import Prompts
-from bbt_ipt.core.settings import RunSettings
+from bbt_ipt.core.run_settings import WeightSettings
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.evaluation import Evaluator
@@ -39,5 +39,5 @@ class Mezo(Lora):
         slope = (losses[0] - losses[1]) / (2 * PERTURBATION)
         return sum(losses) / 2, [slope * own for own in direction]
 
-    def passes(self, settings: RunSettings, rows: RowTotals) -> float:
+    def passes(self, settings: WeightSettings, rows: RowTotals) -> float:
         return descent_passes(settings, rows, rates=len(RATES), step_passes=2.2, steps=STEPS)

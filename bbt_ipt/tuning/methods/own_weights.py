@@ -34,7 +34,9 @@ class OwnWeights(Method[GradientTrial]):
         self, model: FrozenModel, leaves: list[Tensor], batch: FramedRows, evaluator: Evaluator, seed: tuple[int, int]
     ) -> tuple[float, list[Tensor]]:
         no_prompt = Prompts.none(model.info.hidden_size)
-        return loss_gradients(model, no_prompt, batch, loss=evaluator.smooth_loss, meter=evaluator.meter, leaves=leaves)
+        return loss_gradients(
+            model, no_prompt, batch, loss=evaluator.objective.loss_of_detail, meter=evaluator.meter, leaves=leaves
+        )
 
     def fit(self, trial: GradientTrial) -> Fit:
         model, no_prompt = self.private_copy(trial.model, trial.settings.seed), Prompts.none(trial.info.hidden_size)

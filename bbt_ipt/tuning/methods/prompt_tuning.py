@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from bbt_ipt.core.adaptation import Adaptation, Prompts
-from bbt_ipt.core.settings import RunSettings
+from bbt_ipt.core.run_settings import PromptTuningSettings
 from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.tuning.evaluation import Evaluator
@@ -23,18 +23,17 @@ class PromptTuning(Method[GradientTrial]):
     start = "words"
 
     def fit(self, trial: GradientTrial) -> Fit:
-        is_old = trial.settings.edition == 1
         first: Adaptation = initial_prompt(trial.model, trial.prompt_length, trial.settings.seed)
         if trial.init:
             first = trial.init.solution.adaptation
-        elif self.start == "words" and not is_old:
+        elif self.start == "words":
             first = _with_label_words(first, trial.model, trial.train.framing.words)
         schedule = Schedule.of(trial.settings, RATES)
         tuned, history = tune_prompt(trial.model, trial.evaluator, first, schedule, checkpoint=trial.checkpoint)
         start, result = chosen_solutions(history, first, tuned)
         return Fit(history=history, start=start, result=result)
 
-    def passes(self, settings: RunSettings, rows: RowTotals) -> float:
+    def passes(self, settings: PromptTuningSettings, rows: RowTotals) -> float:
         return descent_passes(settings, rows, rates=len(RATES), step_passes=FROZEN_STEP_PASSES)
 
 

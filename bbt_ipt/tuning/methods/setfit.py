@@ -21,7 +21,8 @@ from bbt_ipt.core.adaptation import Prompts
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.quiet import quietly
-from bbt_ipt.core.settings import GRADIENT_BATCH_ROWS, RunSettings
+from bbt_ipt.core.run_settings import SetFitSettings
+from bbt_ipt.core.settings import GRADIENT_BATCH_ROWS
 from bbt_ipt.heads.probe import Probe
 from bbt_ipt.models.products import quick_products
 from bbt_ipt.store.runs import Solution
@@ -51,7 +52,7 @@ class SetFit(EmbeddingProbe):
         check = judged(probe, replace(trial, train=rows, dev=rows), embedded, embedded)
         return Fit(history=[check], start=solution, result=solution, trained_on_dev=True)
 
-    def _size(self, settings: RunSettings, rows: int) -> tuple[int, int]:
+    def _size(self, settings: SetFitSettings, rows: int) -> tuple[int, int]:
         """The pairs in a batch, and the steps."""
         size = settings.batch_rows or GRADIENT_BATCH_ROWS
         return size, settings.steps or math.ceil(self.pairs_per_row * rows / size)
@@ -84,7 +85,7 @@ class SetFit(EmbeddingProbe):
         probe = Probe(solution.weights["coefficients"], solution.weights["intercepts"])
         return probe_predictor(probe, source.encoder.with_weights(files.unnest(_BODY, solution.weights)))
 
-    def passes(self, settings: RunSettings, rows: RowTotals) -> float:
+    def passes(self, settings: SetFitSettings, rows: RowTotals) -> float:
         return 2 * math.prod(self._size(settings, rows.train + rows.dev)) * _STEP_PASSES
 
 

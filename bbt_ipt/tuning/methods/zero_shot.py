@@ -13,7 +13,10 @@ class ZeroShot(Method[ForwardTrial]):
     def fit(self, trial: ForwardTrial) -> Fit:
         evaluator, untuned = trial.evaluator, Prompts.none(trial.info.hidden_size)
         uncounted = replace(evaluator, meter=Meter())  # scoring that only informs the report is no cost
-        check = uncounted.check(untuned, (evaluator if evaluator.calibrate else uncounted).on_train(untuned))
+        calibrates_alone = evaluator.calibrate and not trial.settings.readout  # the readout has counted this pass
+        check = uncounted.check(
+            untuned, (evaluator if calibrates_alone else uncounted).evaluate(untuned, evaluator.train)
+        )
         check.spent = trial.meter.spent()
         solution = Solution(untuned, check.calibration)
         return Fit(history=[check], start=solution, result=solution)

@@ -1,0 +1,113 @@
+"""Each method's settings. A method takes the fields of its class, and no others."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from bbt_ipt.core.settings import (
+    SENTENCE_MODEL,
+    TEMPLATE_HELP,
+    TUNED_KINDS,
+    Settings,
+    Template,
+    choice,
+    number,
+    switch,
+    text,
+)
+
+
+class RunSettings(Settings):
+    """What every method has."""
+
+    method: str = "surrogate"
+    shots: Annotated[int, Field(ge=1, le=1_000_000)] | Literal["all"] = Field(
+        default=16,
+        title="Training rows for each label, or all; twice that without labels.",
+        description='a whole number from 1 to 1,000,000, or "all"',
+    )
+    test_rows: int | None = number(None, "Test on at most this many rows, the same for every method.", 1, 10**6)
+
+
+class _Shortening(RunSettings):
+    max_tokens: int = number(256, "Longer texts lose their middle.", 8, 32_768)
+
+
+class _Batching(RunSettings):
+    batch_rows: int | None = number(None, "Rows in each evaluation or gradient step, rotating.", 1, 10**6)
+
+
+class Descending(_Batching):
+    steps: int | None = number(None, "Gradient steps at each learning rate.", 1, 10**7)
+    learning_rate: float | None = number(None, "For gradient methods, in place of the grid.", 1e-12, 1e3)
+
+
+class _Prompting(RunSettings):
+    prompt_length: int | None = number(None, "Tokens in the soft prompt.", 1, 1_000)
+
+
+class _GoingOn(RunSettings):
+    init: str | None = text(None, "Go on from this run's result.", "RUN")
+
+
+class _Budgeted(RunSettings):
+    budget: int | None = number(None, "Most evaluations on the training rows.  [default: the method's]", 1, 10**7)
+    dim: int | None = number(None, "Dimensions of a random subspace.  [default: 100, or 500 for prompts]", 1, 10_000)
+
+
+class _Sampling(RunSettings):
+    population: int | None = number(None, "Candidates in a population.", 2, 10_000)
+    step_size: float | None = number(None, "First step, in the subspace's units.", 1e-6, 100.0)
+
+
+class ProbeSettings(RunSettings):
+    probe_model: str = text(SENTENCE_MODEL, "The encoder of the embedding probe or SetFit.")
+
+
+class SetFitSettings(ProbeSettings, Descending, _Shortening):
+    pass
+
+
+class ModelSettings(_Shortening):
+    """For every method that asks a language model."""
+
+    instruction: str | None = text(
+        None, "A sentence that describes the task.", "TEXT", "a sentence or a few", pattern=r"\S", max_length=2_000
+    )
+    template: Template | None = text(None, TEMPLATE_HELP, "TEXT")
+    subspace: str | None = text(None, "By default the shipped one, for its model.", "NAME|DIR|random")
+    calibrate: bool | None = switch("Fit label biases and a temperature.  [default: on]")
+    readout: bool | None = switch("Put a closed-form head on top.  [default: on, if calibrated]")
+    sentence_model: str | None = text(None, f"The readout's encoder.  [default: {SENTENCE_MODEL}]", "NAME|none")
+
+
+class TuningSettings(ModelSettings, _Batching):
+    loss: str = text("cross-entropy", "What to minimize.")
+
+
+class WeightSettings(TuningSettings, Descending):
+    pass
+
+
+class PromptTuningSettings(WeightSettings, _Prompting, _GoingOn):
+    pass
+
+
+class BbtSettings(TuningSettings, _Budgeted, _Sampling, _Prompting):
+    pass
+
+
+class SubspaceSettings(TuningSettings, _Budgeted, _Prompting, _GoingOn):
+    """For IST, with any optimizer."""
+
+    tune: str | None = choice(None, "What a code becomes.  [default: adapter, or a named subspace's kind]", TUNED_KINDS)
+    layers: int | None = number(None, "Top layers that an adapter acts in.  [default: a quarter, at most 3]", 1, 1_000)
+    start: str = choice("centre", "codes first tries the training tasks' codes.", ("centre", "codes"))
+
+
+class SearchSettings(SubspaceSettings, _Sampling):
+    pass
+
+
+class AdamSettings(SubspaceSettings, Descending):
+    pass

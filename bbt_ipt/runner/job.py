@@ -1,0 +1,36 @@
+"""One method on one task with one seed: all that it needs, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from bbt_ipt.core.run_settings import RunSettings
+from bbt_ipt.runner.user_code import UserCode
+from bbt_ipt.store.runs import Run
+from bbt_ipt.subspaces.subspace import Subspace
+from bbt_ipt.tasks.task import Task
+from bbt_ipt.tuning.methods import MethodRow, find_method
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    task: Task
+    settings: Any
+    """The method's own, with the defaults that depend on the task and the subspace filled in."""
+    asked: RunSettings
+    subspace: Subspace | None
+    """The named or shipped one, if any. Baselines take their template and prompt length from it."""
+    init: Run | None = None
+    user_code: UserCode = field(default_factory=UserCode)
+    label: str | None = None
+    keep_weights: bool = True
+    model_begun_as: str | None = None
+
+    @property
+    def row(self) -> MethodRow:
+        return find_method(self.settings.method)
+
+    @property
+    def default_model(self) -> str | None:
+        if self.init:
+            return self.init.record.model.name
+        return self.subspace.model.name if self.subspace else None

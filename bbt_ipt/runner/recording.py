@@ -1,0 +1,102 @@
+"""The last stage of a run: what the others found, as a record."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from bbt_ipt.core import files
+from bbt_ipt.core.records import Cost
+from bbt_ipt.core.versions import versions
+from bbt_ipt.measures.calibration import confidence_quantiles
+from bbt_ipt.measures.selection import chosen
+from bbt_ipt.runner.job import Job
+from bbt_ipt.runner.ladder import Rungs
+from bbt_ipt.runner.reading import Read
+from bbt_ipt.runner.testing import Tested, result_of
+from bbt_ipt.store.run_record import RowCounts, RunRecord, SubspaceUsed
+from bbt_ipt.store.runs import Run
+from bbt_ipt.tasks.shots import Shots, row_id
+from bbt_ipt.tasks.task import Task
+from bbt_ipt.tuning.trial import Fit, ForwardTrial
+
+_COSTS_OF_ONE_RUN = ("peak_memory_mb", "requests", "bytes_sent", "bytes_received")
+
+
+def run_of(
+    job: Job,
+    shots: Shots,
+    read: Read,
+    fit: Fit,
+    rungs: Rungs,
+    tested: Mapping[str, Tested],
+    figures: dict[str, Any],
+    remote_place: str | None,
+) -> Run:
+    task, trial, solution = job.task, read.trial, rungs.solution
+    kept = solution if job.keep_weights or not job.row.trains_weights else replace(solution, weights={})
+    best, predictions = fit.history[chosen(fit.history)], result_of(tested).predictions if tested else []
+    device = trial.evaluator.backend.device if isinstance(trial, ForwardTrial) else read.encoder and read.encoder.device
+    record = RunRecord(
+        task=task.name,
+        method=job.settings.method,
+        label=job.label,
+        seed=job.settings.seed,
+        metric=task.metric,
+        **figures,
+        sentence_model=read.encoder.used if read.encoder else None,
+        notes=[*read.notes, *_notes(job, fit, predictions)],
+        train_loss=min(fit.lowest_loss, *(c.train_loss for c in fit.history if c.train_loss is not None)),
+        start_dev_score=fit.history[0].dev_score,
+        dev_score=best.dev_score,
+        z=best.z or [],
+        calibration=kept.calibration,
+        search_weight=kept.readout.tuned_weight if kept.readout else None,
+        confidence_quantiles=confidence_quantiles(rungs.held_back),
+        learning_rate=best.rate,
+        cost=_cost(job, read),
+        category=task.category,
+        rows=_row_counts(task, shots),
+        framing=trial.train.framing,
+        prompt_length=kept.adaptation.prompt_length,
+        model=trial.info,
+        subspace=SubspaceUsed.model_validate(fit.subspace, from_attributes=True) if fit.subspace else None,
+        init=job.init.record.method if job.init else None,
+        config=job.settings.model_dump(),
+        ran_on=remote_place or str(device),
+        dtype=trial.info.precision(fit.rough),
+        versions=versions(),
+        history=fit.history,
+        checksum=files.digest_arrays(kept.arrays()),
+        loss_curve=None if fit.loss_curve is None else [[spent, round(loss, 5)] for spent, loss in fit.loss_curve],
+    )
+    return Run.of(record, kept, predictions, sorted(map(row_id, shots.train)) if job.row.tunes else [])
+
+
+def _cost(job: Job, read: Read) -> Cost:
+    cost: dict[str, Any] = vars(read.trial.meter.cost) | (read.journal.traffic() if read.journal else {})
+    earlier = vars(job.init.record.cost) if job.init else {}
+    return Cost(**cost | {name: cost[name] + earlier[name] for name in earlier if name not in _COSTS_OF_ONE_RUN})
+
+
+def _row_counts(task: Task, shots: Shots) -> RowCounts:
+    return RowCounts(
+        pool=len(task.pool) + len(task.dev),
+        train=len(shots.train),
+        dev=len(shots.dev),
+        test=len(task.test),
+        shots_digest=shots.digest,
+        test_digest=files.digest(task.test),
+        source=task.source,
+        label_column=task.label_column,
+    )
+
+
+def _notes(job: Job, fit: Fit, predictions: list[str]) -> list[str]:
+    notes = []
+    if job.row.tunes and chosen(fit.history) == 0:
+        notes.append("No point beat the start on dev, so the start is kept.")
+    if fit.trained_on_dev:
+        notes.append("It trains on the dev rows too, so its dev score is no test.")
+    if len(set(predictions)) == 1 and len({row.outputs[:1] for row in job.task.test}) > 1:
+        notes.append(f"Every test prediction is the same, {predictions[0][:60]!r}.")
+    return notes

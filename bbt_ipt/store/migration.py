@@ -1,0 +1,62 @@
+"""Brings what any release saved up to today's format, as it is read. No other module knows of older formats."""
+
+from pathlib import Path
+from typing import Any
+
+from bbt_ipt.core import files
+
+RUN_FORMAT, SUBSPACE_FORMAT, CONFIG_FORMAT = 3, 3, 2
+Document = dict[str, Any]
+
+_SEALED_IN_A_RUN = ("method", "metric", "framing", "calibration", "confidence_quantiles", "z", "prompt_length")
+_OF_FIRST_RELEASE = {"readout": False, "tune": "prompt"}
+
+
+def run_seals(run: Document) -> dict[str, str]:
+    """A digest of each field that decides predictions."""
+    encoder = run.get("sentence_model")
+    recipe = encoder.get("recipe") if isinstance(encoder, dict) else None
+    return {name: files.digest(run.get(name)) for name in _SEALED_IN_A_RUN} | {"sentence_model": files.digest(recipe)}
+
+
+def subspace_seals(subspace: Document) -> dict[str, str]:
+    return {name: files.digest(subspace.get(name)) for name in ("templates", "model")}
+
+
+def broken_seal(document: Document, seals: dict[str, str], sealed_since: int) -> str | None:
+    """Checked on the document as it was written."""
+    written = document.get("seals", None if document["format"] >= sealed_since else seals)
+    return next((name for name in seals if not isinstance(written, dict) or written.get(name) != seals[name]), None)
+
+
+def run(document: Document) -> Document:
+    """A field that is missing or of the wrong type stays so, for validation to name it."""
+    if document["format"] == RUN_FORMAT:
+        return document
+    today = document | {"format": RUN_FORMAT}
+    if isinstance(config := today.get("config"), dict):
+        today["config"] = _OF_FIRST_RELEASE | {name: value for name, value in config.items() if name != "edition"}
+    if isinstance(cost := today.get("cost"), dict):
+        today["cost"] = cost | {"answers": 0}
+    rungs = dict.fromkeys(("untuned", "untuned_readout", "tuned_readout")) | {"tuned": today.get("test_score")}
+    if isinstance(ladder := today.get("ladder", rungs), dict):
+        today["ladder"] = ladder | {"start": today.get("start_score")}
+    return today | {"seals": run_seals(today)}
+
+
+def subspace(document: Document) -> Document:
+    if document["format"] == SUBSPACE_FORMAT:
+        return document
+    kind = "prompt" if document.get("prompt_length") else "adapter"
+    return document | {"format": SUBSPACE_FORMAT, "kind": kind, "seals": subspace_seals(document)}
+
+
+def config(document: Document) -> Document:
+    """What unfinished work was begun with."""
+    return document if document["format"] == CONFIG_FORMAT else _OF_FIRST_RELEASE | document
+
+
+def void_work(begun_with: Document, work: Path) -> list[Path]:
+    """The first release's runs framed their rows and began their prompts otherwise, so nothing of theirs applies."""
+    is_void = begun_with.get("format") == 1 and "method" in begun_with and begun_with.get("edition", 1) == 1
+    return list(work.iterdir()) if is_void else []

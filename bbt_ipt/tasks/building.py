@@ -1,0 +1,91 @@
+"""From rows to a checked task: its kind, labels, metric and test rows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, cast, get_args
+
+from bbt_ipt.core.errors import BbtIptError, listed
+from bbt_ipt.core.progress import log
+from bbt_ipt.core.records import Kind
+from bbt_ipt.measures.metrics import METRICS
+from bbt_ipt.tasks.columns import Columns
+from bbt_ipt.tasks.kinds import evident_kind, guess_kind, refuse_tags
+from bbt_ipt.tasks.labels import Located, check_spellings, check_words, find_labels, unify_forms
+from bbt_ipt.tasks.names import ReadOptions
+from bbt_ipt.tasks.rows import with_checked_options
+from bbt_ipt.tasks.shots import hold_out
+from bbt_ipt.tasks.task import Row, Task
+from bbt_ipt.tasks.toml import TaskFacts
+
+MOST_HELD_OUT = 2_000
+
+
+class ReadRows(NamedTuple):
+    columns: Columns
+    pool: Located
+    dev: Located
+    tests: Located
+
+
+def build_task(name: str, facts: TaskFacts, read: ReadRows, options: ReadOptions, holds_out: bool) -> Task:
+    columns, pool, dev, tests = read
+    kind = _kind(name, facts, columns, pool, tests + dev, options)
+    metric = options.metric or facts.metric or _default_metric(kind, pool)
+    if kind not in get_args(Kind) or metric not in METRICS:
+        raise BbtIptError(
+            f"{name} has the kind {kind!r} and the metric {metric!r}. "
+            f"Kinds are {listed(get_args(Kind))}; metrics are {listed(METRICS)}."
+        )
+    if leaked := len({row.text for _, row in tests} & {row.text for _, row in pool + dev}):
+        log.warning("%d test texts of %s are among its training rows, which flatters the score.", leaked, name)
+    labels: tuple[str, ...] = ()
+    if kind == "classification":
+        pool, tests, dev = unify_forms(pool, tests, dev)
+        check_spellings(pool, [*options.label_words, *facts.labels])
+        labels = find_labels(columns.table.name, pool, tests + dev, facts.labels, options.label_words)
+    pool_rows, test_rows, dev_rows = (
+        tuple(with_checked_options(where, row) if kind == "choice" else row._replace(options=()) for where, row in part)
+        for part in (pool, tests, dev)
+    )
+    if holds_out and not test_rows:
+        pool_rows, test_rows = _hold_out(name, pool_rows, labels)
+    return Task(
+        name=name,
+        kind=kind,
+        metric=metric,
+        pool=pool_rows,
+        test=test_rows,
+        labels=labels,
+        label_words=check_words(name, labels, options.label_words or facts.label_words),
+        dev=dev_rows,
+        category=facts.category or "",
+        text_columns=columns.text_names,
+        label_column=str(columns.label),
+    )
+
+
+def _kind(name: str, facts: TaskFacts, columns: Columns, pool: Located, others: Located, options: ReadOptions) -> Kind:
+    rows, other_rows = ([row for _, row in part] for part in (pool, others))
+    given = options.kind or facts.kind or ("classification" if facts.labels else None)
+    if given != "generation":
+        refuse_tags(name, rows)
+    if given:
+        return cast(Kind, given)
+    kind = evident_kind(rows, other_rows, options) or guess_kind(name, rows, other_rows, str(columns.label))
+    read = f"text from {listed(columns.texts)} and labels from {columns.label!r}"
+    log.info("%s is a %s task, with %s; --kind overrides that.", name, kind, read)
+    return kind
+
+
+def _default_metric(kind: str, pool: Located) -> str:
+    if kind != "generation":
+        return "macro_f1" if kind == "classification" else "accuracy"
+    words = sum(len(row.outputs[0].split()) for _, row in pool) / len(pool)
+    return "token_f1" if words < 5 else "rouge_l"
+
+
+def _hold_out(name: str, rows: tuple[Row, ...], labels: Sequence[str]) -> tuple[tuple[Row, ...], tuple[Row, ...]]:
+    pool, test = hold_out(rows, by_label=bool(labels), most=MOST_HELD_OUT)
+    if not test or (labels and {row.outputs[0] for row in pool} < {row.outputs[0] for row in rows}):
+        raise BbtIptError(f"{name} has too few different texts to hold some out. Add rows, or give --test.")
+    log.info("%s has no test file, so %d of its %d rows are held out for testing.", name, len(test), len(rows))
+    return pool, test

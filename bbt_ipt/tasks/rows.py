@@ -1,0 +1,56 @@
+"""From a table's columns to its labelled rows."""
+
+from bbt_ipt.core.errors import BbtIptError, listed
+from bbt_ipt.core.progress import log
+from bbt_ipt.tasks.cells import is_blank
+from bbt_ipt.tasks.columns import Columns
+from bbt_ipt.tasks.labels import MOST_LABELS, Located
+from bbt_ipt.tasks.names import ReadOptions
+from bbt_ipt.tasks.tables import SourceTable
+from bbt_ipt.tasks.task import Row
+
+MOST_ROWS = 1_000_000
+
+
+def read_rows(table: SourceTable, options: ReadOptions) -> tuple[Columns, Located]:
+    """Every labelled row of a table, with its place for messages."""
+    columns = Columns.find(table, options)
+    if not options.text_columns and (unread := columns.left_out(table.head())):
+        advice = "To use several columns, give --text-column for each."
+        log.warning("%s: the model reads %s and not %s. %s", table.name, listed(columns.texts), listed(unread), advice)
+    return columns, [(table.where(number), row) for number, row in labelled_rows(table, columns)]
+
+
+def labelled_rows(table: SourceTable, columns: Columns) -> list[tuple[int, Row]]:
+    rows: list[tuple[int, Row]] = []
+    blank = []
+    for number, record in table.records:
+        if all(is_blank(cell) or cell == [] for cell in record.values()):
+            continue
+        row, where = columns.row(number, record), table.where(number)
+        if not row.outputs:
+            raise BbtIptError(f"{where} has no label in {columns.label!r}. Fill it in or remove the row.")
+        if not row.text:
+            blank.append(number)
+            continue
+        if len(rows) == MOST_ROWS:
+            raise BbtIptError(f"{table.name} is over the limit of {MOST_ROWS:,} rows. Use a sample of it.")
+        rows.append((number, row))
+    if blank and not rows:
+        raise BbtIptError(f"{table.name} has no text in {listed(columns.texts)}. Name the texts with --text-column.")
+    if blank:
+        log.warning("%s has no text in %s %s, left out.", table.name, table.unit, listed(blank))
+    if not rows:
+        raise BbtIptError(f"{table.name} has a header and no rows. Add labelled rows.")
+    return rows
+
+
+def with_checked_options(where: str, row: Row) -> Row:
+    if not 2 <= len(row.options) <= MOST_LABELS:
+        raise BbtIptError(f"{where} needs a list of 2 to {MOST_LABELS} different options. Correct the row.")
+    if row.outputs[0] not in row.options:
+        raise BbtIptError(
+            f"{where} has the answer {listed(row.outputs[:1])}, which is not among its options. "
+            "Give the right option's text."
+        )
+    return row
