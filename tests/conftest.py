@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 from click.testing import CliRunner
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import bbt_ipt
 from bbt_ipt_cli.main import main
@@ -17,6 +17,7 @@ settings.register_profile(
     max_examples=40,
     deadline=None,
     database=None,
+    phases=[Phase.explicit, Phase.generate],  # shrinking a case that runs a model takes minutes
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
@@ -41,6 +42,14 @@ def float32_on_gpus_too():
 def tiny_sentence_encoder(model_folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BBT_IPT_SENTENCE_MODEL", model_folder("bert"))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def short_answers():
+    """A random model never ends an answer."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bbt_ipt.tasks.task.DEFAULT_NEW_TOKENS", 8)
         yield
 
 
@@ -109,3 +118,32 @@ def cli():
 @pytest.fixture(scope="session")
 def run(task, subspace, tmp_path_factory):
     return bbt_ipt.tune(task, subspace=subspace, budget=20, out=tmp_path_factory.mktemp("run")).folder
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    return tiny.save_talker(tmp_path_factory.mktemp("talker"))
+
+
+@pytest.fixture(scope="session")
+def styles(talker, tmp_path_factory):
+    """A LoRA subspace whose three codes each make the talker say one word."""
+    suite = tmp_path_factory.mktemp("words")
+    for word in ("red", "green", "blue"):
+        system = [{"role": "system", "content": "be brief"}]
+        turns = (
+            [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": word}]
+            for row in tiny.prompts()
+        )
+        tiny.write_jsonl(suite / f"{word}.jsonl", [{"messages": system * (n % 2) + own} for n, own in enumerate(turns)])
+    small = dict(tune="lora", steps=100, batch_size=6, shots=12)
+    return str(bbt_ipt.learn_subspace(suite, model=talker, out=tmp_path_factory.mktemp("msf") / "words", **small))
+
+
+@pytest.fixture(scope="session")
+def rewarded(styles, tmp_path_factory):
+    """A run that has learned to say green."""
+    options = dict(
+        subspace=styles, reward="regex=^green$", guard=False, budget=120, max_new_tokens=4, system="be brief"
+    )
+    return bbt_ipt.tune(tiny.prompts(), out=tmp_path_factory.mktemp("rewarded"), **options).folder

@@ -14,6 +14,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 WORDS = re.findall(r"\w+", "good bad fine awful great poor red green blue film meal trip was very the yes no")
 SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 CHAT = "<s>system: be brief</s><s>user: {{ messages[0].content }}</s><s>assistant:"
+TURNS = (
+    "{% for turn in messages %}<s>{{ turn.role }}: {{ turn.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
 
 
 def tokenizer(frame, chat=False):
@@ -72,6 +76,10 @@ def build(name):
     kind, family, settings, _ = ARCHITECTURES[name]
     frame = "$A" if family == "causal" else "$A </s>" if "t5" in kind else "<s> $A </s>"
     words = tokenizer(frame, chat=name.endswith("chat"))
+    return _seeded(name, kind, family, words, settings), words
+
+
+def _seeded(name, kind, family, words, settings):
     ids = dict(vocab_size=len(words), bos_token_id=0, pad_token_id=1, eos_token_id=2)
     model = getattr(transformers, LOADERS[family]).from_config(
         transformers.AutoConfig.for_model(kind, **ids, **settings)
@@ -83,11 +91,22 @@ def build(name):
             noise = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(weight.shape)
             is_gain = weight.dim() == 1 and key.endswith("weight")
             weight.copy_(torch.tensor(is_gain + noise * (0.3 if weight.dim() > 1 else 0.1)))
-    return model.eval(), words
+    return model.eval()
 
 
 def save(name, folder):
     for part in build(name):
+        part.save_pretrained(folder)
+    return str(folder)
+
+
+def save_talker(folder):
+    """A chat model that reads whole conversations, with sizes that llama.cpp takes."""
+    words = tokenizer("$A")
+    words.chat_template = TURNS
+    sizes = LLAMA | dict(hidden_size=32, intermediate_size=64, head_dim=16, max_position_embeddings=512)
+    model = _seeded("talker", "llama", "causal", words, sizes)
+    for part in (model, words):
         part.save_pretrained(folder)
     return str(folder)
 
@@ -100,8 +119,16 @@ def save_sentence_encoder(folder, pooling, prefix=None, dense=False):
         "modules.json": [
             {"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()
         ],
-        "1_Pooling/config.json": {"pooling_mode_mean_tokens": False, f"pooling_mode_{pooling}": True},
-        "2_Dense/config.json": {"activation_function": "torch.nn.modules.activation.Tanh"},
+        "1_Pooling/config.json": {
+            "word_embedding_dimension": 16,
+            "pooling_mode_mean_tokens": False,
+            f"pooling_mode_{pooling}": True,
+        },
+        "2_Dense/config.json": {
+            "in_features": 16,
+            "out_features": 8,
+            "activation_function": "torch.nn.modules.activation.Tanh",
+        },
         "config_sentence_transformers.json": {"prompts": {"query": prefix} if prefix else {}},
         "sentence_bert_config.json": {"max_seq_length": 32},
     }
@@ -152,3 +179,12 @@ def intents(labels=24, each=6):
     return [
         {"text": f"{a} {b} {a} {b} {WORDS[12 + n % 5]} {n}", "label": f"{a}_{b}"} for n in range(each) for a, b in pairs
     ]
+
+
+def prompts(count=30):
+    return [{"prompt": f"the {WORDS[9 + n % 3]} {n} was {WORDS[n % 6]}", "number": n} for n in range(count)]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

@@ -1,10 +1,12 @@
 """A scikit-learn estimator."""
 
+from collections.abc import Mapping
 from dataclasses import make_dataclass
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted
 
 from bbt_ipt.api.keywords import PLACEMENT, READING
@@ -29,6 +31,18 @@ _Parameters: Any = make_dataclass(
 )
 
 
+def _check_not_encoded(labels: list[Any], label_words: Any) -> None:
+    """Some of scikit-learn's helpers turn labels into 0, 1, 2 before we see them."""
+    if not all(isinstance(label, int | np.integer) and not isinstance(label, bool) for label in labels):
+        return
+    cause = "The labels came as numbers, which scikit-learn may have encoded them into, in their sorted order."
+    if not label_words:
+        log.warning("%s The model reads words better: give label_words={0: 'first', 1: 'second'}.", cause)
+    elif isinstance(label_words, Mapping) and not any(str(key).lstrip("-").isdigit() for key in label_words):
+        by_number = dict(enumerate(label_words[key] for key in sorted(label_words)))
+        raise BbtIptError(f"{cause} Give label_words by those numbers, as in {by_number}.")
+
+
 class Classifier(ClassifierMixin, BaseEstimator, _Parameters):
     """Classifies texts. The parameters are the keywords of `tune`, where None stands for the default.
 
@@ -50,6 +64,7 @@ class Classifier(ClassifierMixin, BaseEstimator, _Parameters):
         method = self.method or (methods.OWN_OPTIMIZER if own else optimizer)
         if not own:
             check_choice("method", method, (*methods.optimizer_names(), *methods.baseline_names()))
+        _check_not_encoded(labels, self.label_words)
         options |= {"method": method, "kind": "classification"}
         self.tuned_ = plan(X, labels, None, options, holds_out=False, user_code=UserCode(own, None, callback)).run()
         given = {as_label(label): label for label in reversed(labels) if not isinstance(label, list)}
@@ -70,3 +85,8 @@ class Classifier(ClassifierMixin, BaseEstimator, _Parameters):
     def predict(self, X: object) -> np.ndarray:
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
+
+    def score(self, X: object, y: object, sample_weight: Any = None) -> float:
+        """Accuracy. Labels are compared as `fit` read them, so a date equals itself in any type."""
+        names = np.array(self.tuned_.labels)[self._columns][self.predict_proba(X).argmax(1)]
+        return float(accuracy_score(list(map(as_label, labels_of(y))), names, sample_weight=sample_weight))

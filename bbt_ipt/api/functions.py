@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     from bbt_ipt.runner.sweep import SweepResult
 
 
+_OF_ANSWERING = ("max_new_tokens", "reward", "reward_weights")
+
+
 def tune(
     data: object = DEFAULT_SAMPLE,
     labels: object = None,
@@ -52,7 +55,7 @@ def tune(
         callback: Is called after each population, with a dict of figures to log.
         out: A run folder, which also makes the run resumable; or True for a new one under runs/. By default nothing is
             written.
-        options: The flags of `bbt-ipt ist`. `model` may be a loaded model.
+        options: The flags of `bbt-ipt ist`. `model` may be a loaded model, and `reward` a function or a list.
     """
     if "method" in options and optimizer != "surrogate":
         raise BbtIptError("method is another name for optimizer here. Give one of them.")
@@ -103,17 +106,42 @@ def estimate(
 
 
 def load(run: PathLike, **placement: Any) -> "Tuned":
-    """Opens a run folder, an exported adapter, or a hub repository that holds either."""
+    """Opens a run folder, an exported adapter, or a hub repository that holds either.
+
+    Besides where the model runs, it takes `max_new_tokens`, and `reward` for evaluating with functions of your own.
+    """
     from bbt_ipt.inference.tuned import Tuned
 
     return Tuned.load(run, **placement)
+
+
+def export(
+    source: PathLike | None, out: PathLike, *, format: str = "peft", test: object = None, **placement: Any
+) -> str:
+    """Writes a run as `Tuned.export` does, or a subspace as GGUF LoRAs. None stands for the one shipped for `model`.
+
+    Returns what to do next, which for a subspace ends with the command that starts llama-server.
+    """
+    from bbt_ipt.backends.compute import Compute
+    from bbt_ipt.inference.exporting.as_gguf import write_basis
+    from bbt_ipt.store import subspaces
+
+    if source is not None and not subspaces.is_subspace(source):
+        with closing(load(source, **placement)) as tuned:
+            tuned.export(out, format=format, test=test)
+        return f"Wrote {out}. {f'{out}.md' if format == 'gguf' else 'Its README.md'} shows how to use it."
+    if format != "gguf" or not (source or placement.get("model")):
+        raise BbtIptError("Name a run to export. A subspace, or --model for its shipped one, needs --format gguf.")
+    subspace = subspaces.load_subspace(source) if source else subspaces.shipped_styles(placement["model"])
+    command = write_basis(subspace, Path(out), Compute(**placement))
+    return f"Wrote {subspace.dim} LoRAs to {out}. Give -m the model's own GGUF file, and start the server:\n{command}"
 
 
 def evaluate(run: "PathLike | Tuned", data: object, labels: object = None, **options: Any) -> "Evaluation":
     """Scores a run on labelled rows. It takes the keywords of `load` and of `Tuned.evaluate`."""
     if not isinstance(run, str | Path):
         return run.evaluate(data, labels, **options)
-    placement = {name: options.pop(name) for name in PLACEMENT if name in options}
+    placement = {name: options.pop(name) for name in (*PLACEMENT, *_OF_ANSWERING) if name in options}
     with closing(load(run, **placement)) as tuned:
         return tuned.evaluate(data, labels, **options)
 
@@ -125,20 +153,33 @@ def learn_subspace(
     out: PathLike | None = None,
     resume: bool = False,
     prompt_dir: PathLike | None = None,
+    tasks: Sequence[PathLike] = (),
+    style: Any = (),
     **options: Any,
 ) -> Path:
-    """Learns a subspace from a suite of tasks (MSF), and returns its folder: `out`, or one under subspaces/."""
-    reading, compute, given = split_keywords(options, MsfSettings.model_fields)
+    """Learns a subspace from a suite of tasks (MSF), and returns its folder: `out`, or one under subspaces/.
+
+    Args:
+        suite: A folder or manifest of tasks; or "styles", which needs no data.
+        tasks: More tasks, as paths.
+        style: More styles for "styles": functions that rewrite an answer, or their names as FILE.py:FUNCTION.
+    """
+    reading, compute, given, _ = split_keywords(options, MsfSettings.model_fields)
     settings = MsfSettings.given(**given)
-    entries = suites.find_tasks(suite, reading)
-    names = suites.read_split(split)["train"] if split else list(entries)
-    tasks = [entry.load(settings.seed) for entry in suites.pick(entries, names)]
-
+    of_styles = suite == "styles" and not Path(suite).is_dir()
+    if (style and not of_styles) or (split and of_styles):
+        raise BbtIptError("--style goes with `msf styles`, and --split with a suite of tasks. Leave one out.")
+    entries = {} if of_styles else suites.find_tasks(suite, reading)
+    picked = suites.pick(entries, suites.read_split(split)["train"] if split else list(entries))
+    picked += suites.choose_tasks(tasks, None, None, "train", reading) if tasks else []
+    loaded = [entry.load(settings.seed) for entry in picked]
     from bbt_ipt.msf import learning
+    from bbt_ipt.msf.styles import STYLES, users_style
 
+    styles = [*STYLES, *map(users_style, style if isinstance(style, list | tuple) else [style])] if of_styles else []
     with compute:
         return learning.learn_subspace(
-            tasks, settings, compute, out=_path(out), resume=resume, prompt_folder=_path(prompt_dir)
+            loaded, settings, compute, out=_path(out), resume=resume, prompt_folder=_path(prompt_dir), styles=styles
         )
 
 
@@ -187,7 +228,7 @@ def sweep(
     """
     from bbt_ipt.runner.sweep import Sweep
 
-    reading, compute, shared = split_keywords(options)
+    reading, compute, shared, rewards = split_keywords(options)
     if side != "test" and not split:
         log.warning("--side is a side of --split, and has no effect without it.")
     entries = suites.choose_tasks(tasks, suite, split, side, reading)
@@ -196,7 +237,15 @@ def sweep(
             raise BbtIptError("--test goes with one task. For several, give each its test file in a manifest.")
         entries = [replace(entries[0], test=str(test))]
     variants = methods if isinstance(methods, Mapping) else {name: {} for name in methods}
-    grid = Sweep(entries, variants=variants, seeds=seeds, shared=shared, out=Path(out), keep_weights=keep_weights)
+    grid = Sweep(
+        entries,
+        variants=variants,
+        seeds=seeds,
+        shared=shared,
+        out=Path(out),
+        keep_weights=keep_weights,
+        rewards=rewards,
+    )
     with compute:
         return grid.estimate(compute) if dry_run else grid.run(compute)
 
@@ -238,7 +287,7 @@ def inspect(
     """
     from bbt_ipt.reports import inspection
 
-    reading, compute, given = split_keywords(options)
+    reading, compute, given, _ = split_keywords(options)
     what, test = "rows" if rows else inspection.kind_of(path), paired(test)
     named = {"test": test, "runs": runs or None, "task": task, "plot": None if plot is True else plot, **options}
     inspection.check_applies(what, {name for name, value in named.items() if value is not None})

@@ -42,13 +42,21 @@ class Planned:
         with compute:
             if out is None:
                 self._announce()
-                return Tuned(execution.execute(job, compute), compute, None, job.task.test)
+                return Tuned(
+                    execution.execute(job, compute), compute, None, job.task.test, rewards=job.user_code.rewards
+                )
             folder = resuming.default_folder(job, compute, resume) if out is True else Path(out)
             job = resuming.continued(job, compute, folder) if resume else job
             folders.check_usable(folder, resuming.config_of(job, compute), resume)
             if not folders.begun_with(folder):
                 self._announce()
-            return Tuned(execution.run_in_folder(job, compute, folder, resume), compute, folder, job.task.test)
+            return Tuned(
+                execution.run_in_folder(job, compute, folder, resume),
+                compute,
+                folder,
+                job.task.test,
+                rewards=job.user_code.rewards,
+            )
 
     def _announce(self) -> None:
         """It costs a few passes, so only where someone is listening."""
@@ -65,7 +73,7 @@ def plan(
     holds_out: bool = True,
     user_code: UserCode | None = None,
 ) -> Planned:
-    reading, compute, given = split_keywords(options)
+    reading, compute, given, rewards = split_keywords(options)
     settings, idle = methods.settings_from(given)
     if settings.get("readout") is False:
         idle |= {"sentence_model"} & set(given)
@@ -76,4 +84,9 @@ def plan(
     task = load_task(source, paired(test), reading, settings.seed, holds_out)
     from bbt_ipt.runner import planning
 
-    return Planned(planning.plan_job(task, settings, compute.placement, user_code=user_code), compute)
+    job = planning.plan_job(
+        task, settings, compute.placement, user_code=(user_code or UserCode())._replace(rewards=rewards)
+    )
+    if job.init:
+        compute.placement = compute.placement.as_for(job.init.record.model)
+    return Planned(job, compute)

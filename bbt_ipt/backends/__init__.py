@@ -2,13 +2,15 @@
 
 from typing import Literal, NamedTuple
 
-Ability = Literal["score", "generate", "states", "prompt", "adapter", "weights", "gradients"]
+Ability = Literal["score", "generate", "states", "prompt", "adapter", "lora", "measure", "weights", "gradients"]
 ABILITIES: dict[Ability, str] = {
     "score": "the likelihood of a given answer",
     "generate": "generated text",
     "states": "hidden states",
     "prompt": "soft prompts",
-    "adapter": "adapters",
+    "adapter": "adapters of the answer alone",
+    "lora": "LoRAs",
+    "measure": "measured directions",
     "weights": "weights",
     "gradients": "gradients",
 }
@@ -23,13 +25,24 @@ class BackendRow(NamedTuple):
     abilities: frozenset[Ability] = frozenset(ABILITIES) - {"weights", "gradients"}
     """Planning checks a job against these once, before anything is loaded."""
 
+    @property
+    def only_text(self) -> bool:
+        """Such a server is not ours, and can't say which weights it holds."""
+        return "score" not in self.abilities
+
 
 _HTTP = BackendRow("bbt_ipt.backends.http:connect", "server")
+_LLAMA_CPP = BackendRow("bbt_ipt.backends.llama_cpp:LlamaCpp", "llama.cpp", frozenset({"generate", "lora"}))
+_VLLM = _LLAMA_CPP._replace(connect="bbt_ipt.backends.vllm:Vllm", place="vllm")
 LOCAL, DASK = "local", "dask"
 BACKENDS = {
     LOCAL: BackendRow("bbt_ipt.backends.local:connect", abilities=frozenset(ABILITIES)),
     "http": _HTTP,
     "https": _HTTP,
+    "llama.cpp": _LLAMA_CPP,
+    "llama.cpp+https": _LLAMA_CPP,
+    "vllm": _VLLM,
+    "vllm+https": _VLLM,
     DASK: BackendRow("bbt_ipt.backends.cluster:connect", "cluster", frozenset(ABILITIES)),
 }
 """By the scheme of `--backend`."""

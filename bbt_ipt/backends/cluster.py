@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -163,9 +163,6 @@ class Cluster:
         raise BbtIptError("The cluster has no workers left. Start some and add --resume.")
 
     def close(self) -> None:
-        # Ctrl-C can leave logging's lock with this thread, and Dask's own thread would wait for it for ever.
-        with suppress(RuntimeError):
-            vars(logging)["_lock"].release()
         with quietly("distributed"):
             self._stack.close()
 
@@ -216,6 +213,9 @@ class ClusterBackend(Backend):
 
     def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
         return self._gather([("survey", inputs, layers)])[0]
+
+    def measure(self, candidate: Adaptation, inputs: Inputs, what: str, seed: int) -> Arrays:
+        return self._gather([("measure", _portable(candidate), inputs, what, seed)])[0]
 
     def spell(self, texts: Sequence[str]) -> Spelling:
         return self._gather([("spell", texts)])[0]

@@ -11,7 +11,7 @@ from bbt_ipt.core.settings import Loading
 
 if TYPE_CHECKING:
     from bbt_ipt.backends.cluster import Cluster
-    from bbt_ipt.backends.protocol import Backend
+    from bbt_ipt.backends.protocol import Backend, Expected
     from bbt_ipt.core.records import ModelInfo
     from bbt_ipt.models.encoding import TextEncoder
     from bbt_ipt.models.frozen import FrozenModel
@@ -26,6 +26,7 @@ class Compute:
         self._backends: dict[str, Backend] = {}
         self._sentence_encoders: dict[str, SentenceEncoder] = {}
         self._cluster: Cluster | None = None
+        self.expected: Expected | None = None
 
     @classmethod
     def for_run(cls, info: ModelInfo, **placement: Any) -> Self:
@@ -43,18 +44,27 @@ class Compute:
             self._models[name] = model
         return self._models[name]
 
-    def forward_only(self, default: str | None = None) -> Backend:
-        name = self.placement.name(default)
-        if name not in self._backends:
-            self._backends[name] = resolve_name(self.placement.row.connect)(self, name)
-        return self._backends[name]
+    def forward_only(self, default: str | None = None, expected: Expected | None = None) -> Backend:
+        key = name = self.placement.name(default)
+        if expected and self.placement.row.only_text:
+            self.expected = expected
+            key = repr((name, expected.subspace and expected.subspace.checksum, expected.run, expected.is_tuned))
+        if key not in self._backends:
+            self._backends[key] = resolve_name(self.placement.row.connect)(self, name)
+        return self._backends[key]
 
     def text_encoder(self, default: str | None = None) -> TextEncoder:
         """The tokenizer side alone, without reading any weights."""
         from bbt_ipt.models.loading import load_encoder
 
         asked = self.placement
-        return load_encoder(asked.name(default), asked.revision) if asked.is_by_name else self.local().encoder
+        return (
+            load_encoder(
+                asked.name(default), asked.revision or (self.expected and self.expected.model.revision) or None
+            )
+            if asked.is_by_name
+            else self.local().encoder
+        )
 
     def sentence_encoder(self, name: str) -> SentenceEncoder:
         """It always runs here."""

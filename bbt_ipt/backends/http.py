@@ -1,29 +1,23 @@
 """Forward passes on a `bbt-ipt serve` process. No model, not even its tokenizer, is loaded here."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import httpx
 import numpy as np
 from pydantic import TypeAdapter
 
 from bbt_ipt.backends import wire
-from bbt_ipt.backends.patience import patience
+from bbt_ipt.backends.connection import Connection
 from bbt_ipt.backends.protocol import Backend, Host, Reading
 from bbt_ipt.core.adaptation import Adaptation, Prompts
-from bbt_ipt.core.errors import BbtIptError, first_line
+from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.files import Arrays
-from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Decoding, Example, Generated, Inputs, ModelInfo, Spelling
 
 Answer = TypeVar("Answer")
-_TIMEOUT = httpx.Timeout(600, connect=10)
-_FIRST_PATIENCE = 5.0
-_LONGEST_PAUSE = 4.0
 _MOST_PASSES_PER_REQUEST = 4096  # keeps an answer well inside the time-out, and a retry cheap
-_RETRIED = (429, 502, 503, 504)
 
 
 def connect(host: Host, name: str) -> Backend:
@@ -32,22 +26,11 @@ def connect(host: Host, name: str) -> Backend:
 
 class HttpBackend(Backend):
     def __init__(self, url: str, model: str | None = None) -> None:
-        try:
-            address = httpx.URL(url.rstrip("/").removesuffix(wire.PREFIX) + wire.PREFIX)
-        except httpx.InvalidURL as error:
-            raise BbtIptError(f"--backend is not an address ({first_line(error)}). Write http://HOST:PORT.") from error
-        self._shown = f"{address.scheme}://{address.netloc.decode()}"
-        token = wire.read_token()
-        self._client = httpx.Client(
-            base_url=address,
-            headers={"Authorization": f"Bearer {token}"} if token else {},
-            timeout=_TIMEOUT,
-            trust_env=address.host not in ("127.0.0.1", "localhost", "::1"),  # no proxy for this machine
-        )
-        self._traffic = {"requests": 0, "bytes_sent": 0, "bytes_received": 0}
+        self._server = Connection(url.rstrip("/").removesuffix(wire.PREFIX) + wire.PREFIX, wire.read_token())
+        self._shown = self._server.shown
         self.model_seconds = 0.0
         """The server's time in the model, by its own account."""
-        reply = self._send("model", None, min(_FIRST_PATIENCE, patience()))
+        reply = self._send("model")
         try:
             described = reply.json()
             self.info = TypeAdapter(ModelInfo).validate_python(described["model"])
@@ -70,14 +53,14 @@ class HttpBackend(Backend):
     def generate(self, candidates: Adaptation, inputs: Inputs, decoding: Decoding) -> list[list[Generated]]:
         def read(reply: httpx.Response) -> list[list[Generated]]:
             said = reply.json()
-            answers, rows = list(map(Generated, said["texts"], said["cut"])), said["rows"]
+            answers, rows = list(map(Generated, said["texts"], said["cut"], said["tokens"])), said["rows"]
             return [answers[first : first + rows] for first in range(0, len(answers), rows)]
 
         parts = (self._ask("generate", few, inputs, read, **decoding._asdict()) for few in self._split(candidates))
         return [answers for part in parts for answers in wire.join_answers(part)]
 
     def _split(self, candidates: Adaptation) -> list[Adaptation]:
-        fitting = self._limits.body_bytes // 2 // max(1, candidates.values[0].nbytes)
+        fitting = self._limits.body_bytes // 4 // max(1, candidates.values[0].nbytes)
         return candidates.split(-(-len(candidates) // max(1, min(self._limits.population, fitting))))
 
     def states(self, candidate: Adaptation, inputs: Inputs) -> Reading:
@@ -87,18 +70,23 @@ class HttpBackend(Backend):
     def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
         request = asdict(inputs.take(range(min(len(inputs), self._limits.rows)))) | {"layers": layers}
         body = wire.pack(Prompts.none(self.info.hidden_size).arrays(), request)
-        return wire.unpack(self._send("survey", body, patience()).content)[0]
+        return wire.unpack(self._send("survey", body).content)[0]
+
+    def measure(self, candidate: Adaptation, inputs: Inputs, what: str, seed: int) -> Arrays:
+        body = wire.pack(candidate.arrays(), asdict(inputs) | {"what": what, "seed": seed, "rough": candidate.rough})
+        return wire.unpack(self._send("measure", body).content)[0]
 
     def spell(self, texts: Sequence[str]) -> Spelling:
         inputs = Inputs("generation", "{text}", 8, tuple(map(Example, texts)))
         parts = self._ask("spell", Prompts.none(self.info.hidden_size), inputs, httpx.Response.json)
-        return Spelling(*([own for part in parts for own in part[name]] for name in Spelling._fields))
+        tokens, readable, writable = ([x for part in parts for x in part[name]] for name in Spelling._fields[:3])
+        return Spelling(tokens, readable, writable, parts[0]["longest_answer"])
 
     def traffic(self) -> dict[str, int]:
-        return dict(self._traffic)
+        return self._server.traffic()
 
     def close(self) -> None:
-        self._client.close()
+        self._server.close()
 
     def _ask(
         self,
@@ -115,38 +103,15 @@ class HttpBackend(Backend):
             request = asdict(inputs) | {"rough": candidates.rough} | known_by | more
             body = wire.pack(candidates.arrays(), request)
             if len(body) <= self._limits.body_bytes:
-                return [read(self._send(route, body, patience()))]
+                return [read(self._send(route, body))]
             if rows == 1:
                 raise BbtIptError("One candidate and one row are over the server's limit. Raise its --max-body-mb.")
         halves = (inputs.take(range(rows // 2)), inputs.take(range(rows // 2, rows)))
         return [answer for half in halves for answer in self._ask(route, candidates, half, read, **more)]
 
-    def _send(self, route: str, body: bytes | None, wait: float) -> httpx.Response:
-        pause, failing_since = 0.1, None
-        while True:
-            self._traffic["requests"] += 1
-            self._traffic["bytes_sent"] += len(body or b"")
-            try:
-                headers = {"Content-Type": wire.MEDIA_TYPE} if body else {}
-                reply = self._client.request("POST" if body else "GET", route, content=body, headers=headers)
-            except httpx.TransportError as error:
-                cause = first_line(error)
-            else:
-                self._traffic["bytes_received"] += len(reply.content)
-                if reply.status_code not in _RETRIED:
-                    return self._checked(reply)
-                cause = f"status {reply.status_code}"
-                if reply.status_code == 429:  # busy is not gone
-                    wait = max(wait, 600)
-            if failing_since is None:
-                failing_since = time.monotonic()
-                log.info("Waiting for the server at %s (%s).", self._shown, cause)
-            if time.monotonic() > failing_since + wait:
-                raise BbtIptError(f"The server at {self._shown} does not answer ({cause}). Start it, and add --resume.")
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
-
-    def _checked(self, reply: httpx.Response) -> httpx.Response:
+    def _send(self, route: str, body: bytes | None = None) -> httpx.Response:
+        posted: dict[str, Any] = {"content": body, "headers": {"Content-Type": wire.MEDIA_TYPE}} if body else {}
+        reply = self._server.send(route, **posted)
         if reply.is_success:
             self.model_seconds += float(reply.headers.get(wire.MODEL_SECONDS, 0))
             return reply

@@ -63,6 +63,13 @@ class Journal(Backend):
     def survey(self, inputs: Inputs, layers: int | None) -> files.Arrays:
         return self._recall((layers, inputs.key, "survey"), lambda: (self._inner.survey(inputs, layers), []))[0]
 
+    def measure(self, candidate: Adaptation, inputs: Inputs, what: str, seed: int) -> files.Arrays:
+        return self._recall(
+            (candidate.digest(), inputs.key, what, seed),
+            lambda: (self._inner.measure(candidate, inputs, what, seed), []),
+            candidate.rough,
+        )[0]
+
     def spell(self, texts: Sequence[str]) -> Spelling:
         return self._inner.spell(texts)
 

@@ -9,6 +9,7 @@ from bbt_ipt.backends.protocol import Backend, Host, Reading
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.files import Arrays
 from bbt_ipt.core.records import Decoding, Generated, Inputs, Spelling
+from bbt_ipt.models.directions import measure
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.survey import survey
 
@@ -36,6 +37,9 @@ class LocalBackend(Backend):
 
     def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
         return survey(self._model, inputs, layers)
+
+    def measure(self, candidate: Adaptation, inputs: Inputs, what: str, seed: int) -> Arrays:
+        return measure(self._model, candidate, inputs, what, seed)
 
     def spell(self, texts: Sequence[str]) -> Spelling:
         return self._model.encoder.spell(texts)

@@ -10,7 +10,9 @@ from bbt_ipt.backends.placement import Placement
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.files import Arrays
 from bbt_ipt.core.records import Decoding, Generated, Inputs, ModelInfo, Spelling
+from bbt_ipt.models.encoding import TextEncoder
 from bbt_ipt.models.frozen import FrozenModel
+from bbt_ipt.subspaces.subspace import Subspace
 
 
 class Reading(NamedTuple):
@@ -22,10 +24,23 @@ class Reading(NamedTuple):
     """[N, hidden]"""
 
 
+class Expected(NamedTuple):
+    """What a server that can't describe its model is to hold."""
+
+    model: ModelInfo
+    subspace: Subspace | None = None
+    run: str | None = None
+    """The checksum of the run that is to answer."""
+    is_tuned: bool = False
+
+
 class Host(Protocol):
     """What a backend's `connect` is handed."""
 
     placement: Placement
+    expected: Expected | None
+
+    def text_encoder(self, default: str | None = None) -> TextEncoder: ...
 
     def local(self, default: str | None = None) -> FrozenModel: ...
 
@@ -54,9 +69,13 @@ class Backend:
         """Where adapters can go in the top layers, as `survey.survey` describes it."""
         raise NotImplementedError
 
+    def measure(self, candidate: Adaptation, inputs: Inputs, what: str, seed: int) -> Arrays:
+        """Directions for a LoRA subspace, as `directions.measure` describes them."""
+        raise NotImplementedError
+
     def spell(self, texts: Sequence[str]) -> Spelling:
         """Without a tokenizer, only an upper bound is known."""
-        return Spelling([len(text.encode()) + 1 for text in texts], [True] * len(texts))
+        return Spelling([len(text.encode()) + 1 for text in texts], [True] * len(texts), [True] * len(texts))
 
     def forget(self) -> None:
         """The rows so far won't be asked about again."""

@@ -40,6 +40,9 @@ class Recent(Backend):
     def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
         return self._inner.survey(inputs, layers)
 
+    def measure(self, candidate: Adaptation, inputs: Inputs, what: str, seed: int) -> Arrays:
+        return self._inner.measure(candidate, inputs, what, seed)
+
     def spell(self, texts: Sequence[str]) -> Spelling:
         return self._inner.spell(texts)
 

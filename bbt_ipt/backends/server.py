@@ -26,7 +26,8 @@ _BODY = {
         "required": True,
         "description": (
             'A safetensors file with the float32 tensor "prompts" [K, L, hidden]; or, for adapters, "cores" '
-            '[K, places, writes, reads] with "down/NAME" and "up/NAME" for each place. Its metadata holds, under '
+            '[K, places, writes, reads] or "gates" [K, places, rank], '
+            'with "down/NAME" and "up/NAME" for each place. Its metadata holds, under '
             '"request", JSON such as {"kind": "classification", "template": "{text}", "examples": '
             '[{"text": "Fine.", "answers": ["good", "bad"]}]}; optionally max_tokens, max_new_tokens, fingerprint.'
         ),
@@ -52,12 +53,24 @@ def _timed(question: Question, work: Callable[[Inputs], Arrays]) -> Response:
     return Response(wire.pack(arrays), media_type=wire.MEDIA_TYPE, headers=timing)
 
 
+def _values_in(arrays: Arrays) -> str:
+    return next((name for name in ("cores", "gates") if name in arrays), "prompts")
+
+
 def _candidates(arrays: Arrays, hidden_size: int) -> Adaptation:
-    name = "cores" if "cores" in arrays else "prompts"
-    values = arrays[name]
-    if name == "cores":
-        if any(array.dtype != np.float32 for array in arrays.values()) or not Basis.fits(arrays, values.shape[1:]):
-            raise BbtIptError("cores must be float32 [K, places, writes, reads], with a down and an up for each place.")
+    values = arrays[name := _values_in(arrays)]
+    if name != "prompts":
+        places, *ranks = values.shape[1:] or (0,)
+        shape = (places, *ranks * (2 if name == "gates" else 1))
+        if (
+            values.dtype != np.float32
+            or any(x.dtype.kind != "f" for x in arrays.values())
+            or not Basis.fits(arrays, shape)
+        ):
+            raise BbtIptError(
+                "cores must be float32 [K, places, writes, reads], or gates [K, places, rank], "
+                "with a down and an up for each place."
+            )
     elif values.dtype != np.float32 or values.ndim != 3 or values.shape[2] != hidden_size:
         raise BbtIptError(f"prompts is {values.dtype} {list(values.shape)}, not float32 [K, L, {hidden_size}].")
     if not len(values):
@@ -88,12 +101,19 @@ class _Service:
     def survey(self, candidates: Adaptation, question: Question) -> Response:
         return _timed(question, lambda inputs: self._backend.survey(inputs, question.layers))
 
+    def measure(self, candidates: Adaptation, question: Question) -> Response:
+        if len(candidates) != 1 or question.kind != "generation":
+            raise BbtIptError('Directions are measured at one candidate, for the kind "generation".')
+        return _timed(question, lambda inputs: self._backend.measure(candidates, inputs, question.what, question.seed))
+
     def generate(self, candidates: Adaptation, question: Question) -> dict[str, Any]:
         if question.kind != "generation":
             raise BbtIptError('Generating takes the kind "generation".')
-        made = self._backend.generate(candidates, question.inputs(), Decoding(question.max_new_tokens))
-        texts, cut = zip(*(answer for answers in made for answer in answers), strict=True)
-        return {"texts": texts, "cut": cut, "rows": len(question.examples)}
+        made = self._backend.generate(
+            candidates, question.inputs(), Decoding(question.max_new_tokens, question.temperature, question.seed)
+        )
+        texts, cut, tokens = zip(*(answer for answers in made for answer in answers), strict=True)
+        return {"texts": texts, "cut": cut, "tokens": tokens, "rows": len(question.examples)}
 
     def spell(self, candidates: Adaptation, question: Question) -> dict[str, Any]:
         return self._backend.spell([example.text for example in question.examples])._asdict()
@@ -101,7 +121,7 @@ class _Service:
     def _parse(self, body: bytes) -> tuple[Adaptation, Question]:
         try:
             arrays, metadata = wire.unpack(body)
-            _, text = arrays["cores" if "cores" in arrays else "prompts"], metadata["request"]
+            _, text = arrays[_values_in(arrays)], metadata["request"]
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             cause = f'The body must be safetensors with "prompts" and "request" metadata ({first_line(error)}).'
             raise HTTPException(400, cause) from error
@@ -144,6 +164,11 @@ def make_app(backend: Backend, limits: Limits, token: str | None) -> FastAPI:
     async def survey(request: Request) -> Response:
         """The places for adapters in the top "layers", each with its mean input on these rows and its scale."""
         return await service.answer(request, service.survey)
+
+    @guarded.post("/measure", openapi_extra=_BODY, responses=_REFUSALS, response_class=Response)
+    async def measure(request: Request) -> Response:
+        """Low-rank directions for a LoRA, measured from these rows by forward passes."""
+        return await service.answer(request, service.measure)
 
     @guarded.post("/generate", openapi_extra=_BODY, responses=_REFUSALS)
     async def generate(request: Request) -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bbt_ipt.backends.compute import Compute
-from bbt_ipt.backends.protocol import Backend
+from bbt_ipt.backends.protocol import Backend, Expected
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import ModelInfo, SentenceModel, SentenceRecipe
 
@@ -25,9 +25,13 @@ class ModelSource:
     sentences: SentenceModel | None = None
     """The encoder that the run's head reads, if it has one."""
 
+    rewards: Any = None
+    """For a method that calls them as it predicts."""
+    expected: Expected | None = None
+
     @cached_property
     def backend(self) -> Backend:
-        backend = self.connected or self.compute.forward_only(self.tuned_for.name)
+        backend = self.connected or self.compute.forward_only(self.tuned_for.name, self.expected)
         self._check(backend.info)
         return backend
 

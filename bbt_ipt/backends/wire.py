@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -11,6 +11,7 @@ from safetensors import numpy
 
 from bbt_ipt.backends.protocol import Reading
 from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.limits import MOST_NEW_TOKENS, MOST_OPTIONS, MOST_TURNS
 from bbt_ipt.core.records import Example, Generated, Inputs, Kind
 
 PREFIX = "/v1"
@@ -30,14 +31,15 @@ class Limits(BaseModel):
     queue: int = Field(16, ge=1)
     prompt_length: int = 1000
     max_tokens: int = 2048
-    max_new_tokens: int = 256
+    max_new_tokens: int = MOST_NEW_TOKENS
     answer_characters: int = 16_000
     """Of all of one row's answers together."""
 
 
 class WireExample(BaseModel):
     text: str = Field(max_length=1_000_000)
-    answers: list[str] = Field([], max_length=500)
+    answers: list[str] = Field([], max_length=MOST_OPTIONS)
+    earlier: list[tuple[Literal["system", "user", "assistant"], str]] = Field([], max_length=MOST_TURNS)
 
 
 class Question(BaseModel):
@@ -51,6 +53,10 @@ class Question(BaseModel):
     examples: list[WireExample] = Field(min_length=1)
     max_new_tokens: int = Field(32, ge=1)
     chat_frame: tuple[Annotated[str, Field(max_length=10_000)], Annotated[str, Field(max_length=10_000)]] | None = None
+    multiline: bool = False
+    temperature: float = Field(0.0, ge=0, le=100)
+    seed: int = Field(0, ge=0, lt=2**63)
+    what: Literal["context", "errors", "random"] = "errors"
     layers: int | None = Field(None, ge=1)
     rough: bool = False
     """The scores only steer a search, and may be in the model's `search_dtype`."""
@@ -59,20 +65,23 @@ class Question(BaseModel):
     """If given, the server refuses to answer for any other model."""
 
     def inputs(self) -> Inputs:
-        examples = tuple(Example(example.text, tuple(example.answers)) for example in self.examples)
-        return Inputs(self.kind, self.template, self.max_tokens, examples, self.chat_frame)
+        examples = tuple(Example(row.text, tuple(row.answers), tuple(row.earlier)) for row in self.examples)
+        return Inputs(self.kind, self.template, self.max_tokens, examples, self.chat_frame, self.multiline)
 
 
-def read_token() -> str | None:
-    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+def read_token(variable: str = TOKEN_VARIABLE) -> str | None:
+    token = os.environ.get(variable, "").strip()
     if not (token.isascii() and token.isprintable()):
-        raise BbtIptError(f"{TOKEN_VARIABLE} must be printable ASCII. Make one with `openssl rand -hex 32`.")
+        raise BbtIptError(f"{variable} must be printable ASCII. Make one with `openssl rand -hex 32`.")
     return token or None
 
 
 def pack(arrays: Mapping[str, np.ndarray], request: dict[str, Any] | None = None) -> bytes:
     metadata = {"request": json.dumps(request, ensure_ascii=False)} if request else None
-    return numpy.save({name: np.ascontiguousarray(array, dtype=np.float32) for name, array in arrays.items()}, metadata)
+    packed = {
+        name: np.ascontiguousarray(x, x.dtype if x.dtype == np.float16 else np.float32) for name, x in arrays.items()
+    }
+    return numpy.save(packed, metadata)
 
 
 def unpack(body: bytes) -> tuple[dict[str, np.ndarray], dict[str, str]]:

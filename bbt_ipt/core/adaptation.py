@@ -11,6 +11,9 @@ from torch import Tensor
 
 from bbt_ipt.core import files
 
+Factors = dict[str, tuple[Tensor, Tensor]]
+"""One LoRA. By the name of a linear layer: down [rank, inputs] and up [outputs, rank]."""
+
 
 @dataclass(frozen=True, eq=False)
 class Adaptation:
@@ -19,7 +22,7 @@ class Adaptation:
     origin: str | None = field(default=None, kw_only=True)
     """Names the subspace and the codes that gave these, which is the same on any device; their bytes are not."""
     rough: bool = field(default=False, kw_only=True)
-    """The scores only steer a search, so a backend may trade precision for speed."""
+    """The replies only steer a search, so a backend may trade precision for speed."""
 
     def __len__(self) -> int:
         return len(self.values)
@@ -122,7 +125,7 @@ class Basis:
     @classmethod
     def read(cls, arrays: Mapping[str, np.ndarray]) -> "Basis":
         sides = (files.unnest(side, arrays) for side in ("down/", "up/"))
-        return cls(*({name: torch.tensor(own) for name, own in side.items()} for side in sides))
+        return cls(*({name: torch.tensor(own).float() for name, own in side.items()} for side in sides))
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,6 +133,9 @@ class Adapters(Adaptation):
     """Low-rank updates. The values are cores [K, places, writes, reads]; a weight gains up @ core @ down."""
 
     basis: Basis
+    """Its places are the layers that they act in."""
+    everywhere: bool = False
+    """Whether they act on every position of a causal model, or only from the text's last token on."""
 
     @classmethod
     def zeros(cls, basis: Basis, count: int = 1) -> "Adapters":
@@ -143,17 +149,54 @@ class Adapters(Adaptation):
         return not self.values.any()
 
     def untouched(self) -> Self:
-        return self.with_values(self.values.new_zeros(1, *self.values.shape[1:]))
+        return replace(self.with_values(self.values.new_zeros(1, *self.values.shape[1:])), everywhere=False)
+
+    def mix(self, read: Tensor, values: Tensor) -> Tensor:
+        """[K, tokens, reads] -> [K, tokens, writes], by one place's values."""
+        return read @ values.mT
+
+    def factors(self) -> Factors:
+        """Of the first candidate."""
+        basis, by_place = self.basis, zip(self.basis.places, self.values[0], strict=True)
+        return {
+            name: (self.mix(basis.down[name].T[None], values[None])[0].T, basis.up[name]) for name, values in by_place
+        }
 
     def arrays(self) -> files.Arrays:
-        return {"cores": self.values.detach().cpu().numpy()} | self.basis.arrays()
+        where = {"everywhere": np.ones(1, np.float32)} if self.everywhere else {}
+        return {"cores": self.values.detach().cpu().numpy()} | self.basis.arrays() | where
 
     def _digest_of_bytes(self) -> str:
         cores = files.digest_arrays({"cores": self.values.detach().cpu().numpy()})
-        return files.digest([cores, self.basis.digest, list(self.values.shape)])
+        return files.digest([cores, self.basis.digest, list(self.values.shape), *[True] * self.everywhere])
+
+
+@dataclass(frozen=True, eq=False)
+class Loras(Adapters):
+    """Plain LoRAs that share their two matrices. The values are gates [K, places, rank] between those."""
+
+    everywhere: bool = True
+
+    @classmethod
+    def of(cls, factors: Factors) -> "Loras":
+        basis = Basis(*({name: pair[side] for name, pair in factors.items()} for side in (0, 1)))
+        return cls(torch.ones(1, *basis.core_shape[:2]), basis)
+
+    def untouched(self) -> Self:
+        return self.with_values(self.values.new_zeros(1, *self.values.shape[1:]))
+
+    def mix(self, read: Tensor, values: Tensor) -> Tensor:
+        return read * values[:, None]
+
+    def arrays(self) -> files.Arrays:
+        """The basis is made in half precision, so nothing is lost."""
+        basis = {name: array.astype(np.float16) for name, array in self.basis.arrays().items()}
+        return {"gates": self.values.detach().cpu().numpy()} | basis
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> Adaptation:
+    if "gates" in arrays:
+        return Loras(torch.tensor(arrays["gates"]), Basis.read(arrays))
     if "cores" in arrays:
-        return Adapters(torch.tensor(arrays["cores"]), Basis.read(arrays))
+        return Adapters(torch.tensor(arrays["cores"]), Basis.read(arrays), "everywhere" in arrays)
     return Prompts(torch.tensor(arrays["prompts"]))

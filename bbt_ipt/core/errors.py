@@ -2,9 +2,14 @@
 
 from collections.abc import Iterable
 
+from bbt_ipt.core.wording import as_read
+
 
 class BbtIptError(Exception):
     """Something the user can fix. The message is one line that names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return as_read(super().__str__())
 
 
 class UnusableTask(BbtIptError):

@@ -17,6 +17,7 @@ from bbt_ipt.core.validation import first_problem
 
 DATA = Path(__file__).parents[1] / "data"
 Arrays = dict[str, np.ndarray]
+Array = TypeVar("Array")
 Record = TypeVar("Record", bound=BaseModel)
 
 
@@ -92,11 +93,11 @@ def validated(path: Path, record: type[Record], document: Mapping[str, Any]) -> 
         raise damaged(path, first_problem(error)) from error
 
 
-def nest(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
+def nest(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
     return {prefix + name: array for name, array in arrays.items()}
 
 
-def unnest(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
+def unnest(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 

@@ -42,7 +42,7 @@ RECIPES = {"smooth": _SMOOTH, "derived": _SMOOTH._replace(splits=True), "plain":
 
 class MsfSettings(Settings):
     tune: str | None = choice(None, "What a code becomes.  [default: adapter]", TUNED_KINDS)
-    dim: int = number(32, "Dimensions of the subspace.  [default: 100, or 32 for prompts]", 1, 10_000)
+    dim: int = number(32, "Dimensions of the subspace.  [default: 100; 32 for prompts; one a style]", 1, 10_000)
     shots: int = number(64, "At most this many rows for each label; twice that without labels.", 1, 1_000_000)
     steps: int | None = number(None, "Steps for the decoder.  [default: 10 a task, or 30 for prompts]", 1, 10**7)
     recipe: str = choice("smooth", "plain is the paper's; derived pays in long runs.", RECIPES)
@@ -55,7 +55,7 @@ class MsfSettings(Settings):
     hidden: int | None = number(None, "Width of a prompt's decoder.  [default: twice --dim, at least 64]", 1, 4_096)
     prompt_steps: int = number(30, "Steps for each task's own prompt.", 1, 10**7)
     centre_steps: int | None = number(None, "Steps at the prompts' centre.  [default: a sixth of --steps]", 0, 10**7)
-    batch_size: int = number(8, "Rows of a task in one step of a prompt.", 1, 4_096)
+    batch_size: int = number(8, "Rows in one step.  [default: 8 for prompts, 16 for LoRAs]", 1, 4_096)
     recipe_changes: dict[str, Any] = Field(default={}, exclude_if=lambda changes: not changes)
     """Fields of `Recipe` to replace, for ablations."""
 

@@ -5,8 +5,18 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
+from bbt_ipt.core.wording import as_read
+
 log = logging.getLogger("bbt_ipt")
 """It has no handler, so a program that sets up no logging sees the warnings, and nothing else."""
+
+
+def _reworded(notice: logging.LogRecord) -> bool:
+    notice.msg = as_read(str(notice.msg))
+    return True
+
+
+log.addFilter(_reworded)
 
 Update = Callable[[float, str], None]
 """Takes the work done so far and a short status."""

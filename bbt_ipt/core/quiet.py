@@ -1,12 +1,16 @@
 """Keeps `transformers` and the hub client from printing, for the length of one call."""
 
+import io
 import logging
+import random
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from functools import cache, partial
 
+import numpy as np
+import torch
 from huggingface_hub import utils as hub
 
 
@@ -64,3 +68,15 @@ def quietly(*other_loggers: str) -> Iterator[None]:
         for name in other_loggers:
             others.enter_context(_quiet_logger(name))
         yield
+
+
+@contextmanager
+def contained(*loggers: str) -> Iterator[None]:
+    """For another library's trainer, which prints, and seeds every global generator."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    try:
+        with quietly(*loggers), torch.random.fork_rng(), redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)

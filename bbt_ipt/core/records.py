@@ -1,15 +1,24 @@
 """Plain records that every layer shares."""
 
-from collections.abc import Iterable
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
+
+from bbt_ipt.core.limits import MOST_ANSWER_TOKENS
 
 Kind = Literal["classification", "choice", "generation"]
 Family = Literal["seq2seq", "masked", "causal"]
 ChatFrame = tuple[str, str]
 """What a chat model reads before and after the user's turn. Where one is wanted, None is the tokenizer's default."""
+Turn = tuple[str, str]
+"""A role, which is "system", "user" or "assistant", and what it says."""
 PART_SEPARATOR = " [SEP] "
 """Between the parts of a row that has several texts."""
+
+
+def trimmed(fields: tuple, fewest: int) -> tuple:
+    """Without the empty fields at its end, so that a digest does not depend on what a row has no use for."""
+    return fields if len(fields) == fewest or fields[-1] else trimmed(fields[:-1], fewest)
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,8 @@ class Example:
 
     text: str
     answers: tuple[str, ...] = ()
+    earlier: tuple[Turn, ...] = ()
+    """The conversation before the text, from its system prompt on."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +40,13 @@ class Inputs:
     max_tokens: int
     examples: tuple[Example, ...]
     chat_frame: ChatFrame | None = None
+    multiline: bool = False
 
     @property
     def key(self) -> tuple:
         """For digests."""
-        return astuple(self)[: None if self.chat_frame else -1]
+        examples = [trimmed((example.text, example.answers, example.earlier), 2) for example in self.examples]
+        return trimmed((self.kind, self.template, self.max_tokens, examples, self.chat_frame, self.multiline), 4)
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -60,8 +73,18 @@ class Framing:
     text_columns: tuple[str, ...] = ()
     chat_frame: ChatFrame | None = None
 
-    def inputs(self, examples: tuple[Example, ...]) -> Inputs:
-        return Inputs(self.kind, self.template, self.max_tokens, examples, self.chat_frame)
+    system: str | None = None
+    """For the rows that have no system prompt of their own."""
+    multiline: bool = False
+    """Whether answers hold line breaks, so that one can't end an answer."""
+
+    def inputs(self, examples: Iterable[Example]) -> Inputs:
+        def with_system(example: Example) -> Example:
+            lacks_one = self.system and not (example.earlier and example.earlier[0][0] == "system")
+            return replace(example, earlier=(("system", str(self.system)), *example.earlier)) if lacks_one else example
+
+        framed = tuple(map(with_system, examples))
+        return Inputs(self.kind, self.template, self.max_tokens, framed, self.chat_frame, self.multiline)
 
 
 @dataclass(frozen=True)
@@ -99,12 +122,16 @@ class Decoding(NamedTuple):
     """How answers are generated."""
 
     max_new_tokens: int
+    temperature: float = 0.0
+    """0 is greedy."""
+    seed: int = 0
 
 
 class Generated(NamedTuple):
     text: str
     cut: bool = False
     """Whether it was stopped at the limit of tokens."""
+    tokens: Sequence[int] = ()
 
 
 class Spelling(NamedTuple):
@@ -113,13 +140,18 @@ class Spelling(NamedTuple):
     tokens: list[int]
     readable: list[bool]
     """Whether it knows most of the text's characters."""
+    writable: list[bool]
+    """Whether a model could write the text, with every character and line break."""
+    longest_answer: int = MOST_ANSWER_TOKENS
+    """The most tokens of a reference that the model is taught."""
 
 
 @dataclass(frozen=True)
 class SentenceRecipe:
     """How an encoder's states become one vector."""
 
-    pooling: Literal["mean", "cls", "max", "last"] = "mean"
+    pooling: Literal["own", "mean", "cls", "max", "last"] = "mean"
+    """The first is the encoder's own modules, on a text that loses its middle. With the others it loses its end."""
     prefix: str = ""
     max_tokens: int = 256
     dense: tuple[tuple[str, bool], ...] = ()

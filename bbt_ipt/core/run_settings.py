@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from bbt_ipt.core.limits import MOST_NEW_TOKENS
 from bbt_ipt.core.settings import (
     SENTENCE_MODEL,
     TEMPLATE_HELP,
@@ -51,7 +52,7 @@ class _GoingOn(RunSettings):
 
 
 class _Budgeted(RunSettings):
-    budget: int | None = number(None, "Most evaluations on the training rows.  [default: the method's]", 1, 10**7)
+    budget: int | None = number(None, "Most evaluations; with a reward, most generated answers.", 1, 10**7)
     dim: int | None = number(None, "Dimensions of a random subspace.  [default: 100, or 500 for prompts]", 1, 10_000)
 
 
@@ -75,6 +76,20 @@ class ModelSettings(_Shortening):
         None, "A sentence that describes the task.", "TEXT", "a sentence or a few", pattern=r"\S", max_length=2_000
     )
     template: Template | None = text(None, TEMPLATE_HELP, "TEXT")
+    system: str | None = text(
+        None, "A system prompt, for rows that have none.", "TEXT", pattern=r"\S", max_length=100_000
+    )
+    max_new_tokens: int | None = number(
+        None, "The longest answer.  [default: 256, or as the rows need]", 1, MOST_NEW_TOKENS
+    )
+    reward: list[str] | None = text(
+        None, "Judge answers by this, with no references. Repeatable.", "FILE.py:FUNCTION|BUILT_IN[=VALUE]"
+    )
+    reward_weights: list[float] | None = text(
+        None, "One for each reward.  [default: 1 each]", "A,B", "a list of numbers"
+    )
+    reward_timeout: float | None = number(None, "Seconds that one call of a reward may take.  [default: 60]", 0.01, 1e6)
+    guard: bool | None = switch("Keep empty answers, echoes and loops from winning a reward.  [default: on]")
     subspace: str | None = text(None, "By default the shipped one, for its model.", "NAME|DIR|random")
     calibrate: bool | None = switch("Fit label biases and a temperature.  [default: on]")
     readout: bool | None = switch("Put a closed-form head on top.  [default: on, if calibrated]")
@@ -102,7 +117,13 @@ class SubspaceSettings(TuningSettings, _Budgeted, _Prompting, _GoingOn):
 
     tune: str | None = choice(None, "What a code becomes.  [default: adapter, or a named subspace's kind]", TUNED_KINDS)
     layers: int | None = number(None, "Top layers that an adapter acts in.  [default: a quarter, at most 3]", 1, 1_000)
-    start: str = choice("centre", "codes first tries the training tasks' codes.", ("centre", "codes"))
+    start: str | None = choice(
+        None, "codes first tries the learned codes.  [default: codes for generation]", ("centre", "codes")
+    )
+    measure: bool | None = switch("For generation, add directions measured from the rows.  [default: on]")
+    wish: str | None = text(
+        None, "What a reward wants, in words. Directions are measured from it.", "TEXT", max_length=2_000
+    )
 
 
 class SearchSettings(SubspaceSettings, _Sampling):
@@ -111,3 +132,13 @@ class SearchSettings(SubspaceSettings, _Sampling):
 
 class AdamSettings(SubspaceSettings, Descending):
     pass
+
+
+class BestOfNSettings(ModelSettings):
+    budget: int | None = _Budgeted.model_fields["budget"]  # type: ignore[assignment]
+    samples: int | None = number(None, "Answers for each prompt in best-of-n.  [default: 8, or the budget's]", 1, 1_000)
+
+
+class GrpoSettings(ModelSettings):
+    budget: int | None = _Budgeted.model_fields["budget"]  # type: ignore[assignment]
+    learning_rate: float | None = Descending.model_fields["learning_rate"]  # type: ignore[assignment]

@@ -13,6 +13,8 @@ from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.validation import Validated, expectation
 
 DEFAULT_MODEL = "google/flan-t5-small"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+"""The default for chat data and for rewards."""
 DEFAULT_SUBSPACE = "flan-t5-small"
 DEFAULT_PROMPT_LENGTH = 10
 SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -25,7 +27,7 @@ MOST_LEARNED_DIM = 100
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 QUANTIZATIONS = ("int8", "int4")
 DEVICE_MAPS = ("auto", "balanced", "sequential")
-TUNED_KINDS = ("adapter", "prompt")
+TUNED_KINDS = ("adapter", "prompt", "lora")
 
 
 class Loading(NamedTuple):

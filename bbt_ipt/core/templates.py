@@ -11,6 +11,8 @@ TEXT, OPTIONS, MASK = "{text}", "{options}", "{mask}"
 _SYNONYMS = {"{input}": TEXT, "{labels}": OPTIONS}
 _FIELD = re.compile(r"(\{[A-Za-z_]\w*\})")
 MOST_LISTED_LABELS = 20
+MOST_LISTED_OPTIONS = 50
+"""Each option is scored after the list of all, so a longer list would cost as its square."""
 UNLISTED_INSTRUCTION = "What is this text about? Answer in a few words."
 
 

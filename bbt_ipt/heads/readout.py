@@ -20,7 +20,7 @@ Features = Mapping[str, np.ndarray]
 """By those names, each [N, ...]. Any of them may be absent."""
 
 _USUAL_SHARPNESS, _SHARPNESS_PULL = 2.0, 2.0
-LEAST_EVIDENCE = 2.5
+LEAST_EVIDENCE = 1.5
 """In standard errors: how far mixing the tuned model in must lower the dev rows' loss."""
 _TUNED_PULL = 12.0
 _MOST_TUNED_WEIGHT = 1.0

@@ -18,13 +18,14 @@ from bbt_ipt.tasks.unlabelled import rows_of_objects
 
 _GATHERING_SECONDS = 0.004
 _GATHERING_SHARE = 0.15
+_MOST_PARTS = 300_000
 
 
 class Texts(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    texts: list[str | list[str] | dict[str, Any] | None]
-    """Each is a text, a run's several texts in order, or a row by column."""
+    texts: list[str | list[str] | list[dict[str, Any]] | dict[str, Any] | None]
+    """Each is a text, a run's several texts in order, a conversation, or a row by column."""
     top_k: int | None = Field(None, ge=1)
     abstain: float | None = Field(None, ge=0, lt=1)
 
@@ -90,6 +91,11 @@ def make_app(answerer: Answerer, limits: Limits, token: str | None) -> FastAPI:
     async def predict(request: Request) -> Response:
         """Answers with "predictions": for each text, its "prediction" and "confidence"."""
         async with gate.body(request) as body:
+            # Parsing takes many times a body's size, so one that can only be over the limits is never parsed.
+            if (sum(map(body.count, (b"{", b"[", b'","', b'", "', b"null")))) > _MOST_PARTS or body.count(
+                b","
+            ) > 8 * _MOST_PARTS:
+                raise HTTPException(413, f"The request has over {_MOST_PARTS:,} parts. Send fewer texts at a time.")
             asked = _parse(body)
             gate.within("rows", len(asked.texts))
             fields = answerer.fields(asked.top_k, asked.abstain)

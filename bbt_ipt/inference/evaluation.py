@@ -4,20 +4,25 @@ import csv
 import io
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
 
 from bbt_ipt.core import files, markup
-from bbt_ipt.core.progress import track
+from bbt_ipt.core.progress import log, track
+from bbt_ipt.core.records import Generated
 from bbt_ipt.core.settings import check_choice
 from bbt_ipt.inference.answering import Answerer
-from bbt_ipt.measures import metrics
+from bbt_ipt.measures import content, metrics
+from bbt_ipt.store import folders
+from bbt_ipt.tasks.shots import row_id
 from bbt_ipt.tasks.task import Row
+from bbt_ipt.tuning.rewards.calling import Rewards
 
-_CONFUSED_PAIRS = 20
+_CONFUSED_PAIRS, _SHOWN_PAIRS = 20, 32
 _WRONG_COLUMNS = ("row", "text", "label", "prediction", "confidence")
 
 
@@ -29,16 +34,42 @@ class Evaluation:
     """The most confident first."""
     confusion: Counter[tuple[str, str]]
     """Rows by (label, prediction). Empty unless the task is classification."""
+    side_by_side: list[dict[str, Any]] = field(default_factory=list)
+    """For generation, the first rows with their answers before and after tuning."""
+    kept_files: Sequence[Path] = ()
+    """What `write` must not replace."""
 
     @classmethod
-    def of(cls, answerer: Answerer, rows: Sequence[Row], numbers: Sequence[int]) -> "Evaluation":
+    def of(
+        cls, answerer: Answerer, rows: Sequence[Row], numbers: Sequence[int], kept_files: Sequence[Path] = ()
+    ) -> "Evaluation":
         record, answers = answerer.record, []
         with track("Predicting", len(rows)) as update:
             for answer in answerer.answers(rows):
                 answers.append(answer)
                 update(len(answers), "")
         predictions, accepted = [str(own.prediction) for own in answers], [row.outputs for row in rows]
-        labels, matching = record.framing.labels, "exact_match" if record.framing.kind == "generation" else "accuracy"
+        labels, matching = (
+            record.framing.labels,
+            "exact_match" if record.framing.kind == "generation" and record.metric != "chrf" else "accuracy",
+        )
+        fitted = set(answerer.run.trained_on)
+        if seen := sum(row_id(row) in fitted for row in rows):
+            log.warning("The run was fitted to %d of these %d rows, which flatters the score.", seen, len(rows))
+        about = {"task": record.task, "rows": len(rows), "fitted": seen, "labels": [], "confused": []}
+        pairs = _side_by_side(answerer, rows, predictions) if record.framing.kind == "generation" else []
+        if pairs:
+            about["cut"] = sum(answer.generated.cut for answer in answers if answer.generated)
+            about["content_kept"] = fmean(content.kept_share(pair["after"], pair["before"]) for pair in pairs)
+        if answerer.rewards:
+            figures, short = _by_reward(
+                answerer.rewards, rows, [answer.generated for answer in answers if answer.generated]
+            )
+            missed = [
+                dict(zip(_WRONG_COLUMNS, (numbers[n], rows[n].text, None, predictions[n], None), strict=True))
+                for n in short
+            ]
+            return cls(about | figures | {"wrong": len(missed)}, missed, Counter(), pairs, kept_files)
         wrong: list[dict[str, Any]] = [
             dict(zip(_WRONG_COLUMNS, (number, row.text, row.outputs[0], own.prediction, own.confidence), strict=True))
             for number, row, own in zip(numbers, rows, answers, strict=True)
@@ -46,19 +77,17 @@ class Evaluation:
         ]
         confusion = Counter(zip(metrics.truths(predictions, accepted), predictions, strict=True) if labels else ())
         confused = [(*pair, count) for pair, count in confusion.most_common() if pair[0] != pair[1]]
-        data = {
-            "task": record.task,
+        data = about | {
             "metric": record.metric,
             "score": metrics.measure(record.metric, predictions, accepted),
             "interval": np.percentile(metrics.resampled(record.metric, predictions, accepted), [2.5, 97.5]).tolist(),
-            "rows": len(rows),
             "wrong": len(wrong),
             "labels": [own._asdict() for own in metrics.by_label(predictions, accepted, labels)] if labels else [],
             "confused": [
                 dict(zip(("label", "prediction", "rows"), own, strict=True)) for own in confused[:_CONFUSED_PAIRS]
             ],
         }
-        return cls(data, sorted(wrong, key=lambda own: -(own["confidence"] or 0)), confusion)
+        return cls(data, sorted(wrong, key=lambda own: -(own["confidence"] or 0)), confusion, pairs, kept_files)
 
     def __repr__(self) -> str:
         return "<Evaluation of {task} on {rows} rows: {metric} {score:.1f}>".format(**self.data)
@@ -79,9 +108,31 @@ class Evaluation:
     def html(self) -> str:
         from bbt_ipt.inference.evaluation_page import as_html
 
-        return as_html(self.data, self.wrong_rows, self.confusion)
+        return as_html(self.data, self.wrong_rows, self.confusion, self.side_by_side)
 
     def write(self, form: Literal["csv", "html"], path: str | Path) -> None:
         check_choice("form", form, ("csv", "html"))
+        folders.check_replaceable(Path(path), self.kept_files)
         with files.replacing(Path(path)) as scratch:
             scratch.write_bytes(getattr(self, form)().encode())
+
+
+def _side_by_side(answerer: Answerer, rows: Sequence[Row], predictions: Sequence[str]) -> list[dict[str, Any]]:
+    before = answerer.untuned_answers(rows[:_SHOWN_PAIRS])
+    return [
+        {"text": row.text, "before": untuned, "after": tuned, "reference": next(iter(row.outputs), None)}
+        for row, untuned, tuned in zip(rows, before, predictions, strict=False)
+    ]
+
+
+def _by_reward(rewards: Rewards, rows: Sequence[Row], answers: Sequence[Generated]) -> tuple[dict[str, Any], list[int]]:
+    """The figures, and the rows that fall short of the best reward, the worst first."""
+    totals = rewards.total(apart := rewards.apart(rows, answers))
+    resamples = metrics.bootstrap(lambda some: totals[some].mean(), len(rows))
+    figures = {
+        "metric": metrics.REWARD,
+        "score": float(totals.mean()),
+        "interval": np.percentile(resamples, [2.5, 97.5]).tolist(),
+        "rewards": dict(zip(rewards.names, np.ma.masked_invalid(apart).mean(0).tolist(), strict=True)),
+    }
+    return figures, [int(n) for n in totals.argsort(kind="stable") if totals[n] < totals.max() or not totals.any()]

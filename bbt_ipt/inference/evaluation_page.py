@@ -45,12 +45,19 @@ def _picture(names: Sequence[str], confusion: Counter[tuple[str, str]], rows: di
     return {"names": names, "cells": cells}
 
 
-def as_html(data: dict[str, Any], wrong_rows: Sequence[dict[str, Any]], confusion: Counter[tuple[str, str]]) -> str:
+def as_html(
+    data: dict[str, Any],
+    wrong_rows: Sequence[dict[str, Any]],
+    confusion: Counter[tuple[str, str]],
+    side_by_side: Sequence[dict[str, Any]],
+) -> str:
     rows = {own["label"]: own["rows"] for own in data["labels"]}
     labels = list(rows)
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(files.DATA / "pages"), autoescape=True)
     return environment.get_template("evaluation.html").render(
         **data,
+        side_by_side=side_by_side,
+        digits="%.2f" if "rewards" in data else "%.1f",
         weakest_first=sorted(data["labels"], key=lambda own: (not own["rows"], own["f1"])),
         close_up=_picture(pictured_labels(labels, confusion), confusion, rows),
         whole=_picture(labels, confusion, rows) if len(labels) > _MOST_PICTURED else None,

@@ -1,8 +1,6 @@
 """Streams a file through a tuned model, and writes its rows back with their predictions."""
 
 import csv
-import json
-import math
 from collections.abc import Iterable, Iterator
 from itertools import tee
 from pathlib import Path
@@ -12,8 +10,9 @@ from bbt_ipt.core import files, markup
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.progress import track
 from bbt_ipt.inference.answering import Answerer
+from bbt_ipt.store import folders
+from bbt_ipt.tasks.cells import json_text
 from bbt_ipt.tasks.names import ReadOptions
-from bbt_ipt.tasks.tables import JsonNumber
 from bbt_ipt.tasks.unlabelled import open_inputs, rows_of_table
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
@@ -33,6 +32,7 @@ class LabelledRows:
         )
         self._added, self._fields = answerer.field_names(top_k), answerer.fields(top_k, abstain)
         self._total: int | None = None
+        self._kept_files = answerer.run.source_files
         self._table = open_inputs(source, self._framing, options)
         columns = dict.fromkeys(self._table.columns)
         if source != "-":
@@ -61,15 +61,14 @@ class LabelledRows:
                 update(done, "")
 
     def json_lines(self) -> Iterator[str]:
-        return map(_json_line, self)
+        return map(json_text, self)
 
     def write(self, path: str | Path) -> None:
         path = Path(path)
         suffix = path.suffix.lower()
         if suffix not in (*_SEPARATORS, ".jsonl", ".ndjson", ".json") or path.is_dir():
             raise BbtIptError(f"Cannot write {path}. Give --out a file name that ends in .csv, .tsv, .jsonl or .json.")
-        if path.exists() and Path(self._source).exists() and path.samefile(self._source):
-            raise BbtIptError(f"{path} is the input file, which would be lost. Choose another --out.")
+        folders.check_replaceable(path, [Path(self._source), *self._kept_files])
         with files.replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
             if suffix in _SEPARATORS:
                 columns = [*self._names.values(), *self._added]
@@ -84,19 +83,5 @@ class LabelledRows:
                 file.writelines(line + "\n" for line in self.json_lines())
 
 
-def _plain(value: object) -> object:
-    if isinstance(value, JsonNumber):
-        return _plain(json.loads(value))
-    if isinstance(value, dict):
-        return {key: _plain(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(inner) for inner in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _json_line(row: object) -> str:
-    return markup.json_line(_plain(row))
-
-
 def _cell(value: object) -> str:
-    return markup.spreadsheet(_json_line(value) if isinstance(value, dict | list | tuple | bool) else value)
+    return markup.spreadsheet(json_text(value) if isinstance(value, dict | list | tuple | bool) else value)

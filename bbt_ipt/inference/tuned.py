@@ -1,6 +1,7 @@
 """A tuned model, as users hold it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,9 +10,11 @@ import numpy as np
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.files import Arrays
+from bbt_ipt.core.progress import log
 from bbt_ipt.inference.answering import Answer, Answerer
 from bbt_ipt.inference.evaluation import Evaluation
 from bbt_ipt.inference.labelled_rows import LabelledRows
+from bbt_ipt.measures.metrics import REWARD
 from bbt_ipt.store import folders
 from bbt_ipt.store.runs import Run, Solution, read_document, read_run
 from bbt_ipt.store.summary import summary_of
@@ -20,21 +23,24 @@ from bbt_ipt.tasks.objects import Labelled
 from bbt_ipt.tasks.task import Row
 from bbt_ipt.tasks.to_evaluate import labelled_table, rows_to_evaluate
 from bbt_ipt.tasks.unlabelled import rows_of_objects
+from bbt_ipt.tuning.rewards.calling import Rewards
 
 
 class Tuned:
     """The result of `tune`, `baseline` or `load`. The model is loaded when it is first needed."""
 
-    def __init__(self, run: Run, compute: Compute, folder: Path | None = None, test_rows: Sequence[Row] = ()) -> None:
+    def __init__(
+        self, run: Run, compute: Compute, folder: Path | None = None, test_rows: Sequence[Row] = (), **answering: Any
+    ) -> None:
         self._run, self._compute, self._test_rows = run, compute, test_rows
-        self._answerer = Answerer(run, compute)
+        self._answering, self._answerer = answering, Answerer(run, compute, **answering)
         self._framing = run.record.framing
         self.folder = folder
         """Where the run is saved, if it is."""
 
     def __repr__(self) -> str:
         record = self._run.record
-        score = "" if record.test_score is None else f": {record.metric} {record.test_score:.1f}"
+        score = "" if record.test_score is None else f": {record.metric} {record.shown(record.test_score)}"
         return f"<Tuned {record.task} by {record.method}{score}>"
 
     @property
@@ -54,15 +60,17 @@ class Tuned:
 
     def summary(self) -> list[str]:
         """A few plain lines: the score, what each part earned, and the cost."""
-        return summary_of(self._run.record)
+        return summary_of(self._run)
 
     def predict(self, inputs: object, *, abstain: float | None = None) -> list[str | None]:
         """A prediction for each text, or for each row of a data set, data frame or list of dicts.
 
         An empty text gives None. So do the least sure rows with `abstain`, the share of ordinary rows to decline.
         """
-        given = self._answerer.fields(abstain=abstain)
-        return [given(answer)["prediction"] for answer in self._answers(inputs)]
+        given = list(map(self._answerer.fields(abstain=abstain), self._answers(inputs)))
+        if cut := sum(bool(fields.get("cut")) for fields in given):
+            log.warning("%d answers were cut at the limit of tokens. load(..., max_new_tokens=N) allows more.", cut)
+        return [fields["prediction"] for fields in given]
 
     def predict_proba(self, inputs: object) -> np.ndarray:
         """[rows, labels], or [rows, most options] for multiple choice. An empty text gives NaN."""
@@ -101,11 +109,23 @@ class Tuned:
         header: bool = True,
     ) -> Evaluation:
         """Scores labelled rows, in any form that `tune` takes."""
-        options = ReadOptions(cast(Any, text_columns), label_column, encoding=encoding, header=header)
+        options = ReadOptions(
+            cast(Any, text_columns),
+            label_column,
+            encoding=encoding,
+            header=header,
+            for_reward=bool(self._answerer.rewards),
+        )
         record = self._run.record
+        if record.metric == REWARD and not self._answerer.rewards:
+            raise BbtIptError(
+                "A saved run never runs code or opens files by itself. Name its rewards again with --reward."
+            )
         table = labelled_table(Labelled(data, labels) if labels is not None else data, record.framing, options)
         return Evaluation.of(
-            self._answerer, *rows_to_evaluate(table, record.framing, options, record.rows.label_column)
+            self._answerer,
+            *rows_to_evaluate(table, record.framing, options, record.rows.label_column),
+            kept_files=self._kept_files(data),
         )
 
     def save(self, folder: str | Path) -> Path:
@@ -117,27 +137,44 @@ class Tuned:
     @classmethod
     def load(cls, run: str | Path, **placement: Any) -> "Tuned":
         """Opens a run folder or hub repository. It takes the keywords of `bbt_ipt.load`."""
-        saved = read_run(run)
-        return cls(saved, Compute.for_run(saved.record.model, **placement), Path(run) if Path(run).is_dir() else None)
+        saved, answering = read_run(run), {"max_new_tokens": placement.pop("max_new_tokens", None)}
+        reward, weights = (placement.pop(name, None) for name in ("reward", "reward_weights"))
+        if reward:
+            rewards, then = Rewards.given(reward, weights), [one.weight for one in saved.record.rewards]
+            same_count = weights is None and len(then) == len(rewards.names)
+            answering["rewards"] = replace(rewards, weights=tuple(then)) if same_count else rewards
+        return cls(
+            saved,
+            Compute.for_run(saved.record.model, **placement),
+            Path(run) if Path(run).is_dir() else None,
+            **answering,
+        )
 
-    def export(self, folder: str | Path, *, test: object = None) -> Path:
-        """Writes a PEFT adapter (prompt tuning or LoRA), with a card whose snippet needs only peft and transformers.
+    def export(self, folder: str | Path, *, format: str = "peft", test: object = None) -> Path:
+        """Writes a PEFT adapter, a "merged" model, or a "gguf" LoRA, which is one file. It is tried, and has a card.
 
-        The card scores PEFT's ordinary `generate` on the run's test rows, or on `test` if those have moved.
+        For labels, an adapter's card scores the ordinary `generate` on the run's test rows, or else on `test`.
         """
-        from bbt_ipt.inference.export import export_adapter
+        from bbt_ipt.inference.exporting import export_run
 
         rows = self._test_rows
         if test is not None:
             record, options = self._run.record, ReadOptions()
             table = labelled_table(test, record.framing, options)
             rows = rows_to_evaluate(table, record.framing, options, record.rows.label_column)[0]
-        return export_adapter(self._run, Path(folder), self._compute, rows)
+        return export_run(self._run, format, Path(folder), self._compute, rows)
 
     def close(self) -> None:
         """Ends the connection to a server or cluster, if there is one."""
         self._compute.close()
-        self._answerer = Answerer(self._run, self._compute)
+        self._answerer = Answerer(self._run, self._compute, **self._answering)
+
+    def check_output(self, path: str | Path, data: object = None) -> None:
+        """Refuses a file name under which `data`, or anything of the run's, would be lost."""
+        folders.check_replaceable(Path(path), self._kept_files(data))
+
+    def _kept_files(self, data: object) -> list[Path]:
+        return [*self._run.source_files, *([Path(data)] if isinstance(data, str | Path) else [])]
 
     def _answers(self, inputs: object) -> Iterator[Answer]:
         return self._answerer.answers(rows_of_objects(inputs, self._framing))

@@ -1,28 +1,42 @@
-"""The six metrics, from 0 to 100 (Matthews from -100). A row may have several accepted answers."""
+"""The metrics, from 0 to 100 (Matthews from -100). A row may have several accepted answers."""
 
-import string
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import regex
 
 Metric = Callable[[Sequence[str], Sequence[Sequence[str]]], float]
 """(predictions, each row's accepted answers) -> a score where higher is better"""
 
 _OnRows = Callable[[np.ndarray], float]
 _Prepare = Callable[[Sequence[str], Sequence[Sequence[str]]], _OnRows]
+REWARD = "reward"
+"""What a run on a reward records as its metric. Its scores are the mean reward, in the reward's own units."""
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = regex.compile(
+    rf"(?V1)[{_UNSPACED}]|(?:(?<![\w.])-)?(?:(?<![\w.])\.)?\d+(?:[.,:/]\d+)*(?![\w--[{_UNSPACED}]])|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+"
+)
+_THOUSANDS = regex.compile(r"(?<=(?<![\d.])[1-9]\d{0,2}(?:,\d{3})*),(?=\d{3}(?!\d))")
+_WITHIN_A_WORD = regex.compile(r"(?<=\p{L})\p{P}+(?=\w)|(?<=\w)\p{P}+(?=\p{L})")
 _RESAMPLES = 200
+_LONGEST_NGRAM = 6
 _CONFIDENCE_BINS = 10
 
 
+def words_of(text: str) -> list[str]:
+    """In lower case, without punctuation. A number keeps its sign and point. Unspaced scripts go by character."""
+    text = unicodedata.normalize("NFC", text).lower().replace("−", "-")
+    return _WORD.findall(_THOUSANDS.sub("", text))
+
+
 def _words(text: str) -> list[str]:
-    """SQuAD's normalization: lower case, without punctuation or articles."""
-    text = unicodedata.normalize("NFC", text).lower()
-    words = text.translate(str.maketrans("", "", string.punctuation)).split()
+    """As SQuAD does, it also drops articles, and joins what punctuation within a word parts."""
+    words = words_of(_WITHIN_A_WORD.sub("", text))
     # An answer that is only "A" or "+" must not equal every other such answer.
-    return [word for word in words if word not in ("a", "an", "the")] or words or text.split()
+    return [word for word in words if word not in ("a", "an", "the")] or words or text.lower().split()
 
 
 def _overlap_f1(prediction: str, answer: str) -> float:
@@ -34,13 +48,23 @@ class _RougeWords:
     """rouge-score's own tokenizer drops every letter outside ASCII."""
 
     def tokenize(self, text: str) -> list[str]:
-        return "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text.lower()).split()
+        return words_of(text)
 
 
 def _rouge_l(prediction: str, answer: str) -> float:
     from rouge_score.rouge_scorer import RougeScorer
 
     return RougeScorer(["rougeL"], tokenizer=_RougeWords()).score(answer, prediction)["rougeL"].fmeasure
+
+
+def _chrf(prediction: str, answer: str) -> float:
+    """The mean F1 of character n-grams (after Popović, 2015), as typed: case, punctuation and line breaks count."""
+    scores = []
+    for n in range(1, _LONGEST_NGRAM + 1):
+        ours, theirs = (Counter(text[i : i + n] for i in range(len(text) - n + 1)) for text in (prediction, answer))
+        if ours or theirs:
+            scores.append(2 * (ours & theirs).total() / (ours.total() + theirs.total()))
+    return sum(scores) / len(scores) if scores else 1.0
 
 
 def _mean_of_best(match: Callable[[str, str], float]) -> _Prepare:
@@ -91,7 +115,12 @@ METRICS: dict[str, _Prepare] = {
     "exact_match": _mean_of_best(lambda prediction, answer: _words(prediction) == _words(answer)),
     "token_f1": _mean_of_best(_overlap_f1),
     "rouge_l": _mean_of_best(_rouge_l),
+    "chrf": _mean_of_best(_chrf),
 }
+
+
+BY_ROW = set(METRICS) - {"macro_f1", "matthews"}
+"""Those that are a mean over the rows."""
 
 
 def measure(metric: str, predictions: Sequence[str], accepted: Sequence[Sequence[str]]) -> float:
@@ -100,11 +129,13 @@ def measure(metric: str, predictions: Sequence[str], accepted: Sequence[Sequence
 
 def resampled(metric: str, predictions: Sequence[str], accepted: Sequence[Sequence[str]]) -> list[float]:
     """The metric on bootstrap samples of the rows. Every run draws the same ones, so they pair up."""
-    on_rows = METRICS[metric](predictions, accepted)
+    return [round(100 * value, 2) for value in bootstrap(METRICS[metric](predictions, accepted), len(predictions))]
+
+
+def bootstrap(on_rows: _OnRows, rows: int) -> list[float]:
     # RandomState's stream is frozen across numpy releases, which Generator's is not.
     generator = np.random.RandomState(0)
-    samples = (generator.randint(len(predictions), size=len(predictions)) for _ in range(_RESAMPLES))
-    return [round(100 * float(on_rows(rows)), 2) for rows in samples]
+    return [float(on_rows(generator.randint(rows, size=rows))) for _ in range(_RESAMPLES)]
 
 
 class LabelScores(NamedTuple):

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from bbt_ipt.models.encoding import Encoded, TextEncoder
 from bbt_ipt.models.paths.base import Kept, Scored, ScoringPath, StagedPath
 from bbt_ipt.models.paths.packing import id_tensor
 from bbt_ipt.models.paths.plain import PlainPath
-from bbt_ipt.models.places import Hook, Place, find_places, hooked, updating
+from bbt_ipt.models.places import Hook, Place, find_places, fitting, hooked, updating
 
 _LIMIT_VARIABLE, _DEFAULT_MEGABYTES = "BBT_IPT_CONTEXT_MB", 256
 _MOST_AT_ONCE = 32
@@ -68,11 +68,6 @@ class AdapterEngine:
         with self._lock:
             self.contexts.clear()
 
-    def generating(self, candidate: Adapters, rows: int) -> AbstractContextManager[None]:
-        """A causal model's rows are padded on the left, so at every step the adapted position is the last."""
-        positions = (rows, 1) if self._encoder.family == "causal" else None
-        return hooked(self.places_of(candidate.basis), updating(candidate, positions))
-
     @contextmanager
     def watched(self, watch: Hook) -> Iterator[None]:
         """Shows `watch` each adapted place while candidates are scored, but not while contexts are made."""
@@ -83,11 +78,7 @@ class AdapterEngine:
             self._watch = None
 
     def places_of(self, basis: Basis) -> dict[str, Place]:
-        for name in basis.places:
-            place = self.places.get(name)
-            if place is None or (basis.down[name].shape[1], len(basis.up[name])) != (place.inputs, place.outputs):
-                raise BbtIptError(f"The adapter does not fit this model at {name[:200]!r}. Use the model it is for.")
-        return {name: self.places[name] for name in basis.places}
+        return fitting(self.places, basis)
 
     def _score_batch(self, chunk: Adapters, rows: list[Encoded], batch: Any, kept: list[Kept], first: int) -> Scored:
         path, places = self._path, {name: self.places[name] for name in chunk.basis.places}
@@ -110,8 +101,8 @@ class AdapterEngine:
                 made = dict(zip(batch, path.below(batch, first), strict=True))
             found |= made
             with self._lock:
-                fitting = (row for row in made if _bytes(made[row]) <= self.contexts.maxsize)
-                self.contexts.update({(first, row): made[row] for row in fitting})
+                small = (row for row in made if _bytes(made[row]) <= self.contexts.maxsize)
+                self.contexts.update({(first, row): made[row] for row in small})
         return [found[row] for row in rows]
 
     @torch.inference_mode(False)

@@ -10,18 +10,21 @@ from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache, cached
+from jinja2 import TemplateError
 
 from bbt_ipt.core import templates
-from bbt_ipt.core.errors import BbtIptError, UnusableTask, listed
-from bbt_ipt.core.records import ChatFrame, Example, Family, Inputs, Kind, Spelling
+from bbt_ipt.core.errors import BbtIptError, UnusableTask, first_line, listed
+from bbt_ipt.core.limits import MOST_ANSWER_TOKENS
+from bbt_ipt.core.records import ChatFrame, Example, Family, Framing, Inputs, Kind, Spelling, Turn
 
 Ids = tuple[int, ...]
-MOST_ANSWER_TOKENS = 128
+MOST_LABEL_TOKENS = 128
 _LEAST_TEXT_TOKENS = 8
 _LIMIT_WITHOUT_POSITIONS = 4096  # T5 has no limit of its own, but attention grows with the square
 _MARKER, _ANSWER_MARKER = "qzq", "zqz"
+_SPEAKERS = {"system": "", "user": "User: ", "assistant": "Assistant: "}
 _STEADY_DATE = date(2024, 7, 26)
-_SPELLED_CHARACTERS = 2000
+_SPELLED_CHARACTERS = 8000
 _REMEMBERED_CHARACTERS, _CHARACTERS_PER_ENTRY = 1_000_000, 100
 Result = TypeVar("Result")
 
@@ -59,11 +62,13 @@ def _remembering(function: Callable[..., Result], characters: Callable[..., int]
 
 
 def _characters(example: Example, wording: Inputs, *_: int) -> int:
-    return len(example.text) + len(wording.template) + sum(map(len, (*example.answers, *(wording.chat_frame or ()))))
+    others = (*example.answers, *(wording.chat_frame or ()), *(said for _, said in example.earlier))
+    return len(example.text) + len(wording.template) + sum(map(len, others))
 
 
 class TextEncoder:
-    def __init__(self, tokenizer: Any, config: Any, family: Family) -> None:
+    def __init__(self, tokenizer: Any, config: Any, family: Family, other_ends: Sequence[int] = ()) -> None:
+        self.other_ends = other_ends
         self.tokenizer = tokenizer
         self.family = family
         self.chat = family == "causal" and bool(tokenizer.chat_template)
@@ -76,21 +81,39 @@ class TextEncoder:
         self.ends = lru_cache(maxsize=8)(self._ends)
         self.default_chat_frame = self._chat_frame() if self.chat else None
         self.head, self.tail = self._frame()
-        self.chat_frame = self._steady_chat_frame() if self.chat else None
+        self.chat_frame = self._chat_frame(**self._steady_options()) if self.chat else None
         self.answer_lead = "" if self.chat or family == "seq2seq" else " "
         self.answer_end = self._answer_end()
+        self._between_turns = lru_cache(maxsize=64)(self._around_turns)
         self.blank_answer = self.answer_end or self._ids(".")
         self.decoder_lead = self._decoder_lead(config) if family == "seq2seq" else ()
         self.outer_scale = outer_scale(config)
         self.plain = _remembering(self._plain, lambda text: len(text))
-        self._answers = _remembering(self._encode_answers, lambda answers, _: sum(map(len, answers)))
+        self._answers = _remembering(self._encode_answers, lambda answers, *_: sum(map(len, answers)))
         self._example = _remembering(self._encode_example, _characters)
 
     def encode(self, inputs: Inputs, prompt_length: int, new_tokens: int = 0) -> list[Encoded]:
         if inputs.kind == "generation" and self.family == "masked":
             raise UnusableTask("A masked model cannot generate text. Use a sequence-to-sequence or causal model.")
         wording = inputs.take(())
-        return [self._example(example, wording, prompt_length, new_tokens) for example in inputs.examples]
+        return [
+            self._example(example, wording, prompt_length, self.most_new_tokens(new_tokens))
+            for example in inputs.examples
+        ]
+
+    def around(self, framing: Framing) -> tuple[Ids, Ids]:
+        """The ids before and after the template, for a text that has no earlier turns."""
+        if not framing.system:
+            return self.ends(framing.chat_frame)
+        return self._conversation((("system", framing.system),), framing.max_tokens, self.limit)[:2]
+
+    def gap(self, frame: ChatFrame | None, has_earlier_turns: bool) -> str:
+        """The space that the chat template puts before a text, where it is not part of the frame.
+
+        It then goes with the text's first word, as it does when a server tokenizes the whole conversation.
+        """
+        is_apart = has_earlier_turns or (frame is not None and not frame[0].endswith(" "))
+        return " " * bool(is_apart and self.chat_frame and self.chat_frame[0].endswith(" "))
 
     def spell(self, texts: Sequence[str]) -> Spelling:
         spelled = [self._plain(text[:_SPELLED_CHARACTERS]) for text in texts]
@@ -100,7 +123,22 @@ class TextEncoder:
             known = self.tokenizer.decode([i for i in ids if i != unknown]) if unknown in ids else text
             return 2 * len("".join(known.split())) >= len("".join(text[:_SPELLED_CHARACTERS].split()))
 
-        return Spelling(list(map(len, spelled)), list(map(is_readable, texts, spelled)))
+        def is_writable(text: str, ids: Ids) -> bool:
+            return unknown not in ids and ("\n" not in text[:_SPELLED_CHARACTERS] or "\n" in self.tokenizer.decode(ids))
+
+        readable, writable = (list(map(ask, texts, spelled)) for ask in (is_readable, is_writable))
+        return Spelling(list(map(len, spelled)), readable, writable, self.most_new_tokens(MOST_ANSWER_TOKENS))
+
+    def most_new_tokens(self, wanted: int) -> int:
+        """A causal model's answer shares its positions with the text."""
+        return min(wanted, self.limit - len(self.decoder_lead) if self.family == "seq2seq" else self.limit // 2)
+
+    def end_of_answer(self, multiline: bool) -> Ids:
+        ends_at_a_line = self.family == "causal" and not self.chat
+        return (self.tokenizer.eos_token_id,) if multiline and ends_at_a_line else self.answer_end
+
+    def stops(self, multiline: bool) -> list[int]:
+        return sorted({*self.end_of_answer(multiline), self.tokenizer.eos_token_id, *self.other_ends} - {None})
 
     def _ids(self, text: str) -> Ids:
         return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
@@ -122,11 +160,11 @@ class TextEncoder:
         before, _, after = self._chat(_MARKER, **options).partition(_MARKER)
         return before, after
 
-    def _steady_chat_frame(self) -> ChatFrame:
+    def _steady_options(self) -> dict[str, Any]:
         """A label can't be scored where a thought is expected, and today's date would change a run overnight."""
         today = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
         template = today.sub(lambda call: repr(_STEADY_DATE.strftime(call[2])), self.tokenizer.get_chat_template())
-        return self._chat_frame(chat_template=template, enable_thinking=False, thinking=False)
+        return {"chat_template": template, "enable_thinking": False, "thinking": False}
 
     def _ends(self, frame: ChatFrame | None) -> tuple[Ids, Ids]:
         return (self._ids(frame[0]), self._ids(frame[1])) if frame and self.chat else (self.head, self.tail)
@@ -157,9 +195,12 @@ class TextEncoder:
         end = ends_turn[0] if ends_turn else self.tokenizer.eos_token_id
         return self.tail[:1] if end is None else (end,)
 
-    def _encode_answers(self, answers: tuple[str, ...], kind: Kind) -> tuple[Ids, ...]:
+    def _encode_answers(self, answers: tuple[str, ...], kind: Kind, multiline: bool) -> tuple[Ids, ...]:
+        if kind == "generation":  # an answer that is cut gets no end token, or the model would learn to stop there
+            whole = (self._plain(self.answer_lead + answer) + self.end_of_answer(multiline) for answer in answers)
+            return tuple(ids[: self.most_new_tokens(MOST_ANSWER_TOKENS)] for ids in whole)
         spelled = [
-            self._plain(self.answer_lead + answer)[:MOST_ANSWER_TOKENS] or self.blank_answer for answer in answers
+            self._plain(self.answer_lead + answer)[:MOST_LABEL_TOKENS] or self.blank_answer for answer in answers
         ]
         if kind == "classification" and len(set(spelled)) < len(spelled):
             same = [answer for answer, ids in zip(answers, spelled, strict=True) if spelled.count(ids) > 1]
@@ -168,7 +209,7 @@ class TextEncoder:
                 "Give each its own word with --label-words, as in --label-words 'a=good,b=bad'."
             )
         # Without an end token "hate" would always outscore "hate speech".
-        if kind == "generation" or _one_begins_another(spelled):
+        if _one_begins_another(spelled):
             return tuple(ids + self.answer_end for ids in spelled)
         return tuple(spelled)
 
@@ -196,20 +237,26 @@ class TextEncoder:
         new_tokens: int,
     ) -> Encoded:
         kind, max_tokens, (head, tail) = wording.kind, wording.max_tokens, self.ends(wording.chat_frame)
-        answers = self._answers(example.answers, kind)
+        answers = self._answers(example.answers, kind, wording.multiline)
         longest = max(map(len, answers), default=0)
-        pieces = self.pieces(wording.template)
+        pieces = self.pieces(self.gap(wording.chat_frame, bool(example.earlier)) + wording.template)
         literals = [self.plain(text.removesuffix(" ")) for text, _ in pieces]
         before = {field: text for text, field in pieces}
         space = {field: " " * text.endswith(" ") for field, text in before.items()}
         text_ids = self._plain(space[templates.TEXT] + example.text)
         option_ids: Ids = ()
-        if templates.OPTIONS in before and kind != "generation":
+        lists = kind == "classification" or (kind == "choice" and len(answers) <= templates.MOST_LISTED_OPTIONS)
+        if templates.OPTIONS in before and lists:
             options = templates.list_options(example.answers, before[templates.OPTIONS])
             option_ids = self.plain(space[templates.OPTIONS] + options)
 
-        taken = prompt_length + len(head) + len(tail) + sum(map(len, literals))
-        room = self.limit - taken - (0 if self.family == "seq2seq" else max(longest, new_tokens))
+        free = self.limit - prompt_length - sum(map(len, literals))
+        free -= 0 if self.family == "seq2seq" else max(longest, new_tokens)
+        lost_turns = False
+        if example.earlier:
+            most = free - max(2 * _LEAST_TEXT_TOKENS, min(len(text_ids), max_tokens, free // 2))
+            head, tail, lost_turns = self._conversation(example.earlier, max_tokens, most)
+        room = free - len(head) - len(tail)
         if room < 2 * _LEAST_TEXT_TOKENS:
             raise UnusableTask(
                 f"The prompt, template and answer leave no room for text in this model's {self.limit} "
@@ -225,8 +272,41 @@ class TextEncoder:
             context += literal
             first_mask = len(context) if field == templates.MASK else first_mask
             context += fields[field]
-        shortened = len(kept_text) < len(text_ids) or len(kept_options) < len(option_ids)
+        shortened = lost_turns or len(kept_text) < len(text_ids) or len(kept_options) < len(option_ids)
         return Encoded(context + tail or self.answer_end, answers, first_mask, shortened)
+
+    def _conversation(self, turns: tuple[Turn, ...], max_tokens: int, most: int) -> tuple[Ids, Ids, bool]:
+        """The ids before and after the last text, and whether anything was lost. The oldest turns go first."""
+        whole = [(role, self.plain(self.gap(None, True) + said)) for role, said in turns]
+        kept = [(role, cut_middle(ids, max(1, most // 2) if role == "system" else max_tokens)) for role, ids in whole]
+        first = int(turns[0][0] == "system")
+        while True:
+            *before, last, tail = self._between_turns(tuple(role for role, _ in kept))
+            head = (*(i for lead, (_, ids) in zip(before, kept, strict=True) for i in lead + ids), *last)
+            if len(head) + len(tail) <= most or len(kept) == first:
+                return head, tail, kept != whole
+            del kept[first : first + 2]
+
+    def _around_turns(self, roles: tuple[str, ...]) -> list[Ids]:
+        """The template's own ids before each turn, and after the last. Only they can hold special tokens."""
+        if not self.chat:
+            leads = ["\n" * bool(number) + _SPEAKERS[role] for number, role in enumerate(roles)]
+            last = "\nUser: " if {"user", "assistant"} & set(roles) else "\n" * bool(roles)
+            first, *rest = map(self._ids, (*leads, last))
+            return [self.head + first, *rest, self.tail]
+        messages = [{"role": role, "content": _MARKER} for role in (*roles, "user")]
+        try:
+            parts = self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, **self._steady_options()
+            ).split(_MARKER)
+        except TemplateError as error:
+            raise UnusableTask(
+                f"This model's chat template refuses the conversation ({first_line(error)}). "
+                "Change the turns; a system prompt can go into --instruction."
+            ) from error
+        if len(parts) != len(messages) + 1:
+            raise UnusableTask("This model's chat template drops turns. Put a system prompt into --instruction.")
+        return [*(self._ids(part.removesuffix(self.gap(None, True))) for part in parts[:-1]), self._ids(parts[-1])]
 
 
 def _one_begins_another(answers: Sequence[Ids]) -> bool:

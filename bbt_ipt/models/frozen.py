@@ -11,19 +11,22 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bbt_ipt.core.adaptation import Adaptation, Adapters
+from bbt_ipt.core.adaptation import Adaptation, Adapters, Prompts
 from bbt_ipt.core.quiet import SharedChange, quietly
 from bbt_ipt.core.records import Decoding, Family, Generated, Inputs
 from bbt_ipt.models.adapting import AdapterEngine
 from bbt_ipt.models.cuda_graphs import GraphedCall
-from bbt_ipt.models.encoding import TextEncoder
+from bbt_ipt.models.decoding import Decoder
+from bbt_ipt.models.encoding import Encoded, TextEncoder
 from bbt_ipt.models.generation import generate_batch
 from bbt_ipt.models.identity import describe
 from bbt_ipt.models.memory import TokenBudget
 from bbt_ipt.models.paths.base import Scored, ScoringPath
+from bbt_ipt.models.paths.causal import CausalPath
 from bbt_ipt.models.paths.choosing import choose_path
 from bbt_ipt.models.paths.packing import id_tensor
-from bbt_ipt.models.paths.plain import embed
+from bbt_ipt.models.paths.plain import PlainPath, embed
+from bbt_ipt.models.places import Place, find_places, fitting, hooked, updating
 from bbt_ipt.models.precision import in_bfloat16
 from bbt_ipt.models.products import quick_products
 
@@ -48,6 +51,10 @@ class _Plan:
     uses: int = 0
 
 
+def _acts_on_answers(candidates: Adaptation) -> bool:
+    return isinstance(candidates, Adapters) and not (candidates.everywhere or candidates.changes_nothing)
+
+
 class FrozenModel:
     """A `transformers` model that reads [prompt][tokens], or runs under an adapter. It never changes the model."""
 
@@ -56,9 +63,10 @@ class FrozenModel:
     ) -> None:
         self.model = model
         self.device: torch.device = model.device
-        self.encoder = TextEncoder(tokenizer, model.config, family)
+        ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        self.encoder = TextEncoder(tokenizer, model.config, family, [ends] if isinstance(ends, int) else ends or ())
         lead = self.encoder.decoder_lead
-        with self._evaluating(), quietly():
+        with self.evaluating(), quietly():
             self.path = path_type(model, lead) if path_type else choose_path(model, family, lead)
         self.info = describe(model, name, family, self.encoder.chat_frame)
         self.cuda_graphs = False
@@ -66,9 +74,10 @@ class FrozenModel:
         self.budget = TokenBudget(self.device, self.info.hidden_size, self._plan.cache_clear)
 
     @cached_property
-    def _rounded(self) -> "FrozenModel":
-        rounded = in_bfloat16(self.model)
-        return FrozenModel(rounded, self.encoder.tokenizer, self.info.family, self.info.name, type(self.path))
+    def rounded(self) -> "FrozenModel":
+        with torch.inference_mode(False):  # MSF may come to backpropagate through this copy
+            rounded = in_bfloat16(self.model)
+            return FrozenModel(rounded, self.encoder.tokenizer, self.info.family, self.info.name, type(self.path))
 
     def embed(self, ids: Sequence[int]) -> Tensor:
         return embed(self.model, id_tensor(ids, self.device)).detach().float()
@@ -79,12 +88,15 @@ class FrozenModel:
         An entry is the log-probability of an answer among its row's candidates (-inf where a row
         has fewer than C). For generation it is the reference's mean log-probability per token.
         """
+        if candidates.rough and type(candidates) is Adapters and candidates.everywhere:
+            # The top layers change little in how the text is read, and leaving that out saves nearly all the work.
+            candidates = replace(candidates, everywhere=False, rough=False)
         if candidates.rough and self.info.search_dtype:
-            return self._rounded.log_probs(replace(candidates, rough=False), inputs)
+            return self.rounded.log_probs(replace(candidates, rough=False), inputs)
         if isinstance(candidates, Adapters) or not self.cuda_graphs:
             return self.read(candidates, inputs).scores
         prompts = candidates.values.to(self.device, self.model.dtype)
-        with self._evaluating():
+        with self.evaluating():
             return self.budget.fit(lambda: self._replay(prompts, inputs))
 
     def read(self, candidates: Adaptation, inputs: Inputs) -> Scored:
@@ -98,12 +110,12 @@ class FrozenModel:
             return Scored.join([Scored(F.pad(s, (0, width - s.shape[2]), value=-torch.inf), h) for s, h in parts], 1)
 
         def run() -> Scored:
-            if isinstance(candidates, Adapters):
+            if isinstance(candidates, Adapters) and not candidates.everywhere:
                 return self.adapters.score(candidates, inputs, self.budget.tokens)
             plan = self._plan(inputs, len(candidates), candidates.prompt_length, self.budget.tokens)
-            return self._run(plan, candidates.values)
+            return self._run(plan, candidates)
 
-        with self._evaluating():
+        with self.evaluating():
             return self.budget.fit(run)
 
     @cached_property
@@ -112,29 +124,53 @@ class FrozenModel:
 
     @torch.inference_mode()
     def generate(self, candidates: Adaptation, inputs: Inputs, decoding: Decoding) -> list[list[Generated]]:
-        return [self._generate(one, inputs, decoding.max_new_tokens) for one in candidates.split(len(candidates))]
+        if candidates.rough and self.info.search_dtype:
+            return self.rounded.generate(replace(candidates, rough=False), inputs, decoding)
+        candidates, stops = candidates.to(self.device, self.model.dtype), self.encoder.stops(inputs.multiline)
+        decoding = decoding._replace(max_new_tokens=self.encoder.most_new_tokens(decoding.max_new_tokens))
+        rows = self.encoder.encode(inputs, candidates.prompt_length, decoding.max_new_tokens)
 
-    def _generate(self, candidate: Adaptation, inputs: Inputs, max_new_tokens: int) -> list[Generated]:
-        candidate = candidate.to(self.device, self.model.dtype)
-        prompt = (self.path.no_prompt() if isinstance(candidate, Adapters) else candidate.values)[0]
-        rows = self.encoder.encode(inputs, len(prompt), max_new_tokens)
-        sizes = [len(prompt) + len(row.context) + max_new_tokens for row in rows]
+        def run() -> list[list[list[int]]]:
+            if isinstance(self.path, CausalPath) and not _acts_on_answers(candidates):
+                return Decoder(self.path, candidates, self.acting, decoding).run(rows, stops, self.budget.tokens)
+            return [self._generate_plainly(one, rows, decoding, stops) for one in candidates.split(len(candidates))]
 
-        def run() -> list[Generated]:
-            texts: dict[int, Generated] = {}
-            for group in self.path.group(rows, sizes, self.budget.tokens * _GENERATION_BUDGET_FACTOR):
-                batch = [rows[number] for number in group]
-                with (
-                    self.adapters.generating(candidate, len(batch))
-                    if isinstance(candidate, Adapters)
-                    else nullcontext()
-                ):
-                    made = generate_batch(self.model, self.encoder, prompt, batch, max_new_tokens)
-                texts.update(zip(group, made, strict=True))
-            return [texts[number] for number in range(len(rows))]
+        with self.evaluating(), quietly():
+            made = self.budget.fit(run)
+        decode = partial(self.encoder.tokenizer.decode, skip_special_tokens=True)
+        return [[Generated(decode(ids).strip(), ids[-1] not in stops, ids) for ids in answers] for answers in made]
 
-        with self._evaluating(), quietly():
-            return self.budget.fit(run)
+    def _generate_plainly(
+        self, candidate: Adaptation, rows: list[Encoded], decoding: Decoding, stops: list[int]
+    ) -> list[list[int]]:
+        sizes = [candidate.prompt_length + len(row.context) + decoding.max_new_tokens for row in rows]
+        made: dict[int, list[int]] = {}
+        # One generator serves a whole batch, so sampled answers would depend on their neighbours.
+        budget = 0 if decoding.temperature else self.budget.tokens * _GENERATION_BUDGET_FACTOR
+        for group in self.path.group(rows, sizes, budget):
+            # A causal model's rows are padded on the left, so at every step the answer's position is the last.
+            last = (len(group), 1) if self.info.family == "causal" and _acts_on_answers(candidate) else None
+            with self.acting(candidate, last) as prompts:
+                batch, lead = [rows[number] for number in group], self.encoder.decoder_lead
+                made.update(
+                    zip(group, generate_batch(self.model, lead, prompts[0], batch, decoding, stops), strict=True)
+                )
+        return [made[number] for number in range(len(rows))]
+
+    @cached_property
+    def places(self) -> dict[str, Place]:
+        """Where adapters can go, an encoder's places first."""
+        reads = find_places(self.model, self.model.get_encoder()) if self.info.family == "seq2seq" else {}
+        return reads | self.adapters.places
+
+    @contextmanager
+    def acting(self, candidates: Adaptation, positions: tuple[int, int] | None = None) -> Iterator[Tensor]:
+        """Puts adapters in force for the block. It yields soft prompts, which for adapters have no tokens."""
+        if not isinstance(candidates, Adapters):
+            yield candidates.values
+            return
+        with hooked(fitting(self.places, candidates.basis), updating(candidates, positions)):
+            yield self.path.no_prompt().expand(len(candidates), -1, -1)
 
     def forget(self) -> None:
         self._plan.cache_clear()
@@ -146,15 +182,16 @@ class FrozenModel:
         plan.uses += 1
         can_capture = prompts.is_cuda and not self.path.equal_lengths_only and torch.is_inference_mode_enabled()
         if not (can_capture and plan.uses > 1):
-            return self._run(plan, prompts).scores
-        plan.graph = plan.graph or GraphedCall(lambda own: self._run(plan, own).scores, prompts)
+            return self._run(plan, Prompts(prompts)).scores
+        plan.graph = plan.graph or GraphedCall(lambda given: self._run(plan, Prompts(given)).scores, prompts)
         return plan.graph(prompts)
 
-    def _run(self, plan: _Plan, prompts: Tensor) -> Scored:
-        chunks = []
-        for chunk in prompts.split(plan.prompts_at_once):
-            begun = self.path.begin(chunk, plan.shared)
-            chunks.append(Scored.join([self.path.score(begun, batch) for batch in plan.batches], 1))
+    def _run(self, plan: _Plan, candidates: Adaptation) -> Scored:
+        chunks, is_plain = [], isinstance(self.path, PlainPath) and isinstance(candidates, Adapters)
+        for values in candidates.values.split(1 if is_plain else plan.prompts_at_once):
+            with self.acting(candidates.with_values(values)) as prompts:
+                begun = self.path.begin(prompts, plan.shared)
+                chunks.append(Scored.join([self.path.score(begun, batch) for batch in plan.batches], 1))
         return Scored.join(chunks, 0).in_order(plan.original_order)
 
     @torch.inference_mode(False)  # a cached plan may later serve backprop
@@ -174,7 +211,7 @@ class FrozenModel:
         return _Plan(at_once, id_tensor(shared, self.device), batches, order.argsort())
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
         """Dropout off, also in a model that its owner is training."""
         training = [module for module in self.model.modules() if module.training] if self.model.training else []
         for module in training:

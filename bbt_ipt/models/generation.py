@@ -1,5 +1,6 @@
-"""Greedy generation for a batch of rows under one prompt."""
+"""Generation by the stock model's own loop, for any architecture."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,17 +9,17 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
-from bbt_ipt.core.records import Generated
+from bbt_ipt.core.records import Decoding
 from bbt_ipt.models.encoding import Encoded, TextEncoder
 from bbt_ipt.models.paths.packing import id_tensor
 from bbt_ipt.models.paths.plain import embed
 
 
-def greedy_settings(encoder: TextEncoder, max_new_tokens: int) -> dict[str, Any]:
-    """Spelled out, because a checkpoint's own (BART's beams and n-gram ban) would fill any gap."""
-    stops = sorted({*encoder.answer_end, encoder.tokenizer.eos_token_id} - {None})
+def greedy_settings(encoder: TextEncoder, max_new_tokens: int, multiline: bool) -> dict[str, Any]:
+    """Spelled out for those who load an export, because a checkpoint's own (BART's beams) would fill any gap."""
+    stops = encoder.stops(multiline)
     return {
-        "max_new_tokens": max_new_tokens,
+        "max_new_tokens": encoder.most_new_tokens(max_new_tokens),
         "do_sample": False,
         "num_beams": 1,
         "min_length": 0,
@@ -30,21 +31,33 @@ def greedy_settings(encoder: TextEncoder, max_new_tokens: int) -> dict[str, Any]
 
 
 def generate_batch(
-    model: Any, encoder: TextEncoder, prompt: Tensor, rows: Sequence[Encoded], max_new_tokens: int
-) -> list[Generated]:
-    device, lead = prompt.device, encoder.decoder_lead
+    model: Any, lead: Sequence[int], prompt: Tensor, rows: Sequence[Encoded], decoding: Decoding, stops: list[int]
+) -> list[list[int]]:
+    """Each row's tokens, with its end token unless it was cut. `lead` is what a decoder begins with."""
+    device = prompt.device
     sequences = [torch.cat([prompt, embed(model, id_tensor(row.context, device))]) for row in rows]
     # generate() takes a causal model's positions from the mask, so here padding can go on the left.
-    side = "left" if encoder.family == "causal" else "right"
+    side = "right" if lead else "left"
     ones = [torch.ones(len(sequence), dtype=torch.long, device=device) for sequence in sequences]
     decoder = {"decoder_input_ids": id_tensor(lead, device).expand(len(rows), -1)} if lead else {}
-    settings = greedy_settings(encoder, max_new_tokens)
-    output = model.generate(
-        inputs_embeds=pad_sequence(sequences, batch_first=True, padding_side=side),
-        attention_mask=pad_sequence(ones, batch_first=True, padding_side=side),
-        generation_config=GenerationConfig(**settings),
-        **decoder,
+    sampling = {"do_sample": True, "temperature": decoding.temperature, "top_k": 0} if decoding.temperature else {}
+    bare = copy.copy(model)  # nothing of the checkpoint's own settings may count
+    bare.generation_config = GenerationConfig(
+        max_new_tokens=decoding.max_new_tokens,
+        eos_token_id=stops,
+        pad_token_id=stops[0],
+        decoder_start_token_id=lead[0] if lead else None,
+        **sampling,
     )
-    texts = encoder.tokenizer.batch_decode(output[:, len(lead) :], skip_special_tokens=True)
-    ended = torch.isin(output[:, len(lead) :], id_tensor(settings["eos_token_id"], output.device)).any(1).tolist()
-    return [Generated(text.strip(), not has_ended) for text, has_ended in zip(texts, ended, strict=True)]
+    with torch.random.fork_rng(enabled=bool(sampling)):
+        if sampling:
+            torch.manual_seed(decoding.seed)
+        output = bare.generate(
+            inputs_embeds=pad_sequence(sequences, batch_first=True, padding_side=side),
+            attention_mask=pad_sequence(ones, batch_first=True, padding_side=side),
+            **decoder,
+        )
+    return [
+        tokens[: next((n + 1 for n, token in enumerate(tokens) if token in stops), None)]
+        for tokens in output[:, len(lead) :].tolist()
+    ]

@@ -27,6 +27,13 @@ _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 _FEWEST_TOKENS = 5
 _ONE_AT_A_TIME = threading.RLock()  # transformers patches torch while it loads
 _TOO_LARGE = "It does not fit in memory: try --quantize int4, --dtype bfloat16 or --device-map auto."
+_MERGE_FIRST = (
+    "Merge it into its model with PEFT's merge_and_unload, save that with save_pretrained, and give that folder."
+)
+IF_THERE: dict[str, Any] = {
+    "_raise_exceptions_for_missing_entries": False,
+    "_raise_exceptions_for_connection_errors": False,
+}
 LOADERS: dict[Family, str] = {
     "seq2seq": "AutoModelForSeq2SeqLM",
     "masked": "AutoModelForMaskedLM",
@@ -90,11 +97,10 @@ def load_tokenizer(name: str, **options: object) -> Any:
     return tokenizer
 
 
-def load_weights(loader: str, name: str, **options: Any) -> Any:
-    # If it finds no safetensors, transformers asks a public service to open a pull request that adds them.
-    revision = options.get("revision")
+def check_safetensors(name: str, folder: str = "", revision: str | None = None) -> None:
+    # If it finds none, transformers asks a public service to open a pull request that adds them.
     found = (
-        cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+        cached_file(name, folder + file, revision=revision, _raise_exceptions_for_missing_entries=False)
         for file in _WEIGHT_FILES
     )
     if not any(found):
@@ -102,12 +108,20 @@ def load_weights(loader: str, name: str, **options: Any) -> Any:
             f"{name} has no safetensors weights, and pickled ones are never loaded. "
             "If you trust it, load it with transformers, save it with save_pretrained, and give that folder."
         )
+
+
+def load_weights(loader: str, name: str, **options: Any) -> Any:
+    check_safetensors(name, revision=options.get("revision"))
     return getattr(transformers, loader).from_pretrained(name, use_safetensors=True, trust_remote_code=False, **options)
 
 
 def _load_config(name: str, revision: str | None) -> Any:
     if revision and Path(name).is_dir():
         raise BbtIptError(f"--revision picks a version on the hub, and {name} is a folder. Leave it out.")
+    if cached_file(name, "adapter_config.json", revision=revision, **IF_THERE) and not cached_file(
+        name, "config.json", revision=revision, **IF_THERE
+    ):
+        raise BbtIptError(f"{name} is an adapter, not a whole model. {_MERGE_FIRST}")
     return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
@@ -160,6 +174,8 @@ def _weight_options(name: str, how: Loading, target: torch.device, stored: str |
 
 def wrap_model(model: Any, tokenizer: Any = None) -> FrozenModel:
     """A model that the user has loaded. It stays on its device, in its precision."""
+    if getattr(model, "peft_config", None):
+        raise BbtIptError(f"This model carries an adapter, which no saved run could bring along. {_MERGE_FIRST}")
     if model.get_output_embeddings() is None:
         raise BbtIptError(
             f"{type(model).__name__} has no language-model head. Load it with {', '.join(LOADERS.values())}."

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
-from bbt_ipt.core.adaptation import Adapters
+from bbt_ipt.core.adaptation import Adapters, Basis, Factors
 from bbt_ipt.core.errors import BbtIptError
 
 MOST_DEFAULT_LAYERS = 3
@@ -31,22 +31,37 @@ class Place(NamedTuple):
     layer: int
     inputs: int
     outputs: int
+    block: nn.Module
+    """The whole layer that it is part of."""
 
 
-def find_places(model: Any) -> dict[str, Place]:
-    """In every layer of the stack that forms the answer, by their names in the model."""
-    half = model.get_decoder() if model.config.is_encoder_decoder else model
-    lists = [own for own in half.modules() if isinstance(own, nn.ModuleList)]
-    stack = max(lists, key=lambda own: sum(weight.numel() for weight in own.parameters()), default=())
+def find_places(model: Any, half: Any = None) -> dict[str, Place]:
+    """In every layer of a stack, by their names in the model. By default it is the stack that forms the answer."""
+    half = half or (model.get_decoder() if model.config.is_encoder_decoder else model)
+    lists = [module for module in half.modules() if isinstance(module, nn.ModuleList)]
+    stack = max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()), default=())
     names = {module: name for name, module in model.named_modules()}
     hidden, places = getattr(model.config.get_text_config(decoder=True), "hidden_size", None), {}
     for number, layer in enumerate(stack):
         for name, module in layer.named_modules():
             if (shape := _shape(module)) and shape[1] == hidden and not _LEFT_ALONE.search(name):
-                places[names[module]] = Place(module, number, *shape)
+                places[names[module]] = Place(module, number, *shape, layer)
     if not places:
         raise BbtIptError(f"{type(model).__name__} has no linear layers for an adapter. Use --tune prompt.")
     return places
+
+
+def last_places(places: Mapping[str, Place]) -> dict[str, Place]:
+    """Each layer's last, which ends its feed-forward part. A LoRA subspace acts there."""
+    return dict({place.layer: (name, place) for name, place in places.items()}.values())
+
+
+def fitting(places: Mapping[str, Place], basis: Basis) -> dict[str, Place]:
+    for name in basis.places:
+        place = places.get(name)
+        if place is None or (basis.down[name].shape[1], len(basis.up[name])) != (place.inputs, place.outputs):
+            raise BbtIptError(f"The adapter does not fit this model at {name[:200]!r}. Use the model it is for.")
+    return {name: places[name] for name in basis.places}
 
 
 def _shape(module: nn.Module) -> tuple[int, int] | None:
@@ -63,16 +78,21 @@ def top_places(places: Mapping[str, Place], layers: int | None = None) -> list[s
 
 
 @contextmanager
-def hooked(places: Mapping[str, Place], hook: Hook) -> Iterator[None]:
-    """Another thread that runs the same model meanwhile is not affected."""
+def hooked(places: Mapping[str, Place], hook: Hook, blocks: bool = False) -> Iterator[None]:
+    """Another thread that runs the same model meanwhile is not affected. With `blocks`, it hooks whole layers."""
     owner = threading.get_ident()
 
-    def call(name: str, module: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
-        return hook(name, given[0], output) if threading.get_ident() == owner else None
+    def call(name: str, module: nn.Module, given: tuple[Tensor, ...], output: Any) -> Any:
+        if threading.get_ident() != owner:
+            return None
+        if not isinstance(output, tuple):
+            return hook(name, given[0] if given else output, output)
+        changed = hook(name, given[0] if given else output[0], output[0])
+        return None if changed is None else (changed, *output[1:])
 
     with ExitStack() as undo:
         for name, place in places.items():
-            undo.callback(place.module.register_forward_hook(partial(call, name)).remove)
+            undo.callback((place.block if blocks else place.module).register_forward_hook(partial(call, name)).remove)
         yield
 
 
@@ -88,9 +108,28 @@ def updating(adapters: Adapters, positions: tuple[int, int] | None = None) -> Ho
         # A layer may lie on another device than the first, or be kept in a higher precision.
         down, core, up = (own.to(x) for own in (basis.down[name], cores[name], basis.up[name]))
         x = x.reshape(positions[0] if positions else len(adapters), -1, x.shape[-1])
-        written = F.linear(x, down) @ core.mT
+        written = adapters.mix(F.linear(x, down), core)
         if positions:
             written = written * (torch.arange(x.shape[1], device=x.device) >= x.shape[1] - positions[1])[:, None]
         return output + F.linear(written, up).view(output.shape)
 
     return update
+
+
+@torch.no_grad()
+def add_to_weights(model: nn.Module, factors: Factors) -> None:
+    for name, (down, up) in factors.items():
+        layer: Any = model.get_submodule(name)
+        change = (up @ down).to(layer.weight.device)
+        layer.weight.copy_(layer.weight + (change.T if isinstance(layer, Conv1D) else change))
+
+
+def with_factors(model: nn.Module, factors: Factors) -> nn.Module:
+    """The model itself, which from now on adds the LoRA. Its weights stay as they are."""
+
+    def add(down: Tensor, up: Tensor, _: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        return output + F.linear(F.linear(given[0], down.to(given[0])), up.to(given[0]))
+
+    for name, pair in factors.items():
+        model.get_submodule(name).register_forward_hook(partial(add, *pair))
+    return model

@@ -49,12 +49,16 @@ def quantization_of(config: Any) -> str | None:
     )
 
 
+QUANTIZING: dict[str, dict[str, Any]] = {
+    "int8": {"load_in_8bit": True},
+    "int4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+}
+
+
 def quantization_config(name: str, dtype: torch.dtype) -> Any:
     if not transformers.utils.is_bitsandbytes_available():
         raise BbtIptError("--quantize needs bitsandbytes. Install the quantize extra: pip install '.[quantize]'.")
-    if name == "int8":
-        return transformers.BitsAndBytesConfig(load_in_8bit=True)
-    return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    return transformers.BitsAndBytesConfig(**QUANTIZING[name], bnb_4bit_compute_dtype=dtype)
 
 
 def settle_quantized(model: Any) -> None:

@@ -1,20 +1,52 @@
 """The card that goes with a subspace."""
 
-from bbt_ipt.core.markup import markdown, markdown_table
+from bbt_ipt.core.markup import fenced, markdown, markdown_table
 from bbt_ipt.core.msf_settings import MsfSettings
 from bbt_ipt.subspaces.record import SubspaceRecord
 
+_LICENCES = """The subspace holds no row of these tasks, and their labels are the work of their authors. Licences
+differ by task. Some public data sets are licensed for research only: check those below before any other use."""
 _OF_PROMPTS = """Scores are on the few dev rows that also selected the prompts, so they flatter. Except in the plain
 recipe, each label's mean score is taken out first."""
 _OF_ADAPTERS = """Each task's code was fitted on the linearized model, and is scored on the real one.
 Scores are on at most 16 dev rows of at most four labels, so only their mean says much."""
 
 
+_OF_LORAS = """Tasks are scored on a few dev rows. A style is scored on four requests that training never saw: its
+answers are set against the style's function of the untuned ones, by chrF. The requests are model-written."""
+
+
+def _examples(record: SubspaceRecord) -> str:
+    shown = [(task.name, *task.example) for task in record.tasks if task.example]
+    if not shown:
+        return ""
+    rows = [[name, answer.replace("\n", " ⏎ ")] for name, _, _, answer in shown]
+    _, request, before, _ = shown[0]
+    return f"""
+## Before and after
+
+A request, and the untuned model's answer:
+
+{fenced(request)}
+
+{fenced(before)}
+
+Here is its answer with each style's code. Answers stop after 64 tokens, and ⏎ is a line break.
+
+{markdown_table(["Style", "Answer"], rows)}
+"""
+
+
 def write_card(record: SubspaceRecord, settings: MsfSettings) -> str:
-    tasks = record.tasks
+    tasks, origin = record.tasks, f"{len(record.tasks)} tasks with the {settings.recipe} recipe"
+    licences = _LICENCES * any(task.example is None for task in tasks)
     if record.prompt_length:
         kind, decoded, scoring = "A prompt", f"a soft prompt of {record.prompt_length} tokens", _OF_PROMPTS
         columns = {"Own prompt": "own_score", "Reconstructed": "reconstructed_score"}
+    elif record.kind == "lora":
+        kind, decoded, scoring = "A LoRA", "a plain LoRA in every layer", _OF_LORAS
+        origin = f"{len(tasks)} styles and tasks, in {settings.steps} steps of backprop"
+        columns = {"Untuned": "start_score", "With its code": "reconstructed_score"}
     else:
         kind, decoded, scoring = "An adapter", "low-rank updates of the model's top layers", _OF_ADAPTERS
         columns = {"Untuned": "start_score", "With its code": "reconstructed_score"}
@@ -24,14 +56,13 @@ def write_card(record: SubspaceRecord, settings: MsfSettings) -> str:
     return f"""# {kind} subspace for {markdown(record.model.name)}
 
 It decodes {record.dim} numbers into {decoded}. `bbt-ipt msf` learned it
-from {len(tasks)} tasks with the {settings.recipe} recipe; `subspace.json` has every setting.
+from {origin}; `subspace.json` has every setting.
 
     bbt-ipt ist TASK --subspace THIS_FOLDER
-
+{_examples(record)}
 ## Training tasks
 
-The subspace holds no row of these tasks, and their labels are the work of their authors. Licences differ by
-task. Some public data sets are licensed for research only: check those below before any other use.
+{licences}
 {derived if settings.recipe_parts.splits else ""}
 {scoring}
 

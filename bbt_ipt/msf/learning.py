@@ -16,19 +16,21 @@ from bbt_ipt.core.settings import MOST_LEARNED_DIM, flag
 from bbt_ipt.core.templates import default_template
 from bbt_ipt.core.versions import versions
 from bbt_ipt.models.frozen import FrozenModel
-from bbt_ipt.msf import adapters, prompts
+from bbt_ipt.msf import adapters, mixes, prompts
 from bbt_ipt.msf.card import write_card
 from bbt_ipt.msf.seen import SeenTask, default_kept_folder
+from bbt_ipt.msf.styles import Style
 from bbt_ipt.msf.training import Training
 from bbt_ipt.store import folders
 from bbt_ipt.store.subspaces import save_subspace
 from bbt_ipt.subspaces.record import SubspaceRecord, TrainingTask
 from bbt_ipt.tasks.shots import draw_shots, row_id
-from bbt_ipt.tasks.task import FramedRows, Task
+from bbt_ipt.tasks.task import FramedRows, Task, keys
 from bbt_ipt.tuning.methods import warn_of_idle
 
 _MOST_DEV_ROWS = 32
-_NOT_FOR = {"prompt": {"layers"}, "adapter": {"prompt_length", "hidden", "prompt_steps", "centre_steps", "batch_size"}}
+_OF_PROMPTS = {"prompt_length", "hidden", "prompt_steps", "centre_steps"}
+_NOT_FOR = {"prompt": {"layers"}, "adapter": _OF_PROMPTS | {"batch_size"}, "lora": _OF_PROMPTS | {"layers", "recipe"}}
 
 
 def learn_subspace(
@@ -40,25 +42,36 @@ def learn_subspace(
     resume: bool = False,
     prompt_folder: Path | None = None,
     trainer: type[Training] = Training,
+    styles: Sequence[Style] = (),
 ) -> Path:
     compute.placement.require("gradients", "MSF", "Use a Dask cluster")
-    _check_enough(len(tasks), {})
+    _check_enough(len(tasks) + len(styles), {})
+    if styles and settings.tune == "prompt":
+        raise BbtIptError("Styles are learned as LoRAs. Leave out --tune.")
+    settings = settings.changed(tune="lora") if styles else settings
     if settings.dim > MOST_LEARNED_DIM:
         log.warning("A learned subspace is meant to have at most %d dimensions; more search slowly.", MOST_LEARNED_DIM)
     settings = settings.changed(tune=settings.tune or _default_kind(settings, out if resume else None))
     _check_applies(settings)
-    settings = (adapters if settings.tune == "adapter" else prompts).with_defaults(settings, len(tasks))
-    contents = files.digest([[t.name, t.kind, t.metric, t.labels, t.label_words, t.pool, t.dev] for t in tasks])
-    config = {"model": compute.placement.name(), "tasks": contents, **settings.model_dump()}
-    base = (
-        Path("subspaces")
-        / f"{Path(compute.placement.name()).name}{'-adapter' * (settings.tune == 'adapter')}-d{settings.dim}"
+    settings = {"adapter": adapters, "prompt": prompts, "lora": mixes}[str(settings.tune)].with_defaults(
+        settings, len(tasks) + len(styles)
     )
+    contents = files.digest(
+        [[t.name, t.kind, t.metric, t.labels, t.label_words, keys(t.pool), keys(t.dev)] for t in tasks]
+    )
+    config = {
+        "model": compute.placement.name(),
+        "tasks": contents,
+        "styles": [style.name for style in styles],
+        **settings.model_dump(),
+    }
+    ending = "-styles" if styles else "" if settings.tune == "prompt" else f"-{settings.tune}"
+    base = Path("subspaces") / f"{Path(compute.placement.name()).name}{ending}-d{settings.dim}"
     folder = out or folders.default_folder(base, lambda _: config, resume)
     with folders.working_in(folder, config, resume) as work:
         if not (folder / folders.SUBSPACE_RECORD).is_file():
             kept = prompt_folder or default_kept_folder()
-            record, arrays = _learn(tasks, settings, compute, work=work, kept=kept, trainer=trainer)
+            record, arrays = _learn(tasks, styles, settings, compute, work=work, kept=kept, trainer=trainer)
             files.write_text(folder / "README.md", write_card(record, settings))
             save_subspace(folder, record, arrays)
             _warn_if_worse(record)
@@ -98,29 +111,39 @@ def _check_enough(count: int, skipped: dict[str, str]) -> None:
 
 
 def _learn(
-    tasks: Sequence[Task], settings: MsfSettings, compute: Compute, *, work: Path, kept: Path, trainer: type[Training]
+    tasks: Sequence[Task],
+    styles: Sequence[Style],
+    settings: MsfSettings,
+    compute: Compute,
+    *,
+    work: Path,
+    kept: Path,
+    trainer: type[Training],
 ) -> tuple[SubspaceRecord, files.Arrays]:
-    adapts = settings.tune == "adapter"
     with PeakMemory() as memory:
         model = compute.local()
         seen, skipped = frame_tasks(tasks, model, settings)
-        if adapts:
+        _check_enough(len(seen) + len(styles), skipped)
+        if settings.tune == "lora":
+            learned = mixes.learn(model, styles, seen, settings, work)
+        elif settings.tune == "adapter":
             learned = adapters.learn(seen, settings, compute, kept)
         else:
             learned = prompts.learn(seen, settings, compute, work=work, kept=kept, trainer=trainer)
+    described = [*[{}] * (len(learned.by_task) - len(seen)), *map(_describe, seen)]  # styles describe themselves
     record = SubspaceRecord(
         kind=str(settings.tune),
         model=model.info,
         checksum=files.digest_arrays(learned.arrays),
         dim=settings.dim,
-        prompt_length=0 if adapts else settings.prompt_length,
+        prompt_length=settings.prompt_length if settings.tune == "prompt" else 0,
         templates={kind: settings.template or default_template(model.info, kind) for kind in get_args(Kind)},
         settings=settings.model_dump(),
         versions=versions(),
         peak_memory_mb=memory.megabytes(),
         history=learned.history,
         skipped=skipped,
-        tasks=[TrainingTask(**_describe(task), **own) for task, own in zip(seen, learned.by_task, strict=True)],
+        tasks=[TrainingTask(**about, **found) for about, found in zip(described, learned.by_task, strict=True)],
     )
     return record, learned.arrays
 
@@ -132,7 +155,7 @@ def frame_tasks(
     for task in tasks:
         template = settings.template or default_template(model.info, task.kind, len(task.labels))
         framing = task.framing(template, settings.max_tokens, model.info.chat_frame)
-        train, dev = draw_shots(task, settings.shots, settings.seed, for_msf=True)
+        train, dev, _ = draw_shots(task, settings.shots, settings.seed, for_msf=True)
         if not dev:
             log.info("%s has too few rows for a dev set, so its training rows stand in.", task.name)
         parts = FramedRows(framing, train), FramedRows(framing, (dev or train)[:_MOST_DEV_ROWS])
@@ -144,7 +167,6 @@ def frame_tasks(
             log.warning("Skipping %s. %s", task.name, error)
         else:
             seen.append(SeenTask(task.name, task.category, task.metric, *parts))
-    _check_enough(len(seen), skipped)
     return seen, skipped
 
 

@@ -3,18 +3,28 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from bbt_ipt.backends.compute import Compute
+from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation, Prompts
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import in_words, log
 from bbt_ipt.core.templates import MOST_LISTED_LABELS
 from bbt_ipt.runner.job import Job
-from bbt_ipt.runner.reading import backend_for, draw, forward_trial, is_bounded, readout_encoder, shortlists
+from bbt_ipt.runner.reading import (
+    backend_for,
+    draw,
+    forward_trial,
+    is_bounded,
+    readout_encoder,
+    shortlists,
+    weighing_rows,
+)
 from bbt_ipt.tasks.shots import Shots
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.methods.base import TYPICAL_DEV_CHECKS, RowTotals
@@ -26,6 +36,8 @@ from bbt_ipt.tuning.search import MOST_JUDGED_ROWS
 _TIMED_ROWS = 12
 _POPULATION = 12
 _LONG_SECONDS = 600
+_TIMED_TOKENS, _USUAL_TOKENS, _SHARE_IN_A_FULL_BATCH = 5, 48, 0.6
+_MEASURING_PASSES = 10
 # What is not timed: an optimizer's and the journal's work for an evaluation, and a head's for a row.
 _SECONDS_PER_EVALUATION, _SECONDS_PER_FITTED_ROW = 0.001, 0.001
 _STATE_SHARE = 0.75
@@ -77,14 +89,16 @@ def measure_rates(job: Job, compute: Compute) -> Rates:
     if embeds:
         return rates
     backend = backend_for(job, compute)
-    trial = forward_trial(job, Shots(sample, ()), backend, Meter())
+    trial = forward_trial(job, Shots(sample, ()), backend, Meter(), compute.placement.can("score"))
     warm_up, rows = trial.train.take([0]), trial.train.take(range(len(sample) > 1, len(sample)))
+    if job.kind == "lora" or job.user_code.rewards or not compute.placement.can("score"):
+        return rates._replace(**_of_generation(job, backend, rows, compute.placement.can("score")))
     if shortlists(job, rows.framing):
         few = rows.framing.labels[:: len(rows.framing.labels) // SHORTLIST][:SHORTLIST]
         warm_up, rows = (
             replace(own, rows=tuple(row._replace(options=few) for row in own.rows)) for own in (warm_up, rows)
         )
-    adapts = job.settings.get("tune") == "adapter"
+    adapts = job.kind == "adapter"
     candidates: Adaptation = Prompts(
         torch.zeros(1, trial.prompt_length * (job.row.tunes and not job.row.changes_model), trial.info.hidden_size)
     )
@@ -99,8 +113,33 @@ def measure_rates(job: Job, compute: Compute) -> Rates:
         backend.log_probs(rough, rows.inputs)
         again = _timed(lambda some: backend.log_probs(rough, some.inputs), rows)
     generates = rows.framing.kind == "generation"
-    generation = _timed(lambda some: generate(backend, candidates[0], some), rows) if generates else 0.0
+    generation = _generation_rate(job, backend, rows) if generates else 0.0
     return rates._replace(first=first, again=again, generation=generation)
+
+
+def _generation_rate(job: Job, backend: Backend, rows: FramedRows) -> float:
+    """A few tokens are timed. Answers are taken to be as long as the references, or of a usual length."""
+    references = [row.outputs[0] for row in rows.rows if row.outputs]
+    length = min(
+        rows.framing.max_new_tokens, fmean(backend.spell(references).tokens) + 1 if references else _USUAL_TOKENS
+    )
+    few, untuned = min(_TIMED_TOKENS, rows.framing.max_new_tokens), Prompts.none(backend.info.hidden_size)
+    first, more = (
+        _timed(
+            lambda some: generate(backend, untuned, some),
+            replace(rows, framing=replace(rows.framing, max_new_tokens=count)),
+        )
+        for count in (1, few)
+    )
+    return first + max(0.0, more - first) / max(1, few - 1) * length * _SHARE_IN_A_FULL_BATCH
+
+
+def _of_generation(job: Job, backend: Backend, rows: FramedRows, can_score: bool) -> dict[str, float]:
+    generation = _generation_rate(job, backend, rows) if rows.framing.kind == "generation" else 0.0
+    if job.user_code.rewards or not can_score:
+        return {"generation": generation}
+    each = _timed(lambda some: backend.log_probs(Prompts.none(backend.info.hidden_size), some.inputs), rows)
+    return {"first": each, "again": each, "generation": generation}
 
 
 def estimate(job: Job, rates: Rates) -> Estimate:
@@ -109,19 +148,23 @@ def estimate(job: Job, rates: Rates) -> Estimate:
     train, dev = len(shots.train), len(shots.dev)
     most = MOST_JUDGED_ROWS if is_bounded(job) else train + dev
     judged = RowTotals(min(train, most), min(dev or train, most), rotate=train > most, test=test)
+    if settings.get("measure"):
+        judged = judged._replace(train=weighing_rows(train), rotate=False)
     narrows = bool(settings.get("readout")) and len(job.task.labels) > MOST_LISTED_LABELS
-    exact = rates.again if settings.get("tune") == "adapter" else rates.first
+    exact = rates.again if job.kind == "adapter" else rates.first
     only_reads_out = settings.get("readout") and not row.tunes
     each = rates.embedding if row.needs == "encoder" else rates.again
     seconds = 0.0 if only_reads_out else each * row.method().passes(settings, judged)
     if rates.generation:
         generated = test * (1 + row.tunes) + judged.dev * (TYPICAL_DEV_CHECKS if row.tunes else 1)
-        generated += (settings.get("budget") or 0) * judged.train * (settings.get("loss") == "metric")
+        by_metric = judged.train * (settings.get("loss") == "metric")
+        generated += (settings.get("budget") or 0) * (1 if job.user_code.rewards else by_metric)
+        seconds += _MEASURING_PASSES * train * rates.first * bool(settings.get("measure"))
         seconds += rates.generation * generated
     else:
         # An adapter finds the test rows' contexts ready. A prompt's start is not the untuned model.
         seconds += test * (rates.first + row.tunes * 2 * exact + narrows * _STATE_SHARE * rates.first)
-    if settings.get("readout") or settings.get("tune") == "adapter":
+    if settings.get("readout") or job.kind == "adapter":
         seconds += (train + dev) * rates.first * (_STATE_SHARE if narrows else 1)
     seconds += (train + dev + test) * rates.embedding + (train + dev) * _SECONDS_PER_FITTED_ROW * bool(rates.embedding)
     seconds += _SECONDS_PER_EVALUATION * (settings.get("budget") or 0) * row.searches
@@ -135,7 +178,7 @@ def _quicker_way(job: Job) -> str:
     ways = []
     if labels > MOST_LISTED_LABELS and not settings.get("readout"):
         ways.append("With the readout, the model scores only each row's likeliest labels.")
-    if job.row.tunes and settings.get("tune") != "adapter":
+    if job.row.tunes and job.kind in (None, "prompt") and job.task.kind != "generation":
         ways.append("An adapter, `bbt-ipt ist --tune adapter`, reads each row once, and is far quicker.")
     elif job.row.tunes:
         ways.append("A lower --budget is quicker.")

@@ -17,7 +17,7 @@ def run_in_folder(job: Job, compute: Compute, folder: Path, resume: bool) -> Run
     config = resuming.config_of(job, compute)
     folders.check_usable(folder, config, resume)
     if resuming.is_done_in(job, folder) and not (folder / folders.WORK).exists():
-        return read_run(folder)
+        return resuming.finished(job, folder)
     with folders.working_in(folder, config, resume) as work:
         if not resuming.is_done_in(job, folder):
             execute(job, compute, work).write(folder)
@@ -35,9 +35,14 @@ def execute(job: Job, compute: Compute, work: Path | None = None) -> Run:
         rungs = ladder.read_out(job, read, fit, compute)
         cost = read.trial.meter.cost
         cost.search_seconds = round(read.trial.meter.seconds, 2)
-        tested = testing.run_on_test_rows(rungs.predictors, job.task, read.dev.framing) if job.task.test else {}
+        tested = (
+            testing.run_on_test_rows(rungs.predictors, job.task, read.dev.framing, job.user_code.rewards)
+            if job.task.test
+            else {}
+        )
         cost.seconds = round(read.trial.meter.seconds, 2)
         figures = testing.test_figures(tested, job.task) | testing.against_msf(read, fit, job.task)
+        figures |= testing.of_generation(job, rungs.predictors, read.dev.framing, tested)
     cost.peak_memory_mb = memory.megabytes()
     if work and read.journal:
         folders.set_aside(work, read.journal.unread)

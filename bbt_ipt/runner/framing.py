@@ -4,22 +4,28 @@ from dataclasses import replace
 from heapq import nlargest
 
 from bbt_ipt.backends.protocol import Backend
-from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.errors import BbtIptError, UnusableTask, listed
+from bbt_ipt.core.limits import MOST_NEW_TOKENS
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Framing, ModelInfo
+from bbt_ipt.core.settings import CHAT_MODEL
 from bbt_ipt.core.templates import MOST_LISTED_LABELS, for_run
 from bbt_ipt.runner.job import Job
 from bbt_ipt.runner.planning import check_shape
-from bbt_ipt.store.subspaces import shipped_adapters
+from bbt_ipt.store.subspaces import shipped_for
 from bbt_ipt.subspaces.subspace import Subspace
-from bbt_ipt.tasks.task import MOST_NEW_TOKENS
+from bbt_ipt.tasks.task import FramedRows
 
-_SPELLED_ANSWERS = 64
+_SPELLED_ANSWERS, _CHECKED_ANSWERS = 64, 256
 _ROOM_FOR_LONGER_ANSWERS = 1.25
 _NONE_SHIPPED = (
     "No subspace is shipped for %s, so a random one is used. That needs a --budget in the thousands; "
     "`bbt-ipt msf` learns one that needs far less."
 )
+_NO_STYLES = (
+    "No subspace of styles is shipped for %s, so the search has %s. `bbt-ipt msf styles --model %s` learns one."
+)
+_MOST_UNWRITABLE_SHARE = 0.25
 _KIND_NOT_SEEN = (
     "The subspace %s has seen no %s task, so the result may be worse than no prompt at all. "
     "Compare it with `bbt-ipt baseline --method zero-shot`."
@@ -31,8 +37,12 @@ def learned_subspace(job: Job, info: ModelInfo) -> Subspace | None:
     subspace, settings = job.subspace, job.settings
     if job.init and not job.init.record.model.same_weights(info):
         raise BbtIptError(f"--init names a run of {job.default_model}, not of {info.name}. Leave out --model.")
-    if settings.get("tune") == "adapter" and not (settings.subspace or job.init):
-        subspace = None if settings.layers else shipped_adapters(info)
+    if job.kind == "lora" and not (settings.subspace or job.init or settings.dim):
+        if (subspace := shipped_for(info, "lora")) is None:
+            instead = "only directions measured from the rows" if settings.measure else "a random one"
+            log.warning(_NO_STYLES, info.name, instead, info.name)
+    elif job.kind == "adapter" and not (settings.subspace or job.init):
+        subspace = None if settings.layers else shipped_for(info, "adapter")
         if subspace is None or settings.dim not in (None, subspace.dim):
             log.info("No adapter subspace of that shape is shipped for %s, so a random one is used.", info.name)
             return None
@@ -62,9 +72,40 @@ def framing_of(job: Job, backend: Backend, subspace: Subspace | None) -> Framing
         if len(task.labels) <= MOST_LISTED_LABELS:
             template = template or subspace.record.templates[task.kind]
     template = for_run(info, task.kind, len(task.labels), template, settings.instruction)
+    if frame and task.kind == "generation" and not job.init:  # see TextEncoder.gap
+        frame = frame[0].removesuffix(" "), frame[1]
     framing = task.framing(template, settings.max_tokens, frame)
+    framing = replace(framing, system=_system_prompt(job))
     if task.kind != "generation":
         return framing
+    if settings.max_new_tokens or job.user_code.rewards:
+        return replace(framing, max_new_tokens=settings.max_new_tokens or framing.max_new_tokens)
     longest = nlargest(_SPELLED_ANSWERS, (row.outputs[0] for row in task.pool), key=lambda text: len(text.encode()))
     needed = int(_ROOM_FOR_LONGER_ANSWERS * max(backend.spell(longest).tokens)) + 2
-    return replace(framing, max_new_tokens=min(MOST_NEW_TOKENS, needed))
+    return replace(framing, max_new_tokens=min(MOST_NEW_TOKENS, max(framing.max_new_tokens, needed)))
+
+
+def _system_prompt(job: Job) -> str | None:
+    """One that all the rows share becomes the run's, so that a bare text gets it too."""
+    prompts = {row.earlier[0][1] if row.earlier and row.earlier[0][0] == "system" else None for row in job.task.pool}
+    if job.settings.system and prompts != {None}:
+        log.warning("Rows of %s have a system prompt of their own, and keep it in place of --system.", job.task.name)
+    return job.settings.system or (prompts.pop() if len(prompts) == 1 else None)
+
+
+def check_answers(job: Job, backend: Backend, rows: FramedRows) -> None:
+    """Says what of the references this model can't learn."""
+    answers = [row.outputs[0] for row in rows.rows[:_CHECKED_ANSWERS]]
+    spelling, name = backend.spell(answers), backend.info.name
+    lost = [answer for answer, is_writable in zip(answers, spelling.writable, strict=True) if not is_writable]
+    if len(lost) > _MOST_UNWRITABLE_SHARE * len(answers):
+        raise UnusableTask(
+            f"{name} can't write {len(lost)} of {len(answers)} answers, such as {listed(lost[:1])}: its tokenizer "
+            f"lacks some of their characters or line breaks. Use --model {CHAT_MODEL}, which can."
+        )
+    if lost:
+        log.warning("%s can't write %d of %d answers, such as %s.", name, len(lost), len(answers), listed(lost[:1]))
+    if cut := sum(tokens >= spelling.longest_answer for tokens in spelling.tokens):
+        log.warning(
+            "%d answers are over %d tokens long, and are learned only up to there.", cut, spelling.longest_answer
+        )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bbt_ipt.core.run_settings import RunSettings
+from bbt_ipt.core.settings import CHAT_MODEL
 from bbt_ipt.runner.user_code import UserCode
 from bbt_ipt.store.runs import Run
 from bbt_ipt.subspaces.subspace import Subspace
@@ -19,6 +20,8 @@ class Job:
     asked: RunSettings
     subspace: Subspace | None
     """The named or shipped one, if any. Baselines take their template and prompt length from it."""
+    kind: str | None = None
+    """Of the subspace, for a method that searches one. An adapter for generation is a "lora"."""
     init: Run | None = None
     user_code: UserCode = field(default_factory=UserCode)
     label: str | None = None
@@ -33,4 +36,4 @@ class Job:
     def default_model(self) -> str | None:
         if self.init:
             return self.init.record.model.name
-        return self.subspace.model.name if self.subspace else None
+        return self.subspace.model.name if self.subspace else CHAT_MODEL if self.task.is_chat else None

@@ -29,7 +29,9 @@ class Rungs(NamedTuple):
 def read_out(job: Job, read: Read, fit: Fit, compute: Compute) -> Rungs:
     method, trial, dev, head = job.row.method(), read.trial, read.dev, read.head
     backend = trial.evaluator.backend if isinstance(trial, ForwardTrial) else None
-    source = ModelSource(compute, trial.info, backend, read.encoder.used if read.encoder else None)
+    source = ModelSource(
+        compute, trial.info, backend, read.encoder.used if read.encoder else None, job.user_code.rewards
+    )
     tuned: Predictor = lru_cache(maxsize=1)(method.load(fit.result, source))
     start = tuned if fit.start is fit.result else method.load(fit.start, source)
     plain = {"tuned": tuned, "start": start}

@@ -1,22 +1,32 @@
 """The first stage of a run: checks the settings against the task and the backend, before any model is loaded."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
+from bbt_ipt.backends import Ability
 from bbt_ipt.backends.placement import Placement
+from bbt_ipt.core.adaptation import Loras
 from bbt_ipt.core.errors import BbtIptError, UnusableTask
 from bbt_ipt.core.progress import log
-from bbt_ipt.core.run_settings import ModelSettings, RunSettings, SubspaceSettings
-from bbt_ipt.core.settings import DEFAULT_SUBSPACE, check_choice, flag
+from bbt_ipt.core.records import Generated
+from bbt_ipt.core.run_settings import BestOfNSettings, ModelSettings, RunSettings, SubspaceSettings
+from bbt_ipt.core.settings import CHAT_MODEL, DEFAULT_SUBSPACE, check_choice, flag
+from bbt_ipt.measures.metrics import REWARD
+from bbt_ipt.runner import going_on
 from bbt_ipt.runner.job import Job
 from bbt_ipt.runner.user_code import UserCode
 from bbt_ipt.store.runs import Run, read_run
-from bbt_ipt.store.subspaces import load_subspace, subspace_of_run
+from bbt_ipt.store.subspaces import load_subspace, shipped_styles, subspace_of_run
+from bbt_ipt.subspaces.lora import MEASURED
 from bbt_ipt.subspaces.subspace import RANDOM, Subspace
 from bbt_ipt.tasks.shots import sample_of
 from bbt_ipt.tasks.task import Task
-from bbt_ipt.tuning.methods import MethodRow, find_method
+from bbt_ipt.tuning.methods import REWARD_BUDGET, MethodRow, find_method
+from bbt_ipt.tuning.methods.best_of_n import SAMPLES
 from bbt_ipt.tuning.objectives import OBJECTIVES
+from bbt_ipt.tuning.rewards.calling import Rewards
+
+_TRIAL_ANSWER = "This is a trial answer."
 
 
 def plan_job(
@@ -28,28 +38,43 @@ def plan_job(
     label: str | None = None,
     keep_weights: bool = True,
 ) -> Job:
-    row = find_method(settings.method)
-    _check_task(task, settings, row)
+    row, user_code = find_method(settings.method), user_code or UserCode()
+    _check_task(task, settings, row, user_code)
     init = read_run(settings.get("init")) if settings.get("init") else None
     if init and not (row.searches or init.record.prompt_length):
         raise BbtIptError(f"{settings.get('init')} is a {init.record.method} run and has no prompt to start from.")
-    subspace, defaults = None, dict[str, Any]()
+    asked = settings
+    if init:
+        task, settings = going_on.from_run(init, task, settings)
+    task = replace(task, test=sample_of(task.test, settings.test_rows))
+    subspace, kind, defaults = None, None, dict[str, Any]()
     if isinstance(settings, SubspaceSettings):
-        subspace = _subspace_to_search(settings, init)
-        defaults["tune"] = _kind(settings, subspace)
-    elif isinstance(settings, ModelSettings) and settings.subspace != RANDOM:
+        subspace = _subspace_to_search(settings, init) or _for_a_text_server(task, settings, placement)
+        kind = _kind(task, settings, subspace, init)
+        defaults = _for_a_search(task, settings, kind, placement)
+    elif isinstance(settings, ModelSettings) and not settings.subspace and placement.row.only_text:
+        subspace = _for_a_text_server(task, settings, placement)
+    elif (
+        isinstance(settings, ModelSettings) and settings.subspace != RANDOM and (settings.subspace or not task.is_chat)
+    ):
         subspace = load_subspace(settings.subspace or DEFAULT_SUBSPACE)
     if isinstance(settings, ModelSettings):
         defaults |= _heads(row, settings, task)
-    if hasattr(settings, "budget"):
-        defaults["budget"] = settings.budget or row.budgets[defaults.get("tune", "prompt")]
+    if isinstance(settings, BestOfNSettings):
+        by_budget = settings.budget and max(1, settings.budget // max(1, len(task.test)))
+        defaults["samples"] = settings.samples or by_budget or SAMPLES
+    elif hasattr(settings, "budget"):
+        defaults["budget"] = settings.budget or (REWARD_BUDGET if user_code.rewards else row.budgets[kind or "prompt"])
+    if user_code.rewards:
+        user_code = user_code._replace(rewards=_tried(replace(user_code.rewards, places=task.places), task))
     job = Job(
-        task=replace(task, test=sample_of(task.test, settings.test_rows)),
+        task=task,
         settings=settings.changed(**defaults),
-        asked=settings,
+        asked=asked,
         subspace=subspace,
+        kind=kind,
         init=init,
-        user_code=user_code or UserCode(),
+        user_code=user_code,
         label=label,
         keep_weights=keep_weights,
     )
@@ -57,7 +82,12 @@ def plan_job(
     return job
 
 
-def _check_task(task: Task, settings: RunSettings, row: MethodRow) -> None:
+def _check_task(task: Task, settings: RunSettings, row: MethodRow, user_code: UserCode) -> None:
+    if user_code.rewards and (row.rewards == "never" or user_code.metric or "loss" in settings.model_fields_set):
+        what = settings.method if row.rewards == "never" else "--loss or a score function"
+        raise BbtIptError(f"{what} needs reference answers, and a reward has none. Use ist, or --method grpo.")
+    if row.rewards == "only" and not user_code.rewards:
+        raise BbtIptError(f"{settings.method} works from a reward. Give one with --reward.")
     if row.is_head and task.kind != "classification":
         raise UnusableTask(
             f"The {settings.method.replace('-', ' ')} method classifies, and {task.name} is a {task.kind} task."
@@ -70,6 +100,27 @@ def _check_task(task: Task, settings: RunSettings, row: MethodRow) -> None:
             raise UnusableTask(f"The {loss} loss needs wrong answers, and generation has none. Use cross-entropy.")
 
 
+def _tried(rewards: Rewards, task: Task) -> Rewards:
+    """A reward that can't be called says so before any model is loaded."""
+    rewards.apart(task.pool[:2], [Generated(_TRIAL_ANSWER, False, range(6))] * len(task.pool[:2]))
+    return rewards
+
+
+def _for_a_search(task: Task, settings: SubspaceSettings, kind: str, placement: Placement) -> dict[str, Any]:
+    in_styles, has_answers = kind == "lora" and task.kind == "generation", task.metric != REWARD
+    defaults = {
+        "tune": "adapter" if kind == "lora" and settings.tune != "lora" else kind,
+        "start": settings.start or ("codes" if in_styles else "centre"),
+        "measure": in_styles
+        and has_answers
+        and (placement.can("measure") if settings.measure is None else settings.measure),
+    }
+    if settings.wish and not in_styles:
+        raise BbtIptError("--wish measures directions for a LoRA. Leave out --tune and --subspace.")
+    lacks_likelihoods = has_answers and not placement.can("score") and "loss" not in settings.model_fields_set
+    return defaults | ({"loss": "metric"} if lacks_likelihoods else {})
+
+
 def _check_backend(job: Job, placement: Placement) -> None:
     settings, row = job.settings, job.row
     if row.needs == "weights" or row.needs == "gradients":
@@ -78,12 +129,14 @@ def _check_backend(job: Job, placement: Placement) -> None:
         return
     if job.task.kind != "generation":
         placement.require("score", f"A {job.task.kind} task", "Give --kind generation")
-    elif row.tunes and (ability := OBJECTIVES[settings.loss].generation_needs):
+    elif row.tunes and not job.user_code.rewards and (ability := OBJECTIVES[settings.loss].generation_needs):
         placement.require(ability, f"--loss {settings.loss}", "Give --loss metric")
     if settings.readout:
         placement.require("states", "The readout", "Give --no-readout")
     if row.searches:
-        placement.require(settings.tune, f"--tune {settings.tune}", "Tune something else")
+        placement.require(cast(Ability, job.kind), f"--tune {settings.tune}", "Tune a LoRA subspace")
+    if settings.get("measure") or settings.get("wish") or (job.kind == "lora" and settings.subspace == RANDOM):
+        placement.require("measure", "--measure, --wish or a random subspace", "Leave those out")
 
 
 def _subspace_to_search(settings: SubspaceSettings, init: Run | None) -> Subspace | None:
@@ -91,6 +144,12 @@ def _subspace_to_search(settings: SubspaceSettings, init: Run | None) -> Subspac
     name = settings.subspace or (DEFAULT_SUBSPACE if _wanted_kind(settings) == "prompt" else RANDOM)
     if not init:
         return None if name == RANDOM else load_subspace(name)
+    if (
+        isinstance(init.solution.adaptation, Loras)
+        and init.record.subspace
+        and init.record.subspace.checksum in (RANDOM, MEASURED)
+    ):
+        return None  # it is measured again
     if settings.subspace in (None, RANDOM) or (used := init.record.subspace) is None:
         subspace = subspace_of_run(init)
     else:
@@ -102,19 +161,28 @@ def _subspace_to_search(settings: SubspaceSettings, init: Run | None) -> Subspac
     return subspace
 
 
+def _for_a_text_server(task: Task, settings: ModelSettings, placement: Placement) -> Subspace | None:
+    """The shipped one, which also stands in for the server's description of its model."""
+    if not placement.row.only_text or task.kind != "generation" or settings.subspace or settings.get("init"):
+        return None
+    return None if settings.get("tune") == "prompt" else shipped_styles(placement.name(CHAT_MODEL))
+
+
 def _wanted_kind(settings: SubspaceSettings) -> str:
     return settings.tune or ("prompt" if settings.prompt_length else "adapter")
 
 
-def _kind(settings: SubspaceSettings, subspace: Subspace | None) -> str:
-    tune = subspace.kind if subspace else _wanted_kind(settings)
-    if settings.tune not in (None, tune):
+def _kind(task: Task, settings: SubspaceSettings, subspace: Subspace | None, init: Run | None) -> str:
+    tune = subspace.kind if subspace else "lora" if init else _wanted_kind(settings)
+    if tune == "adapter" and task.kind == "generation" and not (subspace or settings.layers):
+        tune = "lora"
+    if settings.tune not in (None, tune) and (settings.tune, tune) != ("adapter", "lora"):
         raise BbtIptError(
             f"--tune is {settings.tune}, but {settings.subspace or settings.init} is of {tune}s. Leave one out."
         )
-    if tune == "adapter" and settings.prompt_length:
+    if tune != "prompt" and settings.prompt_length:
         raise BbtIptError("An adapter has no --prompt-length. Leave it out, or use --tune prompt.")
-    if settings.layers and (tune == "prompt" or settings.init or settings.subspace not in (None, RANDOM)):
+    if settings.layers and (tune != "adapter" or settings.init or settings.subspace not in (None, RANDOM)):
         raise BbtIptError("--layers shapes a random adapter subspace. Use it with --tune adapter --subspace random.")
     if subspace and settings.subspace:
         check_shape(subspace, settings)

@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.journal import Journal
 from bbt_ipt.backends.local import LocalBackend
-from bbt_ipt.backends.protocol import Backend
+from bbt_ipt.backends.protocol import Backend, Expected
 from bbt_ipt.backends.recent import Recent
 from bbt_ipt.core import templates
 from bbt_ipt.core.adaptation import Adaptation, Prompts
@@ -20,23 +20,29 @@ from bbt_ipt.core.records import Framing
 from bbt_ipt.core.run_settings import RunSettings
 from bbt_ipt.core.settings import DEFAULT_PROMPT_LENGTH, NO_SENTENCE_MODEL, SENTENCE_MODEL
 from bbt_ipt.heads.readout import LIKENESS, SCORES, SENTENCE, STATE
+from bbt_ipt.measures.metrics import REWARD
 from bbt_ipt.models.sentences import SentenceEncoder
 from bbt_ipt.optimizers.custom import Custom
 from bbt_ipt.optimizers.protocol import make_optimizer
-from bbt_ipt.runner.framing import framing_of, learned_subspace
+from bbt_ipt.runner.framing import check_answers, framing_of, learned_subspace
 from bbt_ipt.runner.job import Job
 from bbt_ipt.store import folders
 from bbt_ipt.tasks.shots import Shots, balanced_sample, draw_shots, row_id
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tasks.unreadable import warn_if_unreadable
 from bbt_ipt.tuning.evaluation import Evaluator
+from bbt_ipt.tuning.methods import REWARD_BUDGET
 from bbt_ipt.tuning.methods.black_box import subspace_of
 from bbt_ipt.tuning.objectives import OBJECTIVES
+from bbt_ipt.tuning.objectives.base import Objective
+from bbt_ipt.tuning.objectives.reward import RewardObjective
 from bbt_ipt.tuning.reading_out import FeatureReader, UntunedFit, are_pairs
 from bbt_ipt.tuning.search import MOST_JUDGED_ROWS
 from bbt_ipt.tuning.trial import EncoderTrial, ForwardTrial, GradientTrial, Trial
 
 _SPELLED_ROWS = 256
+_USUAL_DEV_ROWS, _MOST_WEIGHING_ROWS, _MOST_MEASURING_ROWS = 8, 16, 128
+_MOST_ANSWERED_ROWS, _BUDGET_PER_ANSWERED_ROW = 32, 8
 _ENCODER_VARIABLE = "BBT_IPT_SENTENCE_MODEL"
 
 
@@ -53,16 +59,19 @@ class Read:
 
 def draw(job: Job) -> Shots:
     """A row that the run to go on from has fitted can't judge anything, so it stays a training row."""
-    train, dev = draw_shots(job.task, job.settings.shots, job.settings.seed)
+    train, dev, _ = drawn = draw_shots(job.task, job.settings.shots, job.settings.seed)
     fitted = set(job.init.trained_on) if job.init else set()
     fresh = tuple(row for row in dev if row_id(row) not in fitted)
-    return Shots(train + tuple(row for row in dev if row_id(row) in fitted), fresh)
+    shots = Shots(train + tuple(row for row in dev if row_id(row) in fitted), fresh, drawn.digest)
+    usual = min(_USUAL_DEV_ROWS, (len(train) + len(dev) + 3) // 4)
+    return shots.with_dev_of(max(usual, len(shots.train) // 6)) if job.settings.get("measure") else shots
 
 
 def backend_for(job: Job, compute: Compute) -> Backend:
     if job.row.needs_model:
         return LocalBackend(compute.local(job.default_model))
-    return compute.forward_only(job.default_model)
+    expected = Expected(job.subspace.model, job.subspace, is_tuned=job.row.searches) if job.subspace else None
+    return compute.forward_only(job.default_model, expected)
 
 
 def read(job: Job, shots: Shots, compute: Compute, work: Path | None) -> Read:
@@ -77,7 +86,7 @@ def read(job: Job, shots: Shots, compute: Compute, work: Path | None) -> Read:
     if work:
         folders.note_model(work, backend.info)
     journal = None if job.row.needs_model else Journal(backend, work, meter)
-    trial = forward_trial(job, shots, Recent(journal or backend), meter)
+    trial = forward_trial(job, shots, Recent(journal or backend), meter, compute.placement.can("score"))
     if job.row.needs_model:
         checkpoint = work and work / "descent" / "state.safetensors"
         trial = GradientTrial(**vars(trial), model=compute.local(job.default_model), checkpoint=checkpoint)
@@ -92,19 +101,20 @@ def _rows(job: Job, shots: Shots, framing: Framing) -> dict:
     return rows | {"settings": job.settings, "metric": job.task.metric}
 
 
-def forward_trial(job: Job, shots: Shots, backend: Backend, meter: Meter) -> ForwardTrial:
+def forward_trial(job: Job, shots: Shots, backend: Backend, meter: Meter, can_score: bool) -> ForwardTrial:
     settings, subspace, user_code = job.settings, learned_subspace(job, backend.info), job.user_code
     rows = _rows(job, shots, framing_of(job, backend, subspace))
     warn_if_unreadable(backend.spell(rows["train"].texts[:_SPELLED_ROWS]), backend.info.name)
+    if job.task.kind == "generation" and not user_code.rewards:
+        check_answers(job, backend, rows["train"])
     calibrate = settings.calibrate and job.task.kind == "classification"
-    objective = resolve_name(OBJECTIVES[settings.get("loss") or "cross-entropy"].implementation)
     return ForwardTrial(
         **rows,
         meter=meter,
         info=backend.info,
         evaluator=Evaluator(
             backend=backend,
-            objective=objective(job.task.metric, float(calibrate), user_code.metric),
+            objective=_objective(job, can_score, calibrate),
             train=rows["train"],
             dev=rows["dev"],
             calibrate=calibrate,
@@ -115,7 +125,15 @@ def forward_trial(job: Job, shots: Shots, backend: Backend, meter: Meter) -> For
         make_optimizer=make_optimizer if user_code.optimizer is None else partial(Custom, user_code.optimizer),
         init=job.init,
         callback=user_code.callback,
+        kind=job.kind,
     )
+
+
+def _objective(job: Job, can_score: bool, calibrate: bool) -> Objective:
+    if rewards := job.user_code.rewards:
+        return RewardObjective(REWARD, rewards=rewards, guards=job.settings.guard is not False)
+    loss = job.settings.get("loss") or ("cross-entropy" if can_score else "metric")
+    return resolve_name(OBJECTIVES[loss].implementation)(job.task.metric, float(calibrate), job.user_code.metric)
 
 
 def readout_encoder(settings: RunSettings, compute: Compute) -> tuple[SentenceEncoder | None, list[str]]:
@@ -147,7 +165,7 @@ def _untuned_readout(job: Job, trial: ForwardTrial, encoder: SentenceEncoder | N
         *([LIKENESS] if encoder and are_pairs(trial.train.texts) else []),
     }
     untouched: Adaptation = Prompts.none(trial.info.hidden_size)
-    if job.settings.get("tune") == "adapter":  # so that the search finds these rows' contexts ready
+    if job.kind == "adapter":  # so that the search finds these rows' contexts ready
         untouched = subspace_of(trial).centre.untouched()
     head = UntunedFit.of(FeatureReader(trial.evaluator.backend, untouched, encoder, names), trial.train, trial.dev)
     trial.meter.cost.forward_examples += len(head.left_out)
@@ -156,6 +174,11 @@ def _untuned_readout(job: Job, trial: ForwardTrial, encoder: SentenceEncoder | N
 
 def is_bounded(job: Job) -> bool:
     return bool(job.row.tunes or job.settings.get("readout"))
+
+
+def weighing_rows(train: int) -> int:
+    """How many training rows are kept from measuring, for the search to weigh the directions on."""
+    return min(_MOST_WEIGHING_ROWS, max(1, train // 4))
 
 
 def _judged(job: Job, rows: FramedRows) -> FramedRows:
@@ -171,6 +194,23 @@ def _bounded(job: Job, trial: ForwardTrial, head: UntunedFit | None) -> ForwardT
         train, dev = head.for_search(train), head.for_search(dev)
         # A label is scored in too few rows for its bias to be known.
         evaluator = replace(evaluator, calibrate=False, objective=replace(evaluator.objective, centring=0.0))
+    framing = train.framing
+    if job.settings.get("measure"):
+        count = weighing_rows(len(train))
+        weighing, others = train.take(range(count)), train.take(range(len(train))[count:][:_MOST_MEASURING_ROWS])
+        train, trial = weighing, replace(trial, measuring=others if len(others) else weighing)
+    if job.kind == "lora" and job.task.kind == "generation":
+        dev = dev.chunks(_MOST_ANSWERED_ROWS)[0]
+    if job.user_code.rewards:  # every answer counts
+        dev = dev.chunks(_MOST_ANSWERED_ROWS)[0]
+        most = max(1, (job.settings.get("budget") or REWARD_BUDGET) // _BUDGET_PER_ANSWERED_ROW)
+        train = train.chunks(min(_MOST_ANSWERED_ROWS, most))[0]
+    elif job.task.kind == "generation" and not job.settings.max_new_tokens:
+        # On the way, an answer that is far longer than every reference need not be finished.
+        references = [row.outputs[0] for row in train.rows + dev.rows]
+        most = min(train.framing.max_new_tokens, 2 * max(evaluator.backend.spell(references).tokens) + 4)
+        train, dev = (replace(rows, framing=replace(rows.framing, max_new_tokens=most)) for rows in (train, dev))
     judged = _judged(job, train)
     evaluator = replace(evaluator, train=judged, dev=dev, more_train=None if judged is train else train)
+    train, dev = (replace(rows, framing=framing) for rows in (train, dev))
     return replace(trial, train=train, dev=dev, evaluator=evaluator)

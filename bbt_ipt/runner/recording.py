@@ -12,13 +12,16 @@ from bbt_ipt.measures.selection import chosen
 from bbt_ipt.runner.job import Job
 from bbt_ipt.runner.ladder import Rungs
 from bbt_ipt.runner.reading import Read
-from bbt_ipt.runner.testing import Tested, result_of
+from bbt_ipt.runner.testing import Tested, examples_of, result_of
 from bbt_ipt.store.run_record import RowCounts, RunRecord, SubspaceUsed
 from bbt_ipt.store.runs import Run
 from bbt_ipt.tasks.shots import Shots, row_id
-from bbt_ipt.tasks.task import Task
+from bbt_ipt.tasks.task import Task, keys
 from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
+_FOR_AN_UNMOVED_REWARD = (
+    "Give partial credit, say what you want with --wish, or learn it with `bbt-ipt msf styles --style`."
+)
 _COSTS_OF_ONE_RUN = ("peak_memory_mb", "requests", "bytes_sent", "bytes_received")
 
 
@@ -44,7 +47,7 @@ def run_of(
         metric=task.metric,
         **figures,
         sentence_model=read.encoder.used if read.encoder else None,
-        notes=[*read.notes, *_notes(job, fit, predictions)],
+        notes=[*read.notes, *_notes(job, read, fit, tested)],
         train_loss=min(fit.lowest_loss, *(c.train_loss for c in fit.history if c.train_loss is not None)),
         start_dev_score=fit.history[0].dev_score,
         dev_score=best.dev_score,
@@ -69,11 +72,25 @@ def run_of(
         checksum=files.digest_arrays(kept.arrays()),
         loss_curve=None if fit.loss_curve is None else [[spent, round(loss, 5)] for spent, loss in fit.loss_curve],
     )
-    return Run.of(record, kept, predictions, sorted(map(row_id, shots.train)) if job.row.tunes else [])
+    fitted = shots.train + shots.dev * bool(read.head or fit.trained_on_dev)
+    fits_anything = job.row.tunes or job.row.uses_dev or kept.calibration
+    trained_on, chosen_on = (set(map(row_id, rows if fits_anything else ())) for rows in (fitted, shots.dev))
+    if job.init:
+        trained_on, chosen_on = trained_on | set(job.init.trained_on), chosen_on | set(job.init.chosen_on)
+    examples = examples_of(tested) if task.kind == "generation" else []
+    return Run.of(
+        record,
+        kept,
+        test_predictions=predictions,
+        trained_on=sorted(trained_on),
+        chosen_on=sorted(chosen_on),
+        examples=examples,
+    )
 
 
 def _cost(job: Job, read: Read) -> Cost:
     cost: dict[str, Any] = vars(read.trial.meter.cost) | (read.journal.traffic() if read.journal else {})
+    cost["answers"] += (job.settings.get("samples") or 0) * len(job.task.test)
     earlier = vars(job.init.record.cost) if job.init else {}
     return Cost(**cost | {name: cost[name] + earlier[name] for name in earlier if name not in _COSTS_OF_ONE_RUN})
 
@@ -85,18 +102,27 @@ def _row_counts(task: Task, shots: Shots) -> RowCounts:
         dev=len(shots.dev),
         test=len(task.test),
         shots_digest=shots.digest,
-        test_digest=files.digest(task.test),
+        test_digest=files.digest(keys(task.test)),
         source=task.source,
         label_column=task.label_column,
     )
 
 
-def _notes(job: Job, fit: Fit, predictions: list[str]) -> list[str]:
-    notes = []
+def _notes(job: Job, read: Read, fit: Fit, tested: Mapping[str, Tested]) -> list[str]:
+    notes, predictions = [], result_of(tested).predictions if tested else []
+    if cut := sum(answer.cut for answer in (result_of(tested).generated if tested else ())):
+        most = read.dev.framing.max_new_tokens
+        notes.append(f"{cut} of the test answers were cut at {most} tokens. --max-new-tokens allows more.")
+    unmoved = read.trial.evaluator.objective.unmoved() if isinstance(read.trial, ForwardTrial) and job.row.tunes else {}
+    notes += [
+        f"No candidate moved the reward {name}: it was {value:g} for every answer. {_FOR_AN_UNMOVED_REWARD}"
+        for name, value in unmoved.items()
+        if not value > 0
+    ]
     if job.row.tunes and chosen(fit.history) == 0:
         notes.append("No point beat the start on dev, so the start is kept.")
     if fit.trained_on_dev:
         notes.append("It trains on the dev rows too, so its dev score is no test.")
-    if len(set(predictions)) == 1 and len({row.outputs[:1] for row in job.task.test}) > 1:
+    if len(set(predictions)) == 1 and len({row.outputs[:1] or row.text for row in job.task.test}) > 1:
         notes.append(f"Every test prediction is the same, {predictions[0][:60]!r}.")
     return notes

@@ -17,6 +17,7 @@ from bbt_ipt.core.settings import check_choice
 from bbt_ipt.runner import estimate, execution, resuming
 from bbt_ipt.runner.job import Job
 from bbt_ipt.runner.planning import plan_job
+from bbt_ipt.runner.user_code import UserCode
 from bbt_ipt.store import folders
 from bbt_ipt.store.runs import Run
 from bbt_ipt.tasks.suites import SuiteEntry
@@ -28,6 +29,7 @@ from bbt_ipt.tuning.methods import (
     settings_from,
     warn_of_idle,
 )
+from bbt_ipt.tuning.rewards.calling import Rewards
 
 _SECONDS_BETWEEN_TRIES = 0.5
 
@@ -72,7 +74,9 @@ class Sweep:
         shared: Mapping[str, object],
         out: Path,
         keep_weights: bool = False,
+        rewards: Rewards | None = None,
     ) -> None:
+        self._user_code = UserCode(rewards=rewards)
         self._out, self._keep_weights = out, keep_weights
         self._entries = {entry.name: entry for entry in entries}
         self._settings = {name: _settings(name, given, shared) for name, given in variants.items()}
@@ -93,13 +97,12 @@ class Sweep:
             )
 
     def run(self, compute: Compute) -> SweepResult:
+        spreads = compute.placement.on_cluster and not self._user_code.rewards  # no worker runs a user's reward
         with track("Sweeping", len(self._cells)) as update:
             for wave in self._waves():
                 # A cell stays to do while another sweep is at work in its folder.
                 while wave:
-                    for cell, result in (self._run_on_cluster if compute.placement.on_cluster else self._run_here)(
-                        wave, compute
-                    ):
+                    for cell, result in (self._run_on_cluster if spreads else self._run_here)(wave, compute):
                         _settle(cell, result)
                         update(sum(cell.status != "to do" for cell in self._cells), cell.name)
                     if wave := [cell for cell in wave if cell.status == "to do"]:
@@ -148,11 +151,20 @@ class Sweep:
         label = None if cell.method == settings.method else cell.method
         try:
             task = self._load(cell.task, cell.seed)
-            job = plan_job(task, settings, compute.placement, label=label, keep_weights=self._keep_weights)
+            job = plan_job(
+                task,
+                settings,
+                compute.placement,
+                user_code=self._user_code,
+                label=label,
+                keep_weights=self._keep_weights,
+            )
             job = resuming.continued(job, compute, cell.folder)
             folders.check_usable(cell.folder, resuming.config_of(job, compute), resume=True)
             if not resuming.is_done_in(job, cell.folder):
                 return job
+            if job.user_code.rewards:
+                resuming.finished(job, cell.folder)
             cell.status = "finished"
         except BbtIptError as error:
             cell.status, cell.error = "failed", str(error)
@@ -178,14 +190,14 @@ class Sweep:
 def _settle(cell: Cell, result: Run | str) -> None:
     if isinstance(result, Run):
         cell.status, record = "done", result.record
-        log.info("%s: %s %.1f. %s", cell.name, record.metric, record.test_score, " ".join(record.notes))
+        log.info("%s: %s %s. %s", cell.name, record.metric, record.shown(record.test_score), " ".join(record.notes))
     else:
         cell.status, cell.error = "failed", result
         log.warning("%s failed. %s", cell.name, result)
 
 
 def _settings(name: str, given: Mapping[str, Any], shared: Mapping[str, Any]) -> RunSettings:
-    if unknown := set(given) - (set(setting_fields()) - {"seed"}):
+    if unknown := set(given) - (set(setting_fields()) - {"seed", "reward", "reward_weights"}):
         raise BbtIptError(f"The method {name} has {listed(sorted(unknown))}, which a sweep's methods do not take.")
     check_choice("methods", method := given.get("method", name), (*optimizer_names(), *baseline_names()))
     usable = {key: value for key, value in shared.items() if key in setting_fields([method]) and key != "seed"}

@@ -65,6 +65,11 @@ def read_sweep_file(path: Path) -> dict[str, Any]:
         table |= {key: located(table[key]) for key in _PATH_KEYS if key in table}
     if "tasks" in arguments and "suite" not in arguments:
         arguments["tasks"] = [located(task) for task in arguments["tasks"]]
+    if rewards := arguments.get("reward"):
+        named = (str(reward).partition(".py:") for reward in (rewards if isinstance(rewards, list) else [rewards]))
+        arguments["reward"] = [
+            f"{located(file + '.py')}:{function}" if function else file for file, _, function in named
+        ]
     if "out" in arguments:
         arguments["out"] = path.parent / str(arguments["out"])
     return arguments

@@ -1,9 +1,10 @@
 """The fifth stage of a run: scores a finished fit on the test rows. Nothing else in a run reads them."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,27 @@ from scipy.special import softmax
 
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import track
-from bbt_ipt.core.records import Framing
-from bbt_ipt.measures import metrics
+from bbt_ipt.core.records import Framing, Generated
+from bbt_ipt.measures import content, metrics
+from bbt_ipt.runner.job import Job
 from bbt_ipt.runner.reading import Read
-from bbt_ipt.store.run_record import Gain, Ladder, StartAndResult
+from bbt_ipt.store.run_record import Gain, Ladder, RewardScores, StartAndResult
 from bbt_ipt.tasks.shots import row_id
-from bbt_ipt.tasks.task import FramedRows, Task
+from bbt_ipt.tasks.task import FramedRows, Row, Task
 from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, ModelPredictor, Predictor
+from bbt_ipt.tuning.rewards.calling import Rewards
 from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
-_WEAKEST = 5
+_WEAKEST, _EXAMPLES = 5, 3
+_ORDINARY_REQUESTS = (
+    "What is the capital of Portugal?",
+    "Why do onions make people cry?",
+    "How do I keep bread fresh?",
+    "What does a thermostat do?",
+    "Who was Alan Turing?",
+    "My bicycle chain keeps slipping.",
+)
+_ORDINARY_TOKENS = 48
 _FEWEST_TELLING_ROWS = 6  # five rows that all change for the better do so by chance one time in sixteen
 _PARTS = {
     "start": ("start", "untuned"),
@@ -36,18 +48,28 @@ class Tested:
     """One predictor's answers to the test rows."""
 
     task: Task
+    rewards: Rewards | None = None
+    generated: list[Generated] = field(default_factory=list)
     predictions: list[str] = field(default_factory=list)
     uncalibrated: list[str] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
     """Generation has none."""
 
+    @cached_property
+    def by_reward(self) -> np.ndarray:
+        """[rows, rewards]"""
+        assert self.rewards
+        return self.rewards.apart(self.task.test, self.generated)
+
     @property
     def score(self) -> float:
-        return score_of(self.task, self.predictions)
+        return (
+            float(self.rewards.total(self.by_reward).mean()) if self.rewards else score_of(self.task, self.predictions)
+        )
 
     @property
     def uncalibrated_score(self) -> float:
-        return score_of(self.task, self.uncalibrated)
+        return self.score if self.generated else score_of(self.task, self.uncalibrated)
 
     @property
     def calibration_error(self) -> float | None:
@@ -56,6 +78,9 @@ class Tested:
 
     @cached_property
     def resamples(self) -> list[float]:
+        if self.rewards:
+            totals = self.rewards.total(self.by_reward)
+            return [round(mean, 4) for mean in metrics.bootstrap(lambda rows: totals[rows].mean(), len(totals))]
         return metrics.resampled(self.task.metric, self.predictions, [row.outputs for row in self.task.test])
 
 
@@ -64,18 +89,23 @@ def score_of(task: Task, predictions: list[str]) -> float:
 
 
 def majority_score(task: Task) -> float | None:
+    if not task.labels:
+        return None
     commonest = Counter(row.outputs[0] for row in task.test).most_common(1)[0][0]
-    return score_of(task, [commonest] * len(task.test)) if task.labels else None
+    return score_of(task, [commonest] * len(task.test))
 
 
-def run_on_test_rows(predictors: Mapping[str, Predictor], task: Task, framing: Framing) -> dict[str, Tested]:
+def run_on_test_rows(
+    predictors: Mapping[str, Predictor], task: Task, framing: Framing, rewards: Rewards | None = None
+) -> dict[str, Tested]:
     """A predictor that has several names runs once."""
-    distinct = {id(predict): (predict, Tested(task)) for predict in predictors.values()}
+    distinct = {id(predict): (predict, Tested(task, rewards)) for predict in predictors.values()}
     with track("Testing", len(task.test)) as update:
         for rows in FramedRows(framing, task.test).chunks(ROWS_AT_ONCE):
             for predict, tested in distinct.values():
                 answers = predict(rows)
                 tested.predictions += answers.predictions
+                tested.generated += answers.generated
                 tested.uncalibrated += answers.uncalibrated
                 tested.confidences += softmax(answers.logits, -1).max(-1).tolist() if answers.logits.size else []
             update(len(tested.predictions), "")
@@ -122,16 +152,56 @@ def _gain(ours: Tested, theirs: Tested) -> Gain:
     return Gain(points=ours.score - theirs.score, low=low, high=high, beyond_noise=is_clear)
 
 
+def examples_of(tested: Mapping[str, Tested]) -> list[tuple[str, str, str]]:
+    """The first few, so that none is picked for looking good."""
+    if not tested or tested["untuned"] is tested["tuned"]:
+        return []
+    texts = [row.text for row in tested["tuned"].task.test[:_EXAMPLES]]
+    return list(zip(texts, tested["untuned"].predictions, tested["tuned"].predictions, strict=False))
+
+
+def user_score(job: Job, predictions: Sequence[str]) -> float | None:
+    """What the user's own functions make of these texts, as answers to the test rows."""
+    if rewards := job.user_code.rewards:
+        answers = [Generated(text, False, range(1 + len(text.split()))) for text in predictions]
+        return float(rewards.total(rewards.apart(job.task.test, answers)).mean())
+    metric = job.user_code.metric
+    return float(metric(predictions, [row.outputs for row in job.task.test])) if metric else None
+
+
+def of_generation(
+    job: Job, predictors: Mapping[str, Predictor], framing: Framing, tested: Mapping[str, Tested]
+) -> dict[str, Any]:
+    """Each reward apart, and how far the answers to ordinary requests have moved."""
+    if not tested:
+        return {}
+    figures: dict[str, Any] = {"user_score": user_score(job, result_of(tested).predictions)}
+    if rewards := job.user_code.rewards:
+        before, after = (np.ma.masked_invalid(tested[rung].by_reward).mean(0).tolist() for rung in ("untuned", "tuned"))
+        figures["rewards"] = [
+            RewardScores(name=name, weight=weight, untuned=untuned, tuned=tuned)
+            for name, weight, untuned, tuned in zip(rewards.names, rewards.weights, before, after, strict=True)
+        ]
+    if job.row.tunes and framing.kind == "generation" and tested["untuned"] is not tested["tuned"]:
+        short = replace(framing, max_new_tokens=min(framing.max_new_tokens, _ORDINARY_TOKENS))
+        ordinary = FramedRows(short, tuple(map(Row, _ORDINARY_REQUESTS)))
+        tuned, untuned = (predictors[rung](ordinary).predictions for rung in ("tuned", "untuned"))
+        figures["content_kept"] = fmean(map(content.kept_share, tuned, untuned))
+    return figures
+
+
 def against_msf(read: Read, fit: Fit, task: Task) -> dict[str, Any]:
     """For a seen task, the reference for the optimization gap."""
     trial, shortlists = read.trial, read.head and read.head.readout.shortlist
     if shortlists or not (isinstance(trial, ForwardTrial) and fit.subspace and fit.subspace.tasks and task.test):
         return {}
     seen = fit.subspace.seen(task.name, trial.train.framing)
-    if seen is None:
+    if seen is None or task.metric == metrics.REWARD:
         return {"seen": False}
     evaluator = replace(trial.evaluator, meter=Meter())  # it is no part of the run's cost
-    reconstructed = fit.subspace.with_unit(seen.unit).decode(np.array([seen.code]))
+    reconstructed = fit.subspace.with_unit(seen.unit).decode(
+        np.pad([seen.code], ((0, 0), (0, fit.subspace.measured_dim)))
+    )
     calibration = evaluator.evaluate_and_check(reconstructed).calibration if evaluator.calibrate else None
     predictor = ModelPredictor(evaluator.backend, reconstructed, calibration)
     (tested,) = run_on_test_rows({"msf": predictor}, task, trial.train.framing).values()

@@ -20,6 +20,10 @@ from bbt_ipt.store import migration
 CONFIG, WORK, _LOCK = "config.json", "work", ".lock"
 RUN_RECORD, SUBSPACE_RECORD = "run.json", "subspace.json"
 SHIPPED = files.DATA / "subspaces"
+_SAVED_FILES = {
+    *(RUN_RECORD, SUBSPACE_RECORD, CONFIG, "predictions.json", "README.md"),
+    *("adapter_config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"),
+}
 _MODEL = "model.json"
 _SET_ASIDE = "earlier-work"
 _IN_WORDS = {
@@ -27,7 +31,6 @@ _IN_WORDS = {
     "tasks": "the tasks' data has changed",
     "subspace": "the subspace is another",
     "init": "--init is another run",
-    "own_code": "your score function or optimizer is another",
 }
 
 
@@ -154,3 +157,21 @@ def working_in(folder: Path, config: Mapping[str, Any], resume: bool) -> Iterato
         (folder / _LOCK).unlink(missing_ok=True)
         if not existed and not any(folder.iterdir()):
             folder.rmdir()
+
+
+def check_replaceable(path: Path, inputs: Iterable[Path]) -> None:
+    """No output takes the place of an input, or of a file of a run or a subspace. An input may be a folder."""
+    if path.is_dir():
+        raise BbtIptError(f"{path} is a folder. Give the name of a file.")
+    if not path.exists():
+        return
+    place = path.resolve()
+    if any(kept.exists() and (path.samefile(kept) or (kept.is_dir() and _is_part(place, kept))) for kept in inputs):
+        raise BbtIptError(f"{path} is an input or the run's own data, which would be lost. Choose another name.")
+    in_saved_work = any((place.parent / record).is_file() for record in (RUN_RECORD, SUBSPACE_RECORD, CONFIG))
+    if in_saved_work and (place.suffix == ".safetensors" or place.name in _SAVED_FILES):
+        raise BbtIptError(f"{path} is part of a saved run or subspace, which would be lost. Choose another name.")
+
+
+def _is_part(path: Path, task_folder: Path) -> bool:
+    return path.parent == task_folder.resolve() and path.stem in ("train", "test", "dev", "validation", "task")

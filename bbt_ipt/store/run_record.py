@@ -8,7 +8,7 @@ from bbt_ipt.core.records import Cost, Framing, ModelInfo, SentenceModel
 from bbt_ipt.core.templates import check_template
 from bbt_ipt.core.validation import Validated
 from bbt_ipt.measures.calibration import Calibration
-from bbt_ipt.measures.metrics import METRICS
+from bbt_ipt.measures.metrics import METRICS, REWARD
 from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.store.migration import RUN_FORMAT
 
@@ -40,6 +40,15 @@ class Gain(Validated):
     beyond_noise: bool
 
 
+class RewardScores(Validated):
+    """Means on the test prompts. None where it applied to none of them."""
+
+    name: str
+    weight: float
+    untuned: float | None
+    tuned: float | None
+
+
 class RowCounts(Validated):
     pool: int
     train: int
@@ -57,6 +66,7 @@ class SubspaceUsed(Validated):
     checksum: str
     dim: int
     unit: float = Field(default=1.0, gt=0, exclude_if=lambda unit: unit == 1)
+    measured_dim: int = Field(default=0, ge=0, exclude_if=lambda dim: not dim)
     seed: Annotated[int | None, _OMITTED_IF_NONE] = None
 
 
@@ -101,6 +111,11 @@ class RunRecord(Validated):
     ladder: Ladder | None
     gains: dict[str, Gain] = {}
     """What each part earned, as the difference between two rungs."""
+    rewards: list[RewardScores] = []
+    user_score: float | None = None
+    """What the user's own functions made of the test answers. It tells those functions from others."""
+    content_kept: float | None = None
+    """On a few ordinary requests, the share of the answers' words that the untuned answers have too."""
     search_weight: float | None = None
     """The tuned model's share beside the readout."""
     weakest_labels: dict[str, float] = {}
@@ -115,6 +130,10 @@ class RunRecord(Validated):
     reconstructed_score: Annotated[float | None, _OMITTED_IF_NONE] = None
     shots_seen_by_msf: Annotated[int | None, _OMITTED_IF_NONE] = None
     loss_curve: Annotated[list[list[int | float]] | None, _OMITTED_IF_NONE] = None
+
+    def shown(self, score: float | None, sign: str = "") -> str:
+        """A reward is usually between 0 and 1, and needs another digit."""
+        return "n/a" if score is None else f"{score:{sign}.{1 + (self.metric == REWARD)}f}"
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -133,7 +152,7 @@ class RunRecord(Validated):
             "framing.text_columns needs a name": bool(framing.text_columns),
             "calibration.bias needs a number for each label": not calibration or len(calibration.bias) == labels,
             "calibration.temperature must be above 0": not calibration or calibration.temperature > 0,
-            "metric is not a known one": self.metric in METRICS,
+            "metric is not a known one": self.metric in (*METRICS, REWARD),
             "z needs a number for each dimension of the subspace": not self.subspace
             or len(self.z) == self.subspace.dim,
             "history needs a check, each with as many numbers as z": (

@@ -47,6 +47,8 @@ class _Predictions(Validated):
     format: int = 1
     test: list[str]
     trained_on: str = ""
+    chosen_on: str = ""
+    examples: list[tuple[str, str, str]] = []
 
 
 @dataclass(frozen=True)
@@ -57,17 +59,31 @@ class Run:
     solution: Solution = field(repr=False)
     test_predictions: list[str] = field(default_factory=list, repr=False)
     trained_on: list[str] = field(default_factory=list, repr=False)
-    """The ids of the rows that tuning fitted."""
+    """The ids of the rows that anything was fitted to, in this run or those that it went on from."""
+    chosen_on: list[str] = field(default_factory=list, repr=False)
+    examples: list[tuple[str, str, str]] = field(default_factory=list, repr=False)
+    """A few test prompts, each with its answer before and after. They are the user's, so no export holds them."""
 
     @classmethod
-    def of(cls, record: RunRecord, solution: Solution, test_predictions: list[str], trained_on: list[str]) -> "Run":
+    def of(cls, record: RunRecord, solution: Solution, **about_rows: Any) -> "Run":
         sealed = record.model_copy(update={"seals": migration.run_seals(record.model_dump())})
-        return cls(sealed, sealed.model_dump(), solution, test_predictions, trained_on)
+        return cls(sealed, sealed.model_dump(), solution, **about_rows)
+
+    @property
+    def source_files(self) -> list[Path]:
+        """What the run was tuned and tested on, if that came from files."""
+        source = self.record.rows.source or {}
+        return [Path(name) for name in (source.get("path"), source.get("test")) if isinstance(name, str)]
 
     def write(self, folder: Path) -> None:
         files.write_arrays(folder / TENSORS, self.solution.arrays())
         if self.test_predictions or self.trained_on:
-            about_rows = _Predictions(test=self.test_predictions, trained_on=" ".join(self.trained_on))
+            about_rows = _Predictions(
+                test=self.test_predictions,
+                trained_on=" ".join(self.trained_on),
+                chosen_on=" ".join(self.chosen_on),
+                examples=self.examples,
+            )
             files.write_json(folder / PREDICTIONS, about_rows.model_dump())
         files.write_json(folder / RUN_RECORD, self.document)  # last, because it marks the run as finished
 
@@ -89,4 +105,12 @@ def read_run(name: str | Path) -> Run:
     rows, saved = _Predictions(test=[]), folder / PREDICTIONS
     if saved.is_file():
         rows = files.validated(saved, _Predictions, files.read_json(saved, rows.format))
-    return Run(record, document, Solution.read(record, arrays), rows.test, rows.trained_on.split())
+    return Run(
+        record,
+        document,
+        Solution.read(record, arrays),
+        rows.test,
+        rows.trained_on.split(),
+        rows.chosen_on.split(),
+        rows.examples,
+    )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from bbt_ipt.core import files
-from bbt_ipt.core.adaptation import Adapters
+from bbt_ipt.core.adaptation import Adapters, Loras
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import ModelInfo
 from bbt_ipt.store import migration
@@ -14,11 +14,13 @@ from bbt_ipt.store.folders import SHIPPED, SUBSPACE_RECORD
 from bbt_ipt.store.hub import locate
 from bbt_ipt.store.runs import Run
 from bbt_ipt.subspaces.adapter import AdapterSubspace
+from bbt_ipt.subspaces.lora import LoraSubspace
 from bbt_ipt.subspaces.prompt import PromptSubspace
 from bbt_ipt.subspaces.record import SubspaceRecord
 from bbt_ipt.subspaces.subspace import RANDOM, Subspace
 
 WEIGHTS = "subspace.safetensors"
+_ENDINGS = {"adapter": "adapter", "lora": "styles"}
 
 
 def save_subspace(folder: Path, record: SubspaceRecord, arrays: files.Arrays) -> None:
@@ -31,6 +33,11 @@ def find_subspace(name: str | Path) -> Path:
     """From a path, the name of a shipped subspace, or a hub repository."""
     shipped = not Path(name).exists() and (SHIPPED / name / SUBSPACE_RECORD).is_file()
     return SHIPPED / name if shipped else locate(name, SUBSPACE_RECORD, "subspace")
+
+
+def is_subspace(name: str | Path) -> bool:
+    """Of a folder or a shipped name."""
+    return ((Path(name) if Path(name).exists() else SHIPPED / name) / SUBSPACE_RECORD).is_file()
 
 
 def read_subspace_record(folder: Path) -> tuple[SubspaceRecord, dict[str, Any]]:
@@ -47,7 +54,7 @@ def load_subspace(name: str | Path) -> Subspace:
     record, _ = read_subspace_record(folder)
     arrays, _ = files.read_arrays(folder / WEIGHTS, record.checksum)
     weights = {key: torch.from_numpy(array).float() for key, array in arrays.items()}
-    kind = AdapterSubspace if "cores" in weights else PromptSubspace
+    kind = LoraSubspace if "gates" in weights else AdapterSubspace if "cores" in weights else PromptSubspace
     subspace = kind(str(folder.resolve()) if Path(name).exists() else str(name), record.model, weights, record)
     for field in ("kind", "dim", "prompt_length"):
         if getattr(record, field) != getattr(subspace, field):
@@ -55,12 +62,24 @@ def load_subspace(name: str | Path) -> Subspace:
     return subspace
 
 
-def shipped_adapters(info: ModelInfo) -> Subspace | None:
+def shipped_for(info: ModelInfo, kind: str) -> Subspace | None:
     """The one for this model's weights, whatever they are called here."""
     fitting = (
-        path for path in sorted(SHIPPED.glob("*-adapter")) if read_subspace_record(path)[0].model.same_weights(info)
+        path
+        for path in sorted(SHIPPED.glob(f"*-{_ENDINGS[kind]}"))
+        if read_subspace_record(path)[0].model.same_weights(info)
     )
     return next((load_subspace(path.name) for path in fitting), None)
+
+
+def shipped_styles(model: str) -> Subspace:
+    """By the model's name alone, where its weights are not at hand."""
+    if not (SHIPPED / (name := f"{Path(model).name}-{_ENDINGS['lora']}")).is_dir():
+        raise BbtIptError(
+            f"No subspace of styles is shipped for {model}. Learn one with `bbt-ipt msf styles --model {model}`, "
+            "and name its folder as the subspace."
+        )
+    return load_subspace(name)
 
 
 def subspace_of_run(run: Run) -> Subspace:
@@ -72,6 +91,8 @@ def subspace_of_run(run: Run) -> Subspace:
     subspace: Subspace
     if used.checksum != RANDOM:
         subspace = load_subspace(used.name)
+    elif isinstance(tuned, Loras):
+        subspace = LoraSubspace.random(record.model, tuned.basis.arrays(), dim=used.dim, seed=seed)
     elif isinstance(tuned, Adapters):
         subspace = AdapterSubspace.random_on(record.model, tuned.basis.arrays(), dim=used.dim, seed=seed)
     else:

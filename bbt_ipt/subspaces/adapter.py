@@ -34,13 +34,12 @@ class AdapterSubspace(Subspace):
 
     @cached_property
     def basis(self) -> Basis:
-        def side(prefix: str) -> dict[str, Tensor]:
-            return {name.removeprefix(prefix): own for name, own in self.weights.items() if name.startswith(prefix)}
-
-        return Basis(side("down/"), side("up/"))
+        return Basis(*(files.unnest(side, self.weights) for side in ("down/", "up/")))
 
     def _decode(self, z: Tensor) -> Adapters:
-        return Adapters(torch.tensordot(z * self.unit, self.weights["cores"], 1), self.basis)
+        return Adapters(
+            torch.tensordot(z * self.unit, self.weights["cores"], 1), self.basis, self.model.family == "causal"
+        )
 
     @classmethod
     def random(cls, info: ModelInfo, survey: files.Arrays, *, dim: int, seed: int) -> "AdapterSubspace":

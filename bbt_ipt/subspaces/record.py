@@ -23,6 +23,8 @@ class TrainingTask(Validated):
     """With its own prompt. Nothing is tuned for a task alone in a subspace of adapters."""
     reconstructed_score: float
     code: list[float]
+    example: tuple[str, str, str] | None = Field(default=None, exclude_if=lambda example: example is None)
+    """Of a style: a request, and its answer before and after."""
     unit: float = Field(default=1.0, gt=0, exclude_if=lambda unit: unit == 1)
 
 

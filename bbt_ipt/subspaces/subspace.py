@@ -31,6 +31,8 @@ class Subspace(ABC):
     """What a search multiplies z by, where the kind of subspace lets it choose."""
     seed: int | None = None
     """Of a random subspace."""
+    measured_dim: int = 0
+    """How many of z's last numbers weigh directions that were measured from a task's rows."""
     kind: ClassVar[str]
 
     @property
@@ -63,7 +65,7 @@ class Subspace(ABC):
 
     @property
     def checksum(self) -> str:
-        return self.record.checksum if self.record else RANDOM
+        return self.record.checksum if self.record else self.name
 
     @property
     def tasks(self) -> list[TrainingTask]:
@@ -71,7 +73,7 @@ class Subspace(ABC):
 
     @property
     def codes(self) -> np.ndarray:
-        return np.array([task.code for task in self.tasks]).reshape(-1, self.dim)
+        return np.array([task.code for task in self.tasks]).reshape(len(self.tasks), self.dim - self.measured_dim)
 
     def codes_like(self, framing: Framing) -> np.ndarray:
         """All codes: first those of tasks with labels in common, then of the same kind, best learned first."""

@@ -6,10 +6,10 @@ from typing import NamedTuple, cast, get_args
 from bbt_ipt.core.errors import BbtIptError, listed
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Kind
-from bbt_ipt.measures.metrics import METRICS
+from bbt_ipt.measures.metrics import METRICS, REWARD
 from bbt_ipt.tasks.columns import Columns
-from bbt_ipt.tasks.kinds import evident_kind, guess_kind, refuse_tags
-from bbt_ipt.tasks.labels import Located, check_spellings, check_words, find_labels, unify_forms
+from bbt_ipt.tasks.kinds import evident_kind, guess_kind, refuse_joined_labels, refuse_tags
+from bbt_ipt.tasks.labels import Located, as_labels, by_majority, check_spellings, check_words, find_labels, unify_forms
 from bbt_ipt.tasks.names import ReadOptions
 from bbt_ipt.tasks.rows import with_checked_options
 from bbt_ipt.tasks.shots import hold_out
@@ -28,20 +28,26 @@ class ReadRows(NamedTuple):
 
 def build_task(name: str, facts: TaskFacts, read: ReadRows, options: ReadOptions, holds_out: bool) -> Task:
     columns, pool, dev, tests = read
-    kind = _kind(name, facts, columns, pool, tests + dev, options)
-    metric = options.metric or facts.metric or _default_metric(kind, pool)
-    if kind not in get_args(Kind) or metric not in METRICS:
+    kind = "generation" if options.for_reward else _kind(name, facts, columns, pool, tests + dev, options)
+    metric = REWARD if options.for_reward else options.metric or facts.metric or _default_metric(kind, pool, columns)
+    if kind not in get_args(Kind) or (metric not in METRICS and not options.for_reward):
         raise BbtIptError(
             f"{name} has the kind {kind!r} and the metric {metric!r}. "
             f"Kinds are {listed(get_args(Kind))}; metrics are {listed(METRICS)}."
         )
-    if leaked := len({row.text for _, row in tests} & {row.text for _, row in pool + dev}):
+    if leaked := len(
+        {(row.text, row.earlier) for _, row in tests} & {(row.text, row.earlier) for _, row in pool + dev}
+    ):
         log.warning("%d test texts of %s are among its training rows, which flatters the score.", leaked, name)
     labels: tuple[str, ...] = ()
+    if kind != "generation":
+        pool, tests, dev = map(as_labels, (pool, tests, dev))
     if kind == "classification":
         pool, tests, dev = unify_forms(pool, tests, dev)
+        refuse_joined_labels(name, [row for _, row in pool], [*options.label_words, *facts.labels])
         check_spellings(pool, [*options.label_words, *facts.labels])
         labels = find_labels(columns.table.name, pool, tests + dev, facts.labels, options.label_words)
+    pool = by_majority(name, pool)
     pool_rows, test_rows, dev_rows = (
         tuple(with_checked_options(where, row) if kind == "choice" else row._replace(options=()) for where, row in part)
         for part in (pool, tests, dev)
@@ -59,7 +65,9 @@ def build_task(name: str, facts: TaskFacts, read: ReadRows, options: ReadOptions
         dev=dev_rows,
         category=facts.category or "",
         text_columns=columns.text_names,
-        label_column=str(columns.label),
+        label_column=columns.label or "",
+        is_chat=columns.is_chat or options.for_reward,
+        places={row: where for where, row in pool + dev + tests} if options.for_reward else {},
     )
 
 
@@ -70,17 +78,19 @@ def _kind(name: str, facts: TaskFacts, columns: Columns, pool: Located, others: 
         refuse_tags(name, rows)
     if given:
         return cast(Kind, given)
-    kind = evident_kind(rows, other_rows, options) or guess_kind(name, rows, other_rows, str(columns.label))
+    is_one_reply = columns.is_chat and len({row.outputs for row in rows}) == 1
+    kind = "generation" if is_one_reply else evident_kind(rows, other_rows, options)
+    kind = kind or guess_kind(name, rows, other_rows, str(columns.label))
     read = f"text from {listed(columns.texts)} and labels from {columns.label!r}"
     log.info("%s is a %s task, with %s; --kind overrides that.", name, kind, read)
     return kind
 
 
-def _default_metric(kind: str, pool: Located) -> str:
+def _default_metric(kind: str, pool: Located, columns: Columns) -> str:
     if kind != "generation":
         return "macro_f1" if kind == "classification" else "accuracy"
     words = sum(len(row.outputs[0].split()) for _, row in pool) / len(pool)
-    return "token_f1" if words < 5 else "rouge_l"
+    return "chrf" if columns.is_chat else "token_f1" if words < 5 else "rouge_l"
 
 
 def _hold_out(name: str, rows: tuple[Row, ...], labels: Sequence[str]) -> tuple[tuple[Row, ...], tuple[Row, ...]]:

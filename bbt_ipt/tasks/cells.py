@@ -1,13 +1,21 @@
 """What one cell means, whatever it came in: a missing value, a number, a text or a label."""
 
 import json
+import math
 import re
 import unicodedata
 from typing import Any
 
 from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.markup import json_line
 
 MOST_CELL_CHARACTERS = 100_000
+
+
+class JsonNumber(str):
+    """A JSON number as it was written, since 1.0 and 1.10 may be labels."""
+
+    __slots__ = ()
 
 
 def plain(cell: Any) -> Any:
@@ -35,11 +43,34 @@ def as_text(cell: Any, where: str) -> str:
         return ""
     whole = isinstance(cell, float) and cell.is_integer()
     text = json.dumps(cell) if isinstance(cell, bool) else str(int(cell) if whole else cell)
-    if len(text) > MOST_CELL_CHARACTERS:
-        raise BbtIptError(f"{where} has a cell over the limit of {MOST_CELL_CHARACTERS:,} characters. Shorten it.")
     if re.search("[\ud800-\udfff]", text):
         raise BbtIptError(f"{where} holds half of a Unicode pair, as in a cut-off emoji. Remove it.")
     return text
+
+
+def as_input(cell: Any, where: str) -> str:
+    """No model here reads more of a text than its two ends."""
+    text, half = as_text(cell, where), MOST_CELL_CHARACTERS // 2
+    return clean_text(text if len(text) <= 2 * half else text[:half] + text[-half:])
+
+
+def as_answer(cell: Any, where: str) -> str:
+    """With its line breaks and case. An object becomes its JSON."""
+    text = as_text(json_text(cell) if isinstance(cell, dict | list) else cell, where)
+    if len(text) > MOST_CELL_CHARACTERS:
+        raise BbtIptError(f"{where} has an answer over the limit of {MOST_CELL_CHARACTERS:,} characters. Shorten it.")
+    return clean_text(text)
+
+
+def json_text(value: Any) -> str:
+    """One line, in which numbers stay as they were typed."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json_line(str(key))}: {json_text(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(json_text, value))}]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return "null"
+    return str(value) if isinstance(value, JsonNumber) else json_line(value)
 
 
 def as_label(cell: Any, where: str = "A label") -> str:

@@ -5,14 +5,21 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 from bbt_ipt.core.errors import BbtIptError, listed
-from bbt_ipt.core.records import PART_SEPARATOR, Kind
-from bbt_ipt.tasks.cells import as_label, as_text, clean_text
+from bbt_ipt.core.limits import MOST_OPTIONS
+from bbt_ipt.core.records import PART_SEPARATOR, Kind, Turn
+from bbt_ipt.tasks import chat
+from bbt_ipt.tasks.cells import as_answer, as_input, as_label, json_text
 from bbt_ipt.tasks.names import (
+    ANSWER_NAMES,
+    CHAT_NAMES,
+    LABEL_NAMES,
     OPTION_NAMES,
     PAIR_NAMES,
+    REQUEST_NAMES,
     TEXT_NAMES,
     ReadOptions,
     find_label_column,
@@ -23,6 +30,7 @@ from bbt_ipt.tasks.tables import SourceTable
 from bbt_ipt.tasks.task import Row
 
 _TICKS = re.compile(r"[\[(]\s*(([01](\.0?)?|true|false)\b[\s,.]*){2,}[])]", re.I)
+_SCORE = re.compile(r"[01](\.\d*)?|\d\.?\d*e-\d+")
 SEVERAL_LABELS = "Rows with several labels are not supported. Make a task of each label, or give --kind generation."
 
 
@@ -39,12 +47,16 @@ class Columns:
     text_names: tuple[str, ...]
     """What the model is told that the texts are, whatever this file's header spells."""
     label: str | None
+    """It is the text's own column where a conversation ends with its answer."""
     options: str | None
     kind: Kind | None
+    is_chat: bool = False
+    """Whether the rows are conversations or requests, which may have a system prompt and earlier turns."""
+    for_reward: bool = False
 
     @classmethod
     def find(cls, table: SourceTable, wanted: ReadOptions, labelled: bool = True) -> "Columns":
-        first = partial(first_column, table.columns)
+        first, head = partial(first_column, table.columns), table.head()
 
         def missing(what: str, flag: str) -> BbtIptError:
             return BbtIptError(
@@ -56,34 +68,87 @@ class Columns:
                 )
             )
 
+        labelled = labelled and not wanted.for_reward
         label = find_label_column(table.columns, wanted) if labelled else None
-        options = first(OPTION_NAMES, [label, *wanted.text_columns])
+        if request := _request_column(table, wanted, head, labelled):
+            label = (label if wanted.label_column else first(ANSWER_NAMES) or label) if labelled else None
+            if labelled and not wanted.label_column and any(chat.ends_with_an_answer(row.get(request)) for row in head):
+                label = request
+        options = first(OPTION_NAMES, [label, *wanted.text_columns]) if not wanted.for_reward else None
         usual = (*((name,) for name in TEXT_NAMES[:2]), *PAIR_NAMES, *((name,) for name in TEXT_NAMES[2:]))
         rest = tuple(column for column in table.columns if column not in (label, options))
-        all_the_rest = [rest] if rest and (table.holds_only_texts or (len(rest) == 1 and not wanted.header)) else []
-        choices = [wanted.text_columns] if wanted.text_columns else [*usual, *all_the_rest]
-        names = next((names for names in choices if all(first([n], [label]) for n in names)), None)
+        takes_all = table.holds_only_texts or (len(rest) == 1 and (wanted.for_reward or not wanted.header))
+        choices = (
+            [wanted.text_columns] if wanted.text_columns else [*usual, ("prompt",), *[rest] * bool(rest and takes_all)]
+        )
+        names = (
+            (request,)
+            if request
+            else next((names for names in choices if all(first([n], [label]) for n in names)), None)
+        )
         if names is None:
             raise missing(f"text column {listed(wanted.text_columns)}".strip(), "--text-column")
-        texts = tuple(str(first([name])) for name in names)
+        if labelled and label is None and request and not wanted.label_column:
+            raise BbtIptError(
+                f"{table.name} has prompts and no answers. Add them, name their --label-column, or give a --reward."
+            )
         if labelled and label is None:
             raise missing(f"label column {wanted.label_column or ''}".strip(), "--label-column")
-        return cls(table, texts, names, label, options, wanted.kind)
+        texts = tuple(str(first([name])) for name in names)
+        return cls(table, texts, names, label, options, wanted.kind, bool(request), wanted.for_reward)
 
     def row(self, number: int, record: Mapping[str, Any]) -> Row:
-        where = self.table.where(number)
-        texts = [clean_text(as_text(self._cell(record, column), where)) for column in self.texts]
-        cell = self._cell(record, self.label)
-        if self.kind != "generation" and _is_ticks(cell):
-            raise BbtIptError(f"{where} has the labels {str(cell)[:40]}. {SEVERAL_LABELS}")
+        """Its answers are as typed. They become labels once the task's kind is known."""
+        where, cell = self.table.where(number), self._cell(record, self.label)
+        columns = self._for_reward(record) if self.for_reward else ""
+        if self.is_chat:
+            earlier, text, answer = chat.last_exchange(self._turns(record, where), self.label == self.texts[0])
+            if self.label == self.texts[0] or chat.messages_in(cell):
+                cell = answer
+        else:
+            texts = [as_input(self._cell(record, column), where) for column in self.texts]
+            earlier, text = (), join_texts(self.text_names, texts)
+        if self.kind != "generation":
+            cell = _ticked(cell, str(self.label), where)
         options = _options(self._cell(record, self.options), where)
-        outputs = _labels(cell if isinstance(cell, list) else [cell], where)
-        answers = tuple(own if own in options.values() else options.get(own, own) for own in outputs)
-        return Row(join_texts(self.text_names, texts), answers, tuple(dict.fromkeys(options.values())))
+        is_one = not isinstance(cell, list) or any(isinstance(part, dict | list) for part in cell)
+        outputs = dict.fromkeys(filter(None, (as_answer(part, where) for part in ([cell] if is_one else cell))))
+        labels = (as_label(output, where) for output in outputs)
+        answers = (label if label in options.values() else options.get(label, label) for label in labels)
+        return Row(
+            text, tuple(answers if options else outputs), tuple(dict.fromkeys(options.values())), earlier, columns
+        )
+
+    def _turns(self, record: Mapping[str, Any], where: str) -> list[Turn]:
+        cell, system = self._cell(record, self.texts[0]), as_input(self._cell(record, "system"), where)
+        if (messages := chat.messages_in(cell)) is None:
+            history = self._cell(record, "history")
+            pairs = [pair for pair in history if isinstance(pair, list)] if isinstance(history, list) else []
+            more = ("input", "context") if name_key(self.texts[0]) == "instruction" else ()
+            parts = (as_input(part or None, where) for part in (cell, *(self._cell(record, name) for name in more)))
+            said = [*(text for pair in pairs for text in pair), "\n\n".join(filter(None, parts))]
+            messages = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), said)]
+        if self.label != self.texts[0]:
+            messages = messages + (chat.messages_in(self._cell(record, self.label)) or [])
+        turns = chat.turns_of(messages, where)
+        return [("system", system), *turns] if system and turns and turns[0][0] != "system" else turns
+
+    def _for_reward(self, record: Mapping[str, Any]) -> str:
+        as_messages = self.is_chat and chat.messages_in(self._cell(record, self.texts[0])) is not None
+        others = {name: record.get(name) for name in sorted({*self.table.columns, *record} - {*self.texts})}
+        return json_text({"as_messages": as_messages, "columns": others})
+
+    def is_rejected(self, record: Mapping[str, Any]) -> bool:
+        """Annotation tools keep the labels that were turned down, and preference data the answers."""
+        verdict, liked = record.get("answer"), record.get("label")
+        if self.label in ("label", "accept") and verdict in ("reject", "ignore"):
+            return True
+        return self.is_chat and self.label == "completion" and str(liked).lower() == "false"
 
     def left_out(self, records: Sequence[Mapping[str, Any]]) -> list[str]:
         """The other columns that hold running text in most of these records."""
-        others = (column for column in self.table.columns if column not in (*self.texts, self.label, self.options))
+        read = (*self.texts, self.label, self.options, *("system", "history", "input", "context") * self.is_chat)
+        others = (column for column in self.table.columns if column not in read and not self.for_reward)
         holds_text = (
             name for name in others if 2 * sum(_is_running_text(own.get(name)) for own in records) > len(records)
         )
@@ -96,9 +161,37 @@ class Columns:
         return next((cell for name, cell in record.items() if name_key(name) == name_key(column)), None)
 
 
-def _is_ticks(cell: Any) -> bool:
-    """A 0 or 1 for each of several labels."""
-    return bool(_TICKS.fullmatch(str(cell).strip()))
+def _request_column(
+    table: SourceTable, wanted: ReadOptions, head: Sequence[Mapping[str, Any]], labelled: bool
+) -> str | None:
+    """The column of conversations, or of requests that have their answers beside them."""
+    first = partial(first_column, table.columns)
+    if len(wanted.text_columns) > 1:
+        return None
+    columns = filter(None, (first([name]) for name in wanted.text_columns or (*CHAT_NAMES, *table.columns)))
+    if conversations := next((name for name in columns if any(chat.messages_in(row.get(name)) for row in head)), None):
+        return conversations
+    named = [name for name in REQUEST_NAMES if not wanted.text_columns or name == name_key(wanted.text_columns[0])]
+    return first(named) if first(ANSWER_NAMES) or not (labelled and first(LABEL_NAMES)) else None
+
+
+def _ticked(cell: Any, column: str, where: str) -> Any:
+    """The label, where the cell scores or lists the labels. Any other cell stays as it is."""
+    if isinstance(cell, str) and cell.startswith('{"choices":'):
+        cell = re.findall(r'"([^"]*)"', cell)[1:]
+    elif (
+        isinstance(cell, dict)
+        and cell
+        and name_key(column) not in ANSWER_NAMES
+        and all(map(_SCORE.fullmatch, map(str, cell.values())))
+    ):
+        scores = {label: float(score) for label, score in cell.items()}
+        cell = [label for label, score in scores.items() if score >= min(0.5, max(scores.values())) and score > 0]
+    elif not _TICKS.fullmatch(str(cell).strip()):
+        return cell
+    if len(cell) > 1:
+        raise BbtIptError(f"{where} has the labels {str(cell)[:40]}. {SEVERAL_LABELS}")
+    return cell
 
 
 def _is_running_text(cell: Any) -> bool:
@@ -106,10 +199,6 @@ def _is_running_text(cell: Any) -> bool:
         return any(map(_is_running_text, cell))
     # Some scripts put no spaces between words.
     return isinstance(cell, str) and len(re.findall(r"(?:^|\s)[^\W\d_]|[\u0e00-\u0eff\u3040-\u9fff]{2}", cell)) >= 3
-
-
-def _labels(cells: Sequence[Any], where: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(filter(None, (as_label(cell, where) for cell in cells))))
 
 
 def _options(cell: Any, where: str) -> dict[str, str]:
@@ -120,8 +209,11 @@ def _options(cell: Any, where: str) -> dict[str, str]:
         except ValueError as error:
             raise BbtIptError(f'{where}: write the options as a JSON list, ["a", "b"].') from error
     if isinstance(cell, list) and cell and all(isinstance(own, dict) and "text" in own for own in cell):
-        cell = {key: [own.get(key, own["text"]) for own in cell] for key in ("label", "text")}
+        cell = {key: [one.get(key, one.get("id", one["text"])) for one in cell] for key in ("label", "text")}
     if isinstance(cell, dict) and isinstance(cell.get("text"), list):
-        cell = dict(zip(cell.get("label") or cell["text"], cell["text"], strict=False))
+        letters = cell.get("label") if isinstance(cell.get("label"), list) else None
+        cell = dict(zip((as_label(key, where) for key in letters or cell["text"]), cell["text"], strict=False))
+    if isinstance(cell, dict | list) and len(cell) > MOST_OPTIONS:
+        raise BbtIptError(f"{where} has {len(cell):,} options, over the limit of {MOST_OPTIONS}. Give fewer.")
     pairs = cell.items() if isinstance(cell, dict) else zip(cell, cell, strict=True) if isinstance(cell, list) else ()
     return {as_label(key, where): text for key, own in pairs if (text := as_label(own, where))}

@@ -1,18 +1,18 @@
 """Tells a task's kind from its rows, and says so wherever that is only a guess."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Kind
 from bbt_ipt.tasks.columns import SEVERAL_LABELS
 from bbt_ipt.tasks.labels import MOST_LABELS
-from bbt_ipt.tasks.names import ReadOptions
+from bbt_ipt.tasks.names import ANSWER_NAMES, CHAT_NAMES, ReadOptions
 from bbt_ipt.tasks.task import Row
 
 _MOST_WORDS_OF_A_LABEL = 3
-_ANSWER_COLUMNS = ("output", "target", "answer")
 
 
 def evident_kind(rows: Sequence[Row], others: Sequence[Row], options: ReadOptions) -> Kind | None:
@@ -37,7 +37,7 @@ def evident_kind(rows: Sequence[Row], others: Sequence[Row], options: ReadOption
 
 
 def _answer(row: Row) -> str:
-    return row.outputs[0].casefold().rstrip(".")
+    return " ".join(row.outputs[0].split()).casefold().rstrip(".")
 
 
 def guess_kind(name: str, rows: Sequence[Row], others: Sequence[Row], label_column: str) -> Kind:
@@ -46,7 +46,9 @@ def guess_kind(name: str, rows: Sequence[Row], others: Sequence[Row], label_colu
     mostly_new = 2 * sum(_answer(row) not in known for row in others) > len(others)
     hold_digits = all(any(map(str.isdigit, answer)) and "_" not in answer for answer in known)
     doubt = f"{name} has {len(known):,} different short answers in {len(rows):,} rows"
-    if not (mostly_new or hold_digits or len(known) > MOST_LABELS or label_column.lower() in _ANSWER_COLUMNS):
+    if not (
+        mostly_new or hold_digits or len(known) > MOST_LABELS or label_column.lower() in (*ANSWER_NAMES, *CHAT_NAMES)
+    ):
         raise BbtIptError(f"{doubt}, which may be labels or texts. Give --kind classification or --kind generation.")
     log.warning("%s, and is taken for generation. If they are labels, give --kind classification.", doubt)
     return "generation"
@@ -57,3 +59,13 @@ def refuse_tags(name: str, rows: Sequence[Row]) -> None:
     sets = Counter(answer for own in {frozenset(row.outputs) for row in rows} for answer in own)
     if 2 * len(sets) <= len(rows) and sum(count > 1 for count in sets.values()) > len(sets) / 2:
         raise BbtIptError(f"{name} has lists of labels. {SEVERAL_LABELS}")
+
+
+def refuse_joined_labels(name: str, rows: Sequence[Row], meant: Collection[object]) -> None:
+    """A label that is other labels with a separator between them. `meant` are those that the user has listed."""
+    parts = {row.outputs[0]: set(filter(None, re.split(r"\s*[#|;,+&/\[\]'\"]+\s*", row.outputs[0]))) for row in rows}
+    alone = {part for pieces in parts.values() if len(pieces) == 1 for part in pieces}
+    if joined := next(
+        (label for label, pieces in parts.items() if len(pieces) > 1 and pieces <= alone and label not in meant), None
+    ):
+        raise BbtIptError(f"{name} has the label {joined[:60]!r}, which joins others. {SEVERAL_LABELS}")

@@ -2,16 +2,17 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from bbt_ipt.core.errors import BbtIptError, listed
+from bbt_ipt.core.limits import MOST_OPTIONS
 from bbt_ipt.core.progress import log
 from bbt_ipt.tasks.cells import as_label
 from bbt_ipt.tasks.task import Row
 
-MOST_LABELS = 500
+MOST_LABELS = MOST_OPTIONS
 Located = list[tuple[str, Row]]
 """Rows, each with its place for messages."""
 
@@ -31,7 +32,8 @@ def unify_forms(*parts: Located) -> list[Located]:
         return tuple(dict.fromkeys(usual[_compatible(label)] for label in labels))
 
     return [
-        [(where, Row(row.text, unified(row.outputs), unified(row.options))) for where, row in part] for part in parts
+        [(where, row._replace(outputs=unified(row.outputs), options=unified(row.options))) for where, row in part]
+        for part in parts
     ]
 
 
@@ -91,3 +93,29 @@ def check_words(name: str, labels: Sequence[str], given: Mapping[Any, Any]) -> d
 def _label_named(key: object, labels: Sequence[str]) -> str:
     """In a file, True and 1.0 stay as typed."""
     return str(key) if str(key) in labels else as_label(key)
+
+
+def as_labels(rows: Located) -> Located:
+    return [(where, row._replace(outputs=tuple(dict.fromkeys(map(as_label, row.outputs))))) for where, row in rows]
+
+
+def by_majority(name: str, rows: Located) -> Located:
+    """A repeated row counts once. So where repeats disagree, the commonest answer stands for all."""
+    votes: dict[Row, Counter[tuple[str, ...]]] = defaultdict(Counter)
+    for _, row in rows:
+        votes[row._replace(outputs=())][row.outputs] += 1
+    disputed = {asked: max(counts.values()) for asked, counts in votes.items() if len(counts) > 1}
+    if not disputed:
+        return rows
+    outvoted = {
+        asked._replace(outputs=answer)
+        for asked, most in disputed.items()
+        for answer, n in votes[asked].items()
+        if n < most
+    }
+    kept = [(where, row) for where, row in rows if row not in outvoted]
+    log.warning(
+        "%d texts of %s have conflicting labels, such as %s. The commonest counts, and %d outvoted rows are left out.",
+        *(len(disputed), name, listed([next(iter(disputed)).text]), len(rows) - len(kept)),
+    )
+    return kept

@@ -11,7 +11,7 @@ from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.progress import log
 from bbt_ipt.tasks.building import ReadRows, build_task
 from bbt_ipt.tasks.kinds import evident_kind
-from bbt_ipt.tasks.labels import check_spellings, unify_forms
+from bbt_ipt.tasks.labels import as_labels, check_spellings, unify_forms
 from bbt_ipt.tasks.names import ReadOptions
 from bbt_ipt.tasks.rows import read_rows
 from bbt_ipt.tasks.sources import open_source, open_test_table
@@ -42,14 +42,15 @@ def rows_as_read(source: object, test: object, options: ReadOptions) -> Iterator
     tables = [open_source(source, options).train, *([open_test_table(test, options)] if test else [])]
     rows = [row for table in tables for row in read_rows(table, options)[1]]
     if (options.kind or evident_kind([row for _, row in rows], (), options) or "classification") == "classification":
-        (rows,) = unify_forms(rows)
+        (rows,) = unify_forms(as_labels(rows))
         try:
             check_spellings(rows, options.label_words)
         except BbtIptError as error:
             log.warning("%s", error)
     for _, row in rows:
         output = row.outputs[0] if len(row.outputs) == 1 else row.outputs
-        yield {"input": row.text, "output": output} | ({"options": row.options} if row.options else {})
+        more = {"options": row.options, "earlier": [{"role": role, "content": said} for role, said in row.earlier]}
+        yield {"input": row.text, "output": output} | {name: value for name, value in more.items() if value}
 
 
 def load_again(source: dict[str, Any] | None, seed: int, moved: object = None) -> Task:

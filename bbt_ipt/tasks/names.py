@@ -8,6 +8,10 @@ from dataclasses import dataclass, field
 from bbt_ipt.core.records import Kind
 
 TEXT_NAMES = ("text", "input", "sentence", "review", "message", "comment", "content", "tweet", "question")
+CHAT_NAMES = ("messages", "conversations", "conversation", "prompt")
+REQUEST_NAMES = ("instruction", "prompt")
+ANSWER_NAMES = ("output", "completion", "response", "answer", "target")
+"""Beside a request, these come before any other name of a label."""
 PAIR_NAMES = (
     ("premise", "hypothesis"),
     ("sentence1", "sentence2"),
@@ -17,7 +21,10 @@ PAIR_NAMES = (
     ("sentence_a", "sentence_b"),
     *(("question", other) for other in ("sentence", "context", "passage")),
 )
-LABEL_NAMES = ("label", "output", "target", "labels", "class", "category", "answer", "intent", "sentiment", "answerKey")
+LABEL_NAMES = (
+    *("label", "output", "target", "completion", "labels", "class", "category", "answer", "response", "intent"),
+    *("sentiment", "answerKey", "cats"),
+)
 OPTION_NAMES = ("options", "choices")
 
 
@@ -30,6 +37,8 @@ class ReadOptions:
     metric: str | None = None
     encoding: str = "utf-8"
     header: bool = True
+    for_reward: bool = False
+    """If so, rows need no answers, and keep their other columns."""
 
     def __post_init__(self) -> None:
         columns = self.text_columns
@@ -40,7 +49,15 @@ class ReadOptions:
 
     def is_known(self, cell: str) -> bool:
         pairs = (name for pair in PAIR_NAMES for name in pair)
-        names = (*self.text_columns, self.label_column or "label", *TEXT_NAMES, *pairs, *LABEL_NAMES)
+        names = (
+            *self.text_columns,
+            self.label_column or "label",
+            *TEXT_NAMES,
+            *CHAT_NAMES,
+            *REQUEST_NAMES,
+            *pairs,
+            *LABEL_NAMES,
+        )
         return name_key(cell) in map(name_key, names)
 
 
@@ -55,6 +72,8 @@ def first_column(columns: Sequence[str], names: Sequence[str], taken: Sequence[s
 
 
 def find_label_column(columns: Sequence[str], wanted: ReadOptions) -> str | None:
+    if not wanted.label_column and {"accept", "answer"} <= set(columns):  # there, "answer" only says accept or reject
+        return "accept"
     of_two = ("2", "1") if not wanted.header and len(columns) == 2 else ()
     return (
         first_column(columns, [wanted.label_column])

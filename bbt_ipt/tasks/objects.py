@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from bbt_ipt.core.errors import BbtIptError, listed
 from bbt_ipt.tasks import tables
 from bbt_ipt.tasks.cells import plain
+from bbt_ipt.tasks.chat import messages_in
 from bbt_ipt.tasks.tables import SourceTable
 
 _ENDED = object()
@@ -73,10 +74,14 @@ def _by_column(columns: Mapping[Any, Any]) -> Iterable[Any]:
 
 
 def _record(item: Any, names: Sequence[str]) -> dict[str, Any]:
+    if isinstance(item, dict) and item.keys() == {"role", "content"}:
+        raise BbtIptError("A single turn stands where a row belongs. Put each conversation in brackets of its own.")
     if hasattr(item, "keys"):
         return {str(column): cell for column, cell in dict(item).items()}
     if (item := plain(item)) is None:
         return dict.fromkeys(names or ["text"])
+    if messages_in(item) and not isinstance(item, str):
+        return {"messages": item}
     texts = item if isinstance(item, list) else [item]
     if names and len(texts) != len(names):
         raise BbtIptError(f"This run reads {len(names)} texts a row ({', '.join(names)}), and one has {len(texts)}.")

@@ -23,19 +23,27 @@ def read_rows(table: SourceTable, options: ReadOptions) -> tuple[Columns, Locate
 
 def labelled_rows(table: SourceTable, columns: Columns) -> list[tuple[int, Row]]:
     rows: list[tuple[int, Row]] = []
-    blank = []
+    blank, rejected = [], 0
     for number, record in table.records:
         if all(is_blank(cell) or cell == [] for cell in record.values()):
             continue
+        if columns.is_rejected(record):
+            rejected += 1
+            continue
         row, where = columns.row(number, record), table.where(number)
-        if not row.outputs:
-            raise BbtIptError(f"{where} has no label in {columns.label!r}. Fill it in or remove the row.")
+        if not (row.outputs or columns.for_reward):
+            raise BbtIptError(
+                f"{where} has no {'answer' if columns.is_chat else 'label'} in {columns.label!r}. "
+                "Fill it in or remove the row."
+            )
         if not row.text:
             blank.append(number)
             continue
         if len(rows) == MOST_ROWS:
             raise BbtIptError(f"{table.name} is over the limit of {MOST_ROWS:,} rows. Use a sample of it.")
         rows.append((number, row))
+    if rejected:
+        log.warning("%d rows of %s are marked as rejected or ignored, and are left out.", rejected, table.name)
     if blank and not rows:
         raise BbtIptError(f"{table.name} has no text in {listed(columns.texts)}. Name the texts with --text-column.")
     if blank:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from bbt_ipt.core.errors import listed
 from bbt_ipt.core.files import digest
 from bbt_ipt.core.progress import log
-from bbt_ipt.tasks.task import Row, Task
+from bbt_ipt.tasks.task import Row, Task, keys
 
 _LEAST_DEV_ROWS = 8
 _DEV_SHOTS = 16
@@ -19,10 +19,16 @@ _HELD_OUT_SHARE = 0.2
 class Shots(NamedTuple):
     train: tuple[Row, ...]
     dev: tuple[Row, ...]
+    drawn_as: str | None = None
+    """The digest of the draw, if the rows have been dealt anew since."""
+
+    def with_dev_of(self, most: int) -> "Shots":
+        """For a method that chooses among few points, and can learn from the other dev rows."""
+        return Shots(self.train + self.dev[most:], self.dev[:most], self.digest)
 
     @property
     def digest(self) -> str:
-        return digest([self.train, self.dev or self.train])
+        return self.drawn_as or digest([keys(self.train), keys(self.dev or self.train)])
 
     def to_choose_on(self, by_label: bool) -> tuple[Row, ...]:
         """Dev, and the training rows of any label that it lacks. Else never naming that label would win."""
@@ -39,7 +45,7 @@ def row_id(row: Row) -> str:
 
 def _shuffled(rows: Sequence[Row], *seed: object) -> list[Row]:
     """By hash, so that the order depends on no library's generator and not on the file's order."""
-    return sorted(rows, key=lambda row: digest([*seed, row]))
+    return sorted(rows, key=lambda row: digest([*seed, row.key]))
 
 
 def _groups(rows: Sequence[Row], by_label: bool) -> dict[str, list[Row]]:

@@ -21,6 +21,8 @@ from bbt_ipt.tasks.tables import SourceTable
 from bbt_ipt.tasks.toml import TaskFacts, read_toml
 
 SAMPLES = DATA / "samples"
+_EXAMPLES = DATA / "examples"
+"""Samples for chat models, which are no part of the suite."""
 DEFAULT_SAMPLE = "support-tickets"
 _MOST_HUB_ROWS, _MOST_HUB_TEST_ROWS = 20_000, 2_000
 FEW_SHOT_FILE = re.compile(r"(?P<name>.+)_(?P<shots>\d+)_(?P<seed>\d+)_(?P<part>train|dev|test)\.(tsv|jsonl)")
@@ -58,6 +60,8 @@ def open_source(source: object, options: ReadOptions, seed: int = 0, whole: bool
     path = Path(source)
     if not path.exists() and (SAMPLES / path.name).is_dir() and path.name == str(source):
         path = SAMPLES / path
+    elif not path.exists() and str(source) in (example.stem for example in _EXAMPLES.iterdir()):
+        path = _EXAMPLES / f"{source}.jsonl"
     if not path.exists():
         raise BbtIptError(f"There is no file or folder {path}. Check the path; hub data sets start with hf:.")
     if is_saved_dataset(path):
@@ -84,6 +88,8 @@ def _open_file(path: Path, options: ReadOptions) -> SourceTable:
         cells = (line.rstrip("\n").split("\t") for line in tables.read_lines(path, options.encoding))
         rows = ({"input": text, "output": outputs} for text, *outputs in cells)
         return tables.from_mappings(str(path), enumerate(rows, 1), "line")
+    if options.for_reward and is_plain_lines(path, options):
+        return plain_lines(path, options.encoding)
     return tables.open_table(path, options.encoding, options.is_known, options.header)
 
 
@@ -111,7 +117,7 @@ def _from_folder(folder: Path, options: ReadOptions, seed: int) -> Source:
             tables.check_size(file)
         test, dev = (_open_file(file, options) if file else None for file in parts)
         pool = _open_file(train, options)
-        if test and _lacks_labels(test, pool, options):
+        if test and not options.for_reward and _lacks_labels(test, pool, options):
             log.warning(
                 "%s has no labels, so %s.", test.name, f"{dev.name} is the test set" if dev else "it is not used"
             )
@@ -187,5 +193,20 @@ def _from_objects(name: str, data: Any, label_column: str | None = None) -> Sour
 
 
 def _hides_labels(split: Any) -> bool:
-    columns = [column for column, feature in split.features.items() if hasattr(feature, "int2str")]
-    return not len(split) or any(split[0][column] == -1 for column in columns)
+    columns = [column for column, feature in (split.features or {}).items() if hasattr(feature, "int2str")]
+    first = next(iter(split), None)
+    return first is None or any(first[column] == -1 for column in columns)
+
+
+def is_plain_lines(path: Path, options: ReadOptions) -> bool:
+    """A .txt file without a header, where rows need no labels."""
+    if not (path.suffix.lower() == ".txt" and path.is_file() and options.header):
+        return False
+    cells = next(tables.read_lines(path, options.encoding), "").split("\t")
+    return not (len(cells) > 1 and any(map(options.is_known, cells)))
+
+
+def plain_lines(path: Path | None, encoding: str) -> SourceTable:
+    lines = enumerate(tables.read_lines(path, encoding), 1)
+    records = ((number, {"text": line.removesuffix("\n")}) for number, line in lines)
+    return SourceTable(str(path or "Standard input"), ["text"], records, "line")

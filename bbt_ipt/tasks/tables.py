@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,10 +17,11 @@ from bbt_ipt.core.errors import BbtIptError, first_line
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.quiet import quietly
 from bbt_ipt.tasks import delimited
-from bbt_ipt.tasks.cells import is_blank, plain
+from bbt_ipt.tasks.cells import JsonNumber, is_blank, plain
 from bbt_ipt.tasks.delimited import MOST_LINE_CHARACTERS
 
 MOST_BYTES = 1_000_000_000
+_LABEL_PREFIX = "__label__"
 MOST_JSON_BYTES = 200_000_000
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json", ".xlsx", ".parquet")
 
@@ -64,8 +66,17 @@ def open_table(path: Path, encoding: str, is_known: Callable[[str], bool], heade
     lines = read_lines(path, encoding)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _from_json(str(path), lines if suffix != ".json" else read_lines(path, encoding, -1), suffix)
+    if next(filter(str.strip, islice(lines, delimited.HEAD_ROWS)), "").startswith(_LABEL_PREFIX):
+        return from_mappings(str(path), enumerate(map(_with_label_prefix, read_lines(path, encoding)), 1), "line")
     rows = delimited.read_rows(str(path), lambda: read_lines(path, encoding), suffix, is_known, header)
     return _from_cells(str(path), rows, is_known, "line", header)
+
+
+def _with_label_prefix(line: str) -> dict[str, Any]:
+    """A line of fastText's format."""
+    label = rf"{_LABEL_PREFIX}(\S+)\s*(?:, )?"
+    labels = re.findall(label, line)
+    return {"text": re.sub(label, "", line).strip(), "label": "#".join(labels)} if line.strip() else {}
 
 
 def check_size(path: Path, most: int = MOST_BYTES) -> None:
@@ -120,12 +131,6 @@ def from_mappings(
     if not columns and not may_be_empty:
         raise delimited.empty(name)
     return SourceTable(name, columns, chain(first, rest), unit)
-
-
-class JsonNumber(str):
-    """A JSON number as it was written, since 1.0 and 1.10 may be labels."""
-
-    __slots__ = ()
 
 
 def _parse_json(text: str, name: str, first_line_number: int) -> Any:

@@ -1,17 +1,17 @@
 """A task is data: rows, a kind, a metric and, for classification, labels."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bbt_ipt.core.files import digest
-from bbt_ipt.core.records import ChatFrame, Example, Framing, Inputs, Kind
+from bbt_ipt.core.records import ChatFrame, Example, Framing, Inputs, Kind, Turn, trimmed
 
-MOST_NEW_TOKENS = 256
+DEFAULT_NEW_TOKENS = 256
 
 
 class Row(NamedTuple):
@@ -20,6 +20,19 @@ class Row(NamedTuple):
     """Accepted answers. The first is the one trained on."""
     options: tuple[str, ...] = ()
     """Of a choice row. A classification row has some only where its labels were narrowed to the likeliest."""
+    earlier: tuple[Turn, ...] = ()
+    """The conversation before the text."""
+    columns: str = ""
+    """As JSON: what a reward is told of the row."""
+
+    @property
+    def key(self) -> tuple:
+        """For digests."""
+        return trimmed(self, 3)
+
+
+def keys(rows: Iterable[Row]) -> list[tuple]:
+    return [row.key for row in rows]
 
 
 @dataclass(frozen=True)
@@ -37,6 +50,9 @@ class Task:
     category: str = ""
     text_columns: tuple[str, ...] = ()
     label_column: str = ""
+    is_chat: bool = False
+    places: Mapping[Row, str] = field(default_factory=dict)
+    """Where each row is in its file, for what is said of a reward."""
     source: dict[str, Any] | None = None
     """How to read it again, if it came from a file."""
 
@@ -45,12 +61,11 @@ class Task:
         typed = [self.label_words.get(label, label) for label in self.labels]
         spoken = [self.label_words.get(label) or _in_words(label) for label in self.labels]
         words = tuple(word if spoken.count(word) == 1 else label for word, label in zip(spoken, typed, strict=True))
-        new_tokens = 0
-        if self.kind == "generation":
-            # Two bytes a token is a first guess. A run raises it by what its model's tokenizer says.
-            longest = np.percentile([len(row.outputs[0].encode()) for row in self.pool], 99)
-            new_tokens = min(MOST_NEW_TOKENS, int(longest) // 2 + 8)
-        return Framing(self.kind, template, max_tokens, self.labels, words, new_tokens, self.text_columns, chat_frame)
+        framing = Framing(self.kind, template, max_tokens, self.labels, words, 0, self.text_columns, chat_frame)
+        if self.kind != "generation":
+            return framing
+        multiline = any(not row.outputs or "\n" in row.outputs[0] for row in self.pool)
+        return replace(framing, max_new_tokens=DEFAULT_NEW_TOKENS, multiline=multiline)
 
 
 def _in_words(label: str) -> str:
@@ -94,10 +109,12 @@ class FramedRows:
         def spoken(row: Row) -> tuple[str, ...]:
             return tuple(word.get(own, own) for own in row.options) or framing.words or self.answers(row)
 
-        return framing.inputs(tuple(Example(row.text, spoken(row)) for row in self.rows))
+        return framing.inputs(tuple(Example(row.text, spoken(row), row.earlier) for row in self.rows))
 
     @cached_property
     def targets(self) -> np.ndarray:
+        if self.framing.kind == "generation":
+            return np.zeros(len(self), int)
         return np.array([self.answers(row).index(row.outputs[0]) for row in self.rows], dtype=int)
 
     @property
@@ -110,4 +127,4 @@ class FramedRows:
 
     @property
     def digest(self) -> str:
-        return digest(self.rows)
+        return digest(keys(self.rows))

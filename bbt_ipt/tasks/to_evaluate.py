@@ -7,7 +7,9 @@ from pathlib import Path
 from bbt_ipt.core.errors import BbtIptError, listed
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Framing
-from bbt_ipt.tasks.names import ReadOptions, find_label_column
+from bbt_ipt.tasks.cells import as_label
+from bbt_ipt.tasks.chat import ends_with_an_answer
+from bbt_ipt.tasks.names import ANSWER_NAMES, CHAT_NAMES, ReadOptions, find_label_column, name_key
 from bbt_ipt.tasks.objects import object_table
 from bbt_ipt.tasks.rows import labelled_rows, with_checked_options
 from bbt_ipt.tasks.sources import open_test_table
@@ -27,16 +29,28 @@ def rows_to_evaluate(
     table: SourceTable, framing: Framing, options: ReadOptions, trained_label: str | None
 ) -> tuple[list[Row], list[int]]:
     """The rows, and the number of each in its file."""
+    if options.for_reward:
+        numbered = labelled_rows(table, find_columns(table, framing, options.text_columns, for_reward=True))
+        return [row for _, row in numbered], [number for number, _ in numbered]
     as_trained = replace(options, label_column=options.label_column or trained_label)
     label = find_label_column(table.columns, as_trained) or find_label_column(table.columns, options)
+    conversations = next(
+        (name for name in table.columns if any(ends_with_an_answer(row.get(name)) for row in table.head())), None
+    )
+    if conversations and not options.label_column and name_key(conversations) not in ANSWER_NAMES:
+        label = conversations
     if label is None:
         raise BbtIptError(
             f"{table.name} has no label column among {listed(table.columns)}. "
             "Name it with --label-column, or use `bbt-ipt predict` for rows without labels."
         )
-    others = replace(table, columns=[column for column in table.columns if column != label])
+    others = replace(
+        table, columns=[column for column in table.columns if column != label or name_key(label) in CHAT_NAMES]
+    )
     columns = replace(find_columns(others, framing, options.text_columns), label=label, kind=framing.kind)
-    numbered = labelled_rows(table, columns)
+    numbered = labelled_rows(others, columns)
+    if framing.kind != "generation":
+        numbered = [(number, row._replace(outputs=tuple(map(as_label, row.outputs)))) for number, row in numbered]
     rows = [with_checked_options(table.where(n), row) if framing.kind == "choice" else row for n, row in numbered]
     if framing.labels:
         spelling = {_form(own): own for own in framing.labels} | {own: own for own in framing.labels}

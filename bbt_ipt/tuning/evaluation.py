@@ -34,16 +34,17 @@ class Evaluator:
     def all_train(self) -> FramedRows:
         return self.more_train or self.train
 
-    def evaluate(self, candidates: Adaptation, rows: FramedRows) -> Values:
-        """On the training rows, or on some of them."""
-        self.count(candidates, rows)
+    def evaluate(self, candidates: Adaptation, rows: FramedRows, evaluations: int | None = None) -> Values:
+        """On the training rows, or on some of them. By default each candidate counts as one evaluation."""
+        self.count(candidates, rows, evaluations)
         losses, detail = self.objective.evaluate(self.backend, candidates, rows)
         if not np.isfinite(losses).any():
             raise BbtIptError(NOT_FINITE)
         return Values(np.where(np.isfinite(losses), losses, np.inf), detail)
 
-    def count(self, candidates: Adaptation, rows: FramedRows) -> None:
-        self.meter.cost.evaluations += len(candidates)
+    def count(self, candidates: Adaptation, rows: FramedRows, evaluations: int | None = None) -> None:
+        self.meter.cost.evaluations += len(candidates) if evaluations is None else evaluations
+        self.meter.cost.answers += len(candidates) * len(rows) * self.objective.counts_answers
         self.meter.cost.forward_examples += len(candidates) * len(rows)
 
     def check(self, candidate: Adaptation, on_train: Values | None = None) -> DevCheck:
@@ -53,16 +54,16 @@ class Evaluator:
         calibration, logits = self._calibration(candidate, on_train), None
         if self.dev.framing.kind == "generation":
             self.meter.cost.forward_examples += len(self.dev)
-            predictions = [answer.text for answer in generate(self.backend, candidate, self.dev)[0]]
+            score = self.objective.score_generated(generate(self.backend, candidate, self.dev)[0], self.dev)
         else:
             log_probs = self.backend.log_probs(candidate, self.dev.inputs)[0].astype(float)
             centring = float(bool(self.objective.centring))
             logits = calibration.apply(log_probs) if calibration else without_bias(log_probs, centring)
-            predictions = self.dev.choose(logits)
+            score = self.objective.score(self.dev.choose(logits), self.dev)
         if not math.isfinite(loss := self.objective.dev_loss(self.backend, candidate, self.dev, logits)):
             raise BbtIptError(NOT_FINITE)
         train_loss = float(on_train.losses[0]) if on_train else None
-        return DevCheck(loss, self.objective.score(predictions, self.dev), train_loss, calibration, self.meter.spent())
+        return DevCheck(loss, score, train_loss, calibration, self.meter.spent())
 
     def evaluate_and_check(self, candidate: Adaptation) -> DevCheck:
         return self.check(candidate, self.evaluate(candidate, self.train))

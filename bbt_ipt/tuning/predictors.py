@@ -1,5 +1,6 @@
 """What turns rows into predictions, once tuning is over."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -16,10 +17,12 @@ ROWS_AT_ONCE = 256
 NOT_FINITE_OUTPUTS = "The model's outputs are not finite. Check its weights, or try --dtype float32."
 
 
-def generate(backend: Backend, candidates: Adaptation, rows: FramedRows) -> list[list[Generated]]:
+def generate(
+    backend: Backend, candidates: Adaptation, rows: FramedRows, temperature: float = 0.0, seed: int = 0
+) -> list[list[Generated]]:
     """The model is not shown the references."""
-    blind = rows.framing.inputs(tuple(Example(row.text) for row in rows.rows))
-    return backend.generate(candidates, blind, Decoding(rows.framing.max_new_tokens))
+    blind = rows.framing.inputs(tuple(Example(row.text, (), row.earlier) for row in rows.rows))
+    return backend.generate(candidates, blind, Decoding(rows.framing.max_new_tokens, temperature, seed))
 
 
 class Answers(NamedTuple):
@@ -28,6 +31,12 @@ class Answers(NamedTuple):
     """[N, C], where C is 0 for generation."""
     uncalibrated: list[str]
     """The predictions without a head."""
+    generated: Sequence[Generated] = ()
+
+    @classmethod
+    def of_generated(cls, answers: Sequence[Generated]) -> "Answers":
+        texts = [answer.text for answer in answers]
+        return cls(texts, np.zeros((len(texts), 0)), texts, answers)
 
     @classmethod
     def of(cls, rows: FramedRows, logits: np.ndarray, log_probs: np.ndarray) -> "Answers":
@@ -48,8 +57,7 @@ class ModelPredictor:
 
     def __call__(self, rows: FramedRows) -> Answers:
         if rows.framing.kind == "generation":
-            texts = [answer.text for answer in generate(self.backend, self.adaptation, rows)[0]]
-            return Answers(texts, np.zeros((len(texts), 0)), texts)
+            return Answers.of_generated(generate(self.backend, self.adaptation, rows)[0])
         log_probs = self.backend.log_probs(self.adaptation, rows.inputs)[0].astype(float)
         if np.isnan(log_probs).any():
             raise BbtIptError(NOT_FINITE_OUTPUTS)

@@ -49,7 +49,7 @@ class FeatureReader:
         if SCORES in self.names:
             return dict(zip((SCORES, STATE), self.backend.states(self.untouched, rows.inputs), strict=True))
         words = state_words(rows.framing)
-        inputs = rows.framing.inputs(tuple(Example(text, words) for text in rows.texts))
+        inputs = rows.framing.inputs(tuple(Example(row.text, words, row.earlier) for row in rows.rows))
         return {STATE: self.backend.states(self.untouched, inputs).states}
 
 

@@ -1,7 +1,7 @@
 """The one search loop: it counts the budget, and checks the best point on dev as it goes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from bbt_ipt.core.run_settings import SubspaceSettings
 from bbt_ipt.measures.losses import movement
 from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.optimizers.protocol import Optimizer, Population, Problem, prior
-from bbt_ipt.subspaces.adapter import AdapterSubspace
+from bbt_ipt.subspaces.lora import LoraSubspace
 from bbt_ipt.subspaces.subspace import Subspace
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.evaluation import Evaluator
@@ -28,6 +28,10 @@ _BUDGET_PER_CODE = 6
 _UNIT_PROBES = 7
 _LEAST_MOVEMENT = 1e-3
 _RANDOM_SUBSPACE_STEP = 1.0
+_ANSWERED_ROWS = 4
+_COSTLY_DEV_CHECKS = 2
+_SOLVED_LOSS = 0.03
+"""In nats a token. The rows then have nothing left to teach."""
 
 
 class SearchRules(NamedTuple):
@@ -42,6 +46,9 @@ class SearchRules(NamedTuple):
     choice_reach: float = 0.7
     generation_reach: float = 1.0
     rough_adapters: bool = False
+    lora_prior: float = 0.02
+    """Among LoRAs, a whole style then costs 0.01: in nats a token, or in the reward's units."""
+    lora_step: float = 0.25
 
     def reach_for(self, kind: Kind) -> float:
         return {"classification": self.reach, "choice": self.choice_reach, "generation": self.generation_reach}[kind]
@@ -58,14 +65,25 @@ class Search:
     ) -> None:
         self.subspace, self._evaluator, self._settings = subspace, evaluator, settings
         self._rules, self._train = rules or SearchRules(), evaluator.train
-        batch = settings.batch_rows or (ROTATING_ROWS if evaluator.more_train else None)
+        self._answers = evaluator.objective.counts_answers
+        batch = settings.batch_rows or (
+            _ANSWERED_ROWS if self._answers else ROTATING_ROWS if evaluator.more_train else None
+        )
         self._batch = batch if (batch or math.inf) < len(evaluator.all_train) else None
         self._callback, self._reports = callback, 0
-        self._adapts = isinstance(subspace, AdapterSubspace)
+        generates = self._train.framing.kind == "generation"
+        self._adapts = subspace.kind == "adapter" or (subspace.kind == "lora" and not generates)
+        self._in_styles = subspace.kind == "lora" and generates
         strength = self._rules.adapter_prior_strength if self._adapts else self._rules.prior_strength
         has_prior = (self._adapts or bool(subspace.tasks)) and evaluator.objective.has_prior
         self.prior_weight = strength / len(self._train) if has_prior else 0.0
-        self.rough = self._rules.rough_adapters or not self._adapts
+        self.prior_weight = self._rules.lora_prior if self._in_styles else self.prior_weight
+        self._approximates = subspace.kind == "adapter" and subspace.model.family == "causal"
+        self.rough = self._rules.rough_adapters or self._approximates or subspace.kind != "adapter"
+        is_costly = self._in_styles or self._approximates
+        self._dev_checks = min(self._rules.dev_checks, _COSTLY_DEV_CHECKS) if is_costly else self._rules.dev_checks
+        self.free = np.arange(subspace.dim)
+        """The coordinates that the optimizer moves."""
         self.left = self._budget = settings.budget or 1
         self.history: list[DevCheck] = []
         self.lowest_loss = math.inf
@@ -82,39 +100,84 @@ class Search:
         self._evaluate((centre if earlier is None else earlier)[None], self._train)
         self._check_best()
         if self.best.any():
-            if self.left:
-                self._consider(centre)
-        elif self._adapts and self.left > _UNIT_PROBES:
+            if self.can_judge:
+                self.consider(centre)
+        elif self._adapts and self.left > _UNIT_PROBES and not self._answers:
             self.subspace = self.subspace.with_unit(1.0)
             self.subspace = self.subspace.with_unit(self._unit())
-        if self._settings.start != "codes":
+        if self._settings.start != "codes" or self._in_styles:
             return
-        codes = self.subspace.codes_like(self._train.framing)[: self.left // _BUDGET_PER_CODE]
+        codes = self.subspace.codes_like(self._train.framing)[
+            : self.left // _BUDGET_PER_CODE // self._price(self._train)
+        ]
         if len(codes):
             self._evaluate(codes, self._train)
             self._check_best()
 
     def run(self, make_optimizer: Callable[[Problem], Optimizer]) -> None:
-        optimizer, budget = make_optimizer(self._problem()), self._budget
-        number, checks_done = 0, 0
-        with track(f"Searching with {self._settings.method}", budget) as update:
-            # One evaluation stays in reserve for the optimizer's last word.
-            while self.left > 1:
+        optimizer, base = make_optimizer(self._problem()), self.best.copy()
+
+        def whole(points: np.ndarray) -> np.ndarray:
+            filled = np.tile(base, (len(points), 1))
+            filled[:, self.free] = points
+            return filled
+
+        number, checks_done = 0, self._dev_checks * (self._budget - self.left) // self._budget * self._in_styles
+        with track(f"Searching with {self._settings.method}", self._budget) as update:
+            while not self.is_solved and (affordable := self._affordable(rows := self._rows(number))) > 0:
                 points = optimizer.ask()
-                population = self._evaluate(points[: self.left - 1], self._rows(number))
+                population = self._evaluate(whole(points[:affordable]), rows)
                 if len(population.points) == len(points):
-                    optimizer.tell(population)
+                    optimizer.tell(population._replace(points=points))
                 elif number == 0:
                     log.info("The budget is too small for a population of %d, so this is random search.", len(points))
                 number += 1
-                spent = budget - self.left
-                if self.left > 1 and (due := self._rules.dev_checks * spent // budget) > checks_done:
+                spent = self._budget - self.left
+                if self._affordable(rows) > 0 and (due := self._dev_checks * spent // self._budget) > checks_done:
                     checks_done = due
-                    self._consider(optimizer.recommend())
+                    self.consider(whole(optimizer.recommend()[None])[0])
                 update(spent, f"loss {self.lowest_loss:.3f}")
-                self.report(budget - self.left, self.lowest_loss)
-            if self.left:
-                self._consider(optimizer.recommend())
+                self.report(self._budget - self.left, self.lowest_loss)
+            if self.can_judge:
+                self.consider(whole(optimizer.recommend()[None])[0])
+
+    @property
+    def is_solved(self) -> bool:
+        return self._in_styles and self._evaluator.objective.detail_is_log_probs and self.lowest_loss < _SOLVED_LOSS
+
+    @property
+    def can_judge(self) -> bool:
+        return self.left >= self._price(self._train)
+
+    def losses_by_row(self, points: np.ndarray, numbers: Sequence[int], reserve: int) -> np.ndarray | None:
+        """[K, rows, parts] on some training rows, which count as their share of an evaluation. None if too costly."""
+        rows, objective = self._train.take(numbers), self._evaluator.objective
+        evaluations = math.ceil(len(points) * len(rows) / len(self._train))
+        price = len(points) * len(rows) if self._answers else evaluations
+        if self.left - price < max(reserve, self._price(self._train)):
+            return None
+        self.left -= price
+        losses, detail = self._evaluator.evaluate(
+            replace(self.subspace.decode(points), rough=self.rough), rows, evaluations
+        )
+        self.report(self._budget - self.left, self.lowest_loss)
+        if detail is None:
+            return np.broadcast_to(losses[:, None, None], (len(points), len(rows), 1))
+        return np.nan_to_num(-detail if objective.detail_is_log_probs else detail, nan=np.inf)
+
+    def widen(self, directions: LoraSubspace) -> None:
+        """Every point so far has 0 in the new coordinates."""
+        assert isinstance(self.subspace, LoraSubspace)
+        self.subspace, self.best = self.subspace.joined(directions), np.pad(self.best, (0, directions.dim))
+        for check in self.history:
+            check.z = [*(check.z or ()), *[0.0] * directions.dim]
+
+    def _price(self, rows: FramedRows) -> int:
+        return len(rows) if self._answers else 1
+
+    def _affordable(self, rows: FramedRows) -> int:
+        """One evaluation stays in reserve for the optimizer's last word."""
+        return (self.left - self._price(self._train)) // self._price(rows)
 
     def report(self, evaluations: int, loss: float | None) -> None:
         self._reports += 1
@@ -144,15 +207,14 @@ class Search:
         )
 
     def _problem(self) -> Problem:
-        settings = self._settings
+        settings, usual_step = self._settings, None if self._adapts or self.subspace.tasks else _RANDOM_SUBSPACE_STEP
         return Problem(
             optimizer=settings.method,
-            start=self.best,
-            budget=self.left - 1,
+            start=self.best[self.free],
+            budget=self._affordable(self._rows(0)),
             seed=settings.seed,
             prior_weight=self.prior_weight,
-            step_size=settings.get("step_size")
-            or (None if self._adapts or self.subspace.tasks else _RANDOM_SUBSPACE_STEP),
+            step_size=settings.get("step_size") or (self._rules.lora_step if self._in_styles else usual_step),
             population=settings.get("population"),
             rows_rotate=self._batch is not None,
         )
@@ -165,13 +227,16 @@ class Search:
 
     def _evaluate(self, points: np.ndarray, rows: FramedRows) -> Population:
         losses, detail = self._evaluator.evaluate(replace(self.subspace.decode(points), rough=self.rough), rows)
-        self.left -= len(points)
+        self.left -= len(points) * self._price(rows)
         objectives = losses + prior(self.prior_weight, points)
         if rows is self._train:
             self.lowest_loss = min(self.lowest_loss, float(losses.min()))
             if objectives[best := int(objectives.argmin())] < self._best_objective:
                 self.best, self._best_objective = points[best], float(objectives[best])
-                self._best_on_train = Values(losses[best, None], None if detail is None else detail[best, None])
+                self._best_on_train = Values(
+                    losses[best, None],
+                    None if detail is None or (self._approximates and self.rough) else detail[best, None],
+                )
         self.curve.append((self._budget - self.left, self.lowest_loss))
         if detail is None:  # an optimizer can then model only the loss itself
             return Population(points, objectives, losses[:, None, None], lambda loss: (loss.sum(), np.ones_like(loss)))
@@ -179,7 +244,7 @@ class Search:
             points, objectives, detail, partial(self._evaluator.objective.loss_of_detail, targets=rows.targets)
         )
 
-    def _consider(self, recommended: np.ndarray) -> None:
+    def consider(self, recommended: np.ndarray) -> None:
         if not np.array_equal(recommended, self.best):
             self._evaluate(recommended[None], self._train)
         self._check_best()

@@ -52,6 +52,10 @@ class ForwardTrial(Trial):
     init: Run | None
     """The run to go on from."""
     callback: Callback | None = None
+    kind: str | None = None
+    """Of the subspace, for a method that searches one."""
+    measuring: FramedRows | None = None
+    """The rows that directions are measured from. They are not among `train`, which weighs those directions."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from bbt_ipt.tuning.methods import setting_fields
 from bbt_ipt_cli import console, options
 from bbt_ipt_cli.msf import show_subspace
 
-_FRAMING = ("seed", "shots", "template", "instruction", "max_tokens", "prompt_length")
+_FRAMING = ("seed", "shots", "template", "instruction", "max_tokens", "prompt_length", "system", "reward")
 
 
 @click.command(cls=options.Grouped, first=("rows", "plot", "model"))

@@ -7,6 +7,7 @@ import click
 
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.markup import one_line
+from bbt_ipt.core.wording import in_flags
 from bbt_ipt_cli import comparing, evaluating, inspecting, msf, tuning, using
 from bbt_ipt_cli.console import reporting
 
@@ -15,6 +16,7 @@ class _Commands(click.Group):
     def list_commands(self, context: click.Context) -> list[str]:
         return list(self.commands)
 
+    @in_flags()
     def invoke(self, context: click.Context) -> Any:
         try:
             with reporting():

@@ -9,13 +9,15 @@ from typing import Any, Literal, get_args
 import click
 
 from bbt_ipt.core.records import Kind
+from bbt_ipt.core.run_settings import ModelSettings
 from bbt_ipt.core.settings import DEVICE_MAPS, DTYPES, QUANTIZATIONS, flag
 from bbt_ipt.tuning.objectives import OBJECTIVES
 
 Decorator = Callable[[Any], Any]
 PATH = click.Path(path_type=Path)
 _SECTIONS = {
-    "Rows and wording": "seed shots test_rows instruction template max_tokens",
+    "Rows and wording": "seed shots test_rows instruction template max_tokens system max_new_tokens",
+    "Rewards": "reward reward_weights reward_timeout guard wish samples",
     "Calibration and the readout": "calibrate readout sentence_model",
 }
 
@@ -78,8 +80,9 @@ def _setting(name: str, field: Any) -> Decorator:
         section=next((title for title, names in _SECTIONS.items() if name in names.split()), "Tuning"),
         type=kind or next((number for number in (int, float) if number in kinds), None),
         default=None,
+        multiple=name == "reward",
         metavar=None if choices else extra.get("metavar"),
-        callback=_newlines if extra.get("metavar") == "TEXT" else None,
+        callback={"TEXT": _newlines, "A,B": _numbers}.get(extra.get("metavar", "")),
         help=field.title + f"  [default: {field.default}]" * shows_default,
     )
 
@@ -93,6 +96,10 @@ def _label_words(context: click.Context, parameter: click.Parameter, values: tup
     if not all(label.strip() and word.strip() for label, _, word in pairs):
         raise click.BadParameter("write LABEL=WORD pairs, as in '0=negative,1=positive'.")
     return {label: word for label, _, word in pairs}
+
+
+def _numbers(context: click.Context, parameter: click.Parameter, value: str | None) -> list[float] | None:
+    return None if value is None else [click.FLOAT(number, parameter, context) for number in value.split(",")]
 
 
 def _newlines(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
@@ -125,7 +132,7 @@ reading = group(
         help="Words that the model understands, for labels such as 0 and 1.",
     ),
     _of_files("--kind", type=click.Choice(get_args(Kind)), help="Inferred unless given."),
-    _of_files("--metric", metavar="NAME", help="accuracy, macro_f1, matthews, exact_match, token_f1 or rouge_l."),
+    _of_files("--metric", metavar="NAME", help="accuracy, macro_f1, matthews, exact_match, token_f1, rouge_l or chrf."),
     encoding,
 )
 test = _of_files("--test", metavar="FILE", help="Test rows. Without any, a fifth of the rows is held out.")
@@ -141,7 +148,7 @@ hardware = group(
 cuda_graphs = _of_model("--cuda-graphs", is_flag=True, default=None, help="Replay passes as CUDA graphs.")
 placement = group(
     hardware,
-    _of_model("--backend", metavar="URL", help="http://HOST:PORT of a server, or dask://HOST:PORT."),
+    _of_model("--backend", metavar="URL", help="HOST:PORT after http://, llama.cpp://, vllm:// or dask://."),
     _of_model("--workers", type=int, help="Start a local Dask cluster with this many workers."),
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -149,4 +156,7 @@ output = group(
     click.option("--out", type=PATH, metavar="DIR", help="Folder to write. Never overwritten."),
     click.option("--resume", is_flag=True, help="Go on with a broken run, report a finished one, or start it."),
     as_json,
+)
+answering = settings(
+    {name: ModelSettings.model_fields[name] for name in ("max_new_tokens", "reward", "reward_weights")}
 )

@@ -10,7 +10,7 @@ from bbt_ipt.core.progress import in_words
 from bbt_ipt.tuning.methods import baseline_names, optimizer_names, setting_fields
 from bbt_ipt_cli import console, options
 
-_FIRST = ("model", "shots", "test", "instruction", "out", "resume", "dry_run")
+_FIRST = ("model", "shots", "test", "instruction", "system", "reward", "out", "resume", "dry_run")
 _shared = options.group(
     options.test,
     options.reading,

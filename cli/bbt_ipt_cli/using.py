@@ -21,6 +21,7 @@ from bbt_ipt_cli import options
 @options.text_column
 @options.no_header
 @options.encoding
+@options.answering
 @options.placement
 def predict(run: str, file: str, out: Path | None, **flags: Any) -> None:
     """Predict for every row of FILE, or for each line of stdin.
@@ -39,14 +40,17 @@ def predict(run: str, file: str, out: Path | None, **flags: Any) -> None:
 
 
 @click.command()
-@click.argument("run")
-@click.option("--out", type=options.PATH, metavar="DIR", required=True, help="A new or empty folder.")
+@click.argument("run", metavar="RUN|SUBSPACE", required=False)
+@click.option("--format", "form", type=click.Choice(["peft", "merged", "gguf"]), default="peft", show_default=True)
+@click.option("--out", type=options.PATH, metavar="PATH", required=True, help="A new folder; for a run's gguf, a file.")
 @click.option("--test", metavar="FILE", help="Rows for the card's scores, if the run's own have moved.")
 @options.model
-def export(run: str, out: Path, test: str | None, model: str | None) -> None:
-    """Write a run as a PEFT adapter: a soft prompt or a LoRA."""
-    bbt_ipt.load(run, model=model).export(out, test=test)
-    click.echo(f"Wrote {out}. Its README.md shows how to use it with peft and transformers alone.")
+def export(run: str | None, form: str, out: Path, test: str | None, model: str | None) -> None:
+    """Write a run as a PEFT adapter, a merged model or a GGUF LoRA.
+
+    A SUBSPACE, or --model alone for the one shipped for it, is written as GGUF LoRAs for --backend llama.cpp://.
+    """
+    click.echo(bbt_ipt.export(run, out, format=form, model=model, test=test))
 
 
 @click.command()

@@ -1,7 +1,6 @@
 """A real two-worker Dask cluster on 127.0.0.1."""
 
 import json
-import logging
 import os
 from contextlib import closing
 from pathlib import Path
@@ -37,15 +36,6 @@ def address(cluster):
 def test_it_listens_on_loopback_alone(cluster):
     processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
     assert {c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
-
-
-def test_it_closes_after_ctrl_c_has_left_the_logging_lock_held(address):
-    connected = Cluster(address, None, Loading("cpu"))
-    logging._lock.acquire()
-    connected.close()
-    with pytest.raises(RuntimeError, match="un-acquired"):
-        logging._lock.release()
-    assert connected.client.status == "closed"
 
 
 @pytest.mark.parametrize("population", [1, 3, 4])

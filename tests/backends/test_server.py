@@ -144,6 +144,7 @@ def test_it_offers_these_routes_and_only_health_without_the_token(url):
             "/v1/model",
             "/v1/score",
             "/v1/generate",
+            "/v1/measure",
             "/v1/states",
             "/v1/survey",
             "/v1/spell",

@@ -12,7 +12,7 @@ import torch
 
 import bbt_ipt
 from bbt_ipt.core.files import digest_arrays
-from bbt_ipt.inference.plain_route import plain_predictions
+from bbt_ipt.inference.exporting.plain_route import plain_predictions
 from bbt_ipt.store.runs import Run
 from bbt_ipt.tasks.task import FramedRows
 
@@ -63,7 +63,7 @@ def test_the_cards_snippet_reproduces_us_with_real_peft(name, kind, tune, model_
     assert_the_snippet_reproduces(tuned, kind, monkeypatch)
     config = json.loads(Path("adapter_config.json").read_text())
     assert config["peft_type"] == ("LORA" if tune == "adapter" else "PROMPT_TUNING")
-    assert ("alora_invocation_tokens" in config) == (tune == "adapter" and name in ("gpt2", "llama-chat"))
+    assert not config.get("alora_invocation_tokens")
 
 
 @pytest.mark.parametrize("options", [{"readout": False}, {"calibrate": False}, {"sentence_model": "none"}])
@@ -93,7 +93,7 @@ def test_a_failed_export_leaves_nothing(run, monkeypatch):
 
 def test_export_refuses_a_run_without_a_prompt_and_a_used_folder(task, model, run, cli):
     cli("baseline", task, "--method", "zero-shot", "--model", model, "--out", "plain")
-    cli("export", "plain", "--out", "adapter", fails="no soft prompt")
+    cli("export", "plain", "--out", "adapter", fails="no soft prompt or LoRA")
     cli("export", run, "--out", "plain", fails="already exists")
 
 

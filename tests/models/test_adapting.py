@@ -124,8 +124,7 @@ def test_generation_follows_the_adapter(name):
         while len(made) < 3 and not {*made} & {*model.encoder.answer_end, 2}:
             made += (int(stock_pass(model, row, (*made, 0), adapter)[0][-1].argmax()),)
         expected.append(model.encoder.tokenizer.decode(made, skip_special_tokens=True).strip())
-    most = 3 + (name == "bart")  # it spends its last token on the end
-    tuned, untuned = (texts_of(model, own, inputs, most) for own in (adapter, adapter.untouched()))
+    tuned, untuned = (texts_of(model, own, inputs, 3) for own in (adapter, adapter.untouched()))
     assert tuned == expected != untuned
 
 

@@ -149,14 +149,22 @@ def test_work_in_another_precision_is_done_again(task, subspace):
     assert resumed(task, dtype="float32", **options) == essentials(bbt_ipt.tune(task, **options).record)
 
 
-def test_another_score_function_or_other_data_is_refused_in_words(subspace):
-    options = dict(subspace=subspace, budget=32, shots=4)
-    broken_off(tiny.reviews(30), score=lambda guesses, accepted: 1.0, **options)
-    with pytest.raises(BbtIptError, match="your score function or optimizer is another"):
-        resumed(tiny.reviews(30), score=lambda guesses, accepted: 2.0, **options)
+def test_other_data_is_refused_in_words(subspace):
+    broken_off(tiny.reviews(30), **(options := dict(subspace=subspace, budget=32, shots=4)))
     with pytest.raises(BbtIptError, match="the data has changed"):
-        resumed(tiny.reviews(32), score=lambda guesses, accepted: 1.0, **options)
-    assert resumed(tiny.reviews(30), score=lambda guesses, accepted: 1.0, **options)
+        resumed(tiny.reviews(32), **options)
+
+
+def test_a_changed_score_function_is_called_again(subspace):
+    def counting(sign):
+        return lambda guesses, accepted: (
+            sign * sum(guess in right for guess, right in zip(guesses, accepted, strict=True))
+        )
+
+    options = dict(subspace=subspace, budget=32, shots=4)
+    broken_off(tiny.reviews(30), score=counting(1), **options)
+    fresh = bbt_ipt.tune(tiny.reviews(30), score=counting(-1), **options)
+    assert resumed(tiny.reviews(30), score=counting(-1), **options) == essentials(fresh.record)
 
 
 def test_a_model_that_moved_is_known_by_its_weights(task, model, model_folder):

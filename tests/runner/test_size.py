@@ -20,7 +20,7 @@ from bbt_ipt.tuning.methods import baseline_names, optimizer_names
 @pytest.mark.parametrize("count", [6, 60, 400])
 def test_all_shots_use_every_row_once(count):
     task = load_task(tiny.reviews(count))
-    train, dev = draw_shots(task, "all", 0)
+    train, dev, _ = draw_shots(task, "all", 0)
     assert sorted(train + dev) == sorted(task.pool)
     assert len(dev) == {6: 0, 60: 8, 400: 32}[count]
 
@@ -77,7 +77,9 @@ def test_the_estimate_comes_first_and_a_dry_run_stops_there(task, subspace, cli)
     assert "--tune adapter" in cli(*command, "--budget", 10**7, "--dry-run").stdout
 
 
-@pytest.mark.parametrize("method", [*optimizer_names()[:3], "adam", *sorted(set(baseline_names()) - {"in-context"})])
+@pytest.mark.parametrize(
+    "method", [*optimizer_names()[:3], "adam", *sorted(set(baseline_names()) - {"in-context", "grpo", "best-of-n"})]
+)
 def test_an_estimate_counts_about_the_passes_that_the_run_makes(method, task, subspace, model_folder, monkeypatch):
     """At one second for each pass of a row. Demonstrations make a pass several times longer."""
     embeds = method in ("embedding-probe", "setfit")
@@ -91,7 +93,11 @@ def test_an_estimate_counts_about_the_passes_that_the_run_makes(method, task, su
 
 @pytest.mark.parametrize("options", [{"tune": "prompt", "prompt_length": 2}, {"tune": "adapter"}])
 def test_a_search_goes_on_from_a_run_after_rows_were_added(options, model):
-    test, few, more = tiny.reviews(20, seed=5), tiny.reviews(32), tiny.reviews(70)
+    test, few, more = (
+        [row | {"text": f"a {row['text']}"} for row in tiny.reviews(20)],
+        tiny.reviews(32),
+        tiny.reviews(70),
+    )
     shape = dict(model=model, subspace="random", dim=4, **options)
     first = bbt_ipt.tune(few, test=test, shots=8, budget=40, calibrate=False, out="first", **shape)
     assert any(first.record["z"])
@@ -99,7 +105,7 @@ def test_a_search_goes_on_from_a_run_after_rows_were_added(options, model):
     assert second.record["history"][0]["z"] == first.record["z"]
     assert second.record["start_score"] == first.record["test_score"]
     assert second.record["subspace"] == first.record["subspace"]
-    drawn_for_dev = {row_id(row) for row in draw_shots(load_task(more, test), 16, 1).dev}
+    drawn_for_dev = {row_id(row) for row in draw_shots(load_task(more, test), 8, 1).dev}
     assert second.record["rows"]["dev"] == len(drawn_for_dev - set(first._run.trained_on)) < len(drawn_for_dev)
 
 

@@ -144,12 +144,14 @@ def test_a_blank_text_is_left_out_with_a_notice(caplog):
     assert (len(task.pool + task.test), "row 13, left out" in warnings(caplog)) == (12, True)
 
 
-def test_a_huge_cell_matters_only_if_it_is_used():
+def test_a_huge_cell_is_read():
     rows, limit = [row | {"log": "x"} for row in tiny.reviews(12)], csv.field_size_limit()
     rows[3]["log"] = "x" * 140_000
     assert len(load_task(tiny.write_csv(Path("a.csv"), rows)).test) == 2
-    with pytest.raises(BbtIptError, match="line 5 has a cell over the limit of 100,000"):
-        load_task("a.csv", options=ReadOptions("log"))
+    rows[3]["text"] = "start " + "x" * 140_000 + " end"
+    task = load_task(tiny.write_csv(Path("a.csv"), rows))
+    longest = max((row.text for row in task.pool + task.test), key=len)
+    assert (longest[:5], longest[-3:], len(longest) <= 100_001) == ("start", "end", True)
     assert csv.field_size_limit() == limit
 
 

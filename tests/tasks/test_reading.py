@@ -173,8 +173,8 @@ def test_crossfit_files_load_as_they_are():
             )
     task = load_task("suite/qa", seed=100)
     assert (task.name, task.kind) == ("qa", "generation")
-    assert task.test[0] == ('"test 100 0', ("first 0", "second"), ())
-    assert list(map(set, draw_shots(task, 16, 0))) == [set(task.pool), set(task.dev)]
+    assert task.test[0].key == ('"test 100 0', ("first 0", "second"), ())
+    assert list(map(set, draw_shots(task, 16, 0)[:2])) == [set(task.pool), set(task.dev)]
     assert list(find_tasks("suite")) == list(find_tasks("suite/qa")) == ["qa"]
 
 
@@ -225,8 +225,6 @@ GOOD = "text,label\n" + "".join(f"row {n},{['up', 'down'][n % 2]}\n" for n in ra
         ("a.csv", "foo,bar\n1,2\n", "--text-column"),
         ("a.csv", "text,bar\n1,2\n", "--label-column"),
         ("a.csv", "text,label,label\n1,2,3\n", "two columns named"),
-        ("a.csv", GOOD + "x" * 100_001 + ",up\n", "line 12 .*limit"),
-        ("a.csv", GOOD + "x" * 200_000 + ",up\n", "line 12 .*limit"),
         (
             "a.csv",
             "text,label\n" + "".join(f"t{n},l{n // 2}\n" for n in range(1100)),
@@ -308,8 +306,8 @@ def test_held_out_rows_share_no_text_with_the_pool():
 def test_shots_are_seeded_balanced_and_disjoint(shots, seed, rare):
     rows = [{"text": f"t{n}", "label": "rare" if n < rare else "common"} for n in range(rare + 50)]
     task = load_task(rows, rows[:1])
-    train, dev = draw_shots(task, shots, seed)
-    assert (train, dev) == draw_shots(load_task(rows[::-1], rows[:1]), shots, seed)
+    train, dev, _ = draw_shots(task, shots, seed)
+    assert (train, dev) == draw_shots(load_task(rows[::-1], rows[:1]), shots, seed)[:2]
     assert not set(train) & set(dev)
     assert [sum(row.outputs == (label,) for row in train) for label in ("rare", "common")] == [
         min(shots, rare),

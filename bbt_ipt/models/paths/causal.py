@@ -38,7 +38,7 @@ class _Prefix(NamedTuple):
     keys_and_values: list[tuple[Tensor, Tensor]]
 
 
-class _CausalPath(StagedPath):
+class CausalPath(StagedPath):
     layers: Any
     head_size: int
 
@@ -89,6 +89,31 @@ class _CausalPath(StagedPath):
     def _scored(self, x: Tensor, batch: _Batch) -> Scored:
         states, head = self._leave(x), self.model.lm_head
         return Scored(batch.scorer(states, head.weight, head.bias), batch.scorer.at_forks(states))
+
+    def prefill(self, prompts: Tensor, rows: Sequence[Encoded], keep: Callable[[int, Tensor, Tensor], None]) -> Tensor:
+        """Reads the contexts, and gives the next token's logits [K * rows, vocabulary].
+
+        `keep` gets each layer's number, keys and values, as [K * rows, heads, positions, head].
+        """
+        shared = self.shared_tokens(rows)
+        prefix = self.begin(prompts, id_tensor(shared, self.device))
+        one_reader = [row._replace(answers=((0,),)) for row in rows]
+        trees = Trees.grow([row.context[len(shared) :] for row in rows], one_reader, self.device)
+
+        def watch(number: int, x: Tensor, qkv: Sequence[Tensor]) -> None:
+            pair = [trees.layout.pad(side) for side in qkv[1:]]
+            for side, lead in enumerate(prefix.keys_and_values[number] if prefix.length else ()):
+                pair[side] = torch.cat([lead.repeat_interleave(len(rows), 0), pair[side]], 1)
+            keep(number, *(by_head(side, self.head_size) for side in pair))
+
+        return self.model.lm_head(self._leave(self._layers(prefix, trees, watch))).flatten(0, 1)
+
+    def step(self, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+        """Reads one more token of each sequence. `attend` takes a layer's number and its queries, keys and values."""
+        x, project = self._enter(self.model.get_input_embeddings()(tokens)[None], positions)
+        for number, layer in enumerate(self.layers):
+            x = self._finish(x, attend(number, *project(x, layer)), layer)
+        return self.model.lm_head(self._leave(x))[0]
 
     def below(self, rows: Sequence[Encoded], first: int) -> list[Kept]:
         """For each row: what enters `first` from its last token on, and the text's [S, layers, 2, keys]."""
@@ -153,7 +178,7 @@ class _CausalPath(StagedPath):
         raise NotImplementedError
 
 
-class LlamaPath(_CausalPath):
+class LlamaPath(CausalPath):
     def __init__(self, model: Any, decoder_lead: Ids) -> None:
         super().__init__(model, decoder_lead)
         self.layers = model.model.layers
@@ -185,7 +210,7 @@ class LlamaPath(_CausalPath):
         return rms_norm(x, self.model.model.norm)
 
 
-class Gpt2Path(_CausalPath):
+class Gpt2Path(CausalPath):
     def __init__(self, model: Any, decoder_lead: Ids) -> None:
         super().__init__(model, decoder_lead)
         self.layers = model.transformer.h

@@ -86,8 +86,10 @@ def _depends_on_length(config: Any) -> bool:
 
 @torch.inference_mode()
 def _probe(path: ScoringPath) -> torch.Tensor:
-    """Rows of two lengths, so that padding is tried too."""
-    rows = [Encoded(context, ((9,), (10, 11)), 1, False) for context in ((5, 6, 7, 8), (8, 7, 6, 5, 9, 10))]
-    begun = path.begin(embed(path.model, id_tensor([12, 13], path.device))[None], id_tensor([], path.device))
+    """Rows of two lengths, so that padding is tried too. They avoid special tokens, which magnify rounding."""
+    first = min(1000, len(path.model.get_input_embeddings().weight) // 3)
+    ids = tuple(range(first, first + 9))
+    rows = [Encoded(context, (ids[4:5], ids[5:7]), 1, False) for context in (ids[:4], ids[3::-1] + ids[4:6])]
+    begun = path.begin(embed(path.model, id_tensor(ids[7:], path.device))[None], id_tensor([], path.device))
     groups = path.group(rows, [1] * len(rows), len(rows))
     return torch.cat([path.score(begun, path.prepare([rows[n] for n in own], 2, 0, 2)).scores for own in groups], 1)

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from bbt_ipt.models.encoding import Encoded, Ids
 
 
-def id_tensor(values: Sequence[int], device: torch.device) -> Tensor:
+def id_tensor(values: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.long, device=device)
 
 

@@ -12,6 +12,7 @@ from bbt_ipt.reports.comparison.grouping import Group, group_runs
 from bbt_ipt.reports.comparison.reading import find_runs
 from bbt_ipt.reports.comparison.statistics import analyse
 from bbt_ipt.reports.comparison.tables import ReportTable, tables_of
+from bbt_ipt.store.folders import check_replaceable
 
 
 @dataclass
@@ -20,13 +21,17 @@ class Comparison:
     data: dict[str, Any]
     """Every figure, as `compare --json` prints it."""
 
+    _sources: Sequence[Path] = ()
+
     @classmethod
     def of(cls, folders: Sequence[str | Path], pairs: Sequence[Sequence[str]] = ()) -> "Comparison":
         results, unread = find_runs(folders)
         groups, apart = group_runs(results)
         names = list(dict.fromkeys(name for group in groups for name in group.methods))
         figures = [analyse(group, [_checked(pair, names) for pair in pairs]) for group in groups]
-        return cls(groups, {"groups": figures, "not_comparable": apart, "unread": unread})
+        named = (result.rows.source.get(key) for result in results if result.rows.source for key in ("path", "test"))
+        sources = [Path(name) for name in set(named) if isinstance(name, str)]
+        return cls(groups, {"groups": figures, "not_comparable": apart, "unread": unread}, sources)
 
     @property
     def notes(self) -> list[str]:
@@ -41,6 +46,7 @@ class Comparison:
         return [table for group in self.data["groups"] for table in tables_of(group)]
 
     def write(self, form: Literal["markdown", "latex", "csv", "html"], path: str | Path) -> None:
+        check_replaceable(Path(path), self._sources)
         files.write_text(Path(path), getattr(self, form)())
 
     def save_charts(self, folder: str | Path) -> None:

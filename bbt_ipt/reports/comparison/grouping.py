@@ -84,7 +84,7 @@ def group_runs(results: Sequence[ComparedRun]) -> tuple[list[Group], list[str]]:
 
 
 def _test_rows(result: ComparedRun) -> Hashable:
-    return result.rows.test_digest, result.metric
+    return result.rows.test_digest, result.metric, str([result.config.get(key) for key in ("reward", "reward_weights")])
 
 
 def _keep_majority(

@@ -13,7 +13,7 @@ from bbt_ipt.store import folders, migration
 from bbt_ipt.store.run_record import Ladder, StartAndResult, SubspaceUsed
 from bbt_ipt.tuning.methods import MethodRow, row_or_search
 
-_NOT_MARKS = {"method", "seed", "shots", "test_rows", "dim", "probe_model"}
+_NOT_MARKS = {"method", "seed", "shots", "test_rows", "dim", "probe_model", "measure", "start", "reward_timeout"}
 """Settings that a comparison tells apart in other ways."""
 FROZEN_BACKWARD_PRICE, TRAINED_BACKWARD_PRICE = 1, 2
 """In forward passes. Through frozen weights a backward pass takes one product a layer; training them takes two."""
@@ -46,6 +46,7 @@ class _Model(BaseModel):
 class _Digests(BaseModel):
     shots_digest: str | None = None
     test_digest: str | None = None
+    source: dict[str, Any] | None = None
 
 
 class _Framing(BaseModel):
@@ -123,9 +124,12 @@ class ComparedRun(BaseModel):
         """What would make two runs of this method different experiments."""
         given = {key: str(value) if isinstance(value, list | dict) else value for key, value in self.config.items()}
         return {key: given.get(key) for key in self.row.settings.model_fields if key not in _NOT_MARKS} | {
-            "subspace": self.subspace and (self.subspace.checksum, self.subspace.dim),
+            "subspace": self.subspace and (self.subspace.checksum, self.subspace.dim - self.subspace.measured_dim),
             "prompt_length": self.prompt_length,
             "init": self.init,
+            "start": given.get("start") != ("codes" if self.framing.kind == "generation" else "centre")
+            and given.get("start"),
+            "measure": given.get("measure") is False and self.framing.kind == "generation",
             "dtype": self.dtype,
             "readout": bool(self.config.get("readout")) if self.framing.kind == "classification" else None,
             "probe": self.model.name if self.row.needs == "encoder" else None,

@@ -19,13 +19,18 @@ def number(value: float | None, pattern: str = "{:.1f}") -> str:
     return "n/a" if value is None else pattern.format(value)
 
 
-def with_spread(mean: float | None, spread: float | None) -> str:
-    return "missing" if mean is None else f"{mean:.1f}" + ("" if spread is None else f" ± {spread:.1f}")
+def digits(group: dict[str, Any]) -> int:
+    """A reward is usually between 0 and 1."""
+    return 1 + any(task["metric"] == "reward" for task in group["tasks"])
 
 
-def _highest(values: Iterable[float | None]) -> list[int]:
+def with_spread(mean: float | None, spread: float | None, places: int = 1) -> str:
+    return "missing" if mean is None else f"{mean:.{places}f}" + ("" if spread is None else f" ± {spread:.{places}f}")
+
+
+def _highest(values: Iterable[float | None], places: int) -> list[int]:
     """By what is shown. A lone figure is the best of nothing."""
-    shown = {place: round(value, 1) for place, value in enumerate(values) if value is not None}
+    shown = {place: round(value, places) for place, value in enumerate(values) if value is not None}
     return [place for place, value in shown.items() if value == max(shown.values())] if len(shown) > 1 else []
 
 
@@ -52,7 +57,7 @@ def _scores(group: dict[str, Any]) -> ReportTable:
         marks = [f"seed {missing} missing"] * bool(missing) + ["below majority"] * cell["below_majority"]
         if kept := cell["kept_start"]:
             marks.append("kept its start" + f" {kept}/{len(cell['seeds'])}" * (len(cell["seeds"]) > 1))
-        return with_spread(cell["mean"], cell["spread"]) + (f" ({', '.join(marks)})" if marks else "")
+        return with_spread(cell["mean"], cell["spread"], digits(group)) + (f" ({', '.join(marks)})" if marks else "")
 
     rows = [
         [
@@ -68,7 +73,7 @@ def _scores(group: dict[str, Any]) -> ReportTable:
     best = frozenset(
         (row, header.index("majority") + 1 + column)
         for row, task in enumerate(group["tasks"])
-        for column in _highest(cells[task["task"], method]["mean"] for method in group["methods"])
+        for column in _highest((cells[task["task"], method]["mean"] for method in group["methods"]), digits(group))
     )
     return ReportTable(f"Test scores: {group['title']}", header, rows, note, best)
 
@@ -79,8 +84,8 @@ def _summary(group: dict[str, Any], label: str, shown: str) -> ReportTable:
         [
             row["method"],
             f"{row['tasks']}/{row['of_tasks']}",
-            with_spread(row["e_abs"], row["spread"]),
-            number(row["e_abs_uncalibrated"]),
+            with_spread(row["e_abs"], row["spread"], digits(group)),
+            number(row["e_abs_uncalibrated"], f"{{:.{digits(group)}f}}"),
             *(number(row[key], "{:.0f}%") for key in ("e_rel", "e_rel_fine_tuning", "gain_recovered")),
         ]
         for row in own
@@ -94,7 +99,7 @@ def _summary(group: dict[str, Any], label: str, shown: str) -> ReportTable:
     note += " A method that always kept its start recovered no gain." * any(
         row["kept_start"] and row["gain_recovered"] is None for row in own
     )
-    best = frozenset((row, header.index("E_abs")) for row in _highest(row["e_abs"] for row in own))
+    best = frozenset((row, header.index("E_abs")) for row in _highest((row["e_abs"] for row in own), digits(group)))
     return ReportTable(f"Summary of tasks: {shown}", header, rows, note.strip(), best)
 
 
@@ -104,7 +109,7 @@ def _ladder(group: dict[str, Any]) -> ReportTable:
     rows = [
         [
             row["method"] + ("" if row["slice"] == "all" else f", {row['slice']}"),
-            *(number(row["ladder"][rung]) for rung in RUNGS),
+            *(number(row["ladder"][rung], f"{{:.{digits(group)}f}}") for rung in RUNGS),
             number(row["calibration_error"], "{:.3f}"),
         ]
         for row in group["summary"]
@@ -122,8 +127,8 @@ def _paired(group: dict[str, Any]) -> ReportTable:
             pair["against"],
             pair["on"],
             str(pair["pairs"]),
-            f"{pair['difference']:+.1f}",
-            "{:+.1f} to {:+.1f}".format(*pair["interval"]) if pair["interval"] else "too few runs",
+            f"{pair['difference']:+.{digits(group)}f}",
+            " to ".join(f"{end:+.{digits(group)}f}" for end in pair["interval"] or ()) or "too few runs",
             pair["verdict"],
         ]
         for pair in group["paired"]

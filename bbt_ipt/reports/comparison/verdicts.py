@@ -5,6 +5,7 @@ from typing import Any
 
 from bbt_ipt.core.errors import listed
 from bbt_ipt.reports.comparison.reading import ComparedRun
+from bbt_ipt.reports.comparison.tables import digits
 
 
 def of_pair(runs: Sequence[tuple[ComparedRun, ComparedRun]], interval: Sequence[float] | None, on: str) -> str:
@@ -23,13 +24,13 @@ def of_group(figures: dict[str, Any]) -> str:
     if not whole:
         return "No method has run on every task, so none can be ranked."
     best, *others = sorted(whole, key=lambda row: -row["e_abs"])
-    lead = f"{best['method']} has the highest mean test score, {best['e_abs']:.1f}"
+    lead = f"{best['method']} has the highest mean test score, {best['e_abs']:.{digits(figures)}f}"
     if not others:
         return f"{lead}, and is the only method that has run on every task."
     names = {best["method"], others[0]["method"]}
     pair = next((own for own in figures["paired"] if {own["gradient_free"], own["against"]} == names), None)
     judged = f" Paired{' without the readout' * (pair['on'] == 'tuned')}: {pair['verdict']}." if pair else ""
-    return f"{lead}, against {others[0]['e_abs']:.1f} for {others[0]['method']}.{judged}"
+    return f"{lead}, against {others[0]['e_abs']:.{digits(figures)}f} for {others[0]['method']}.{judged}"
 
 
 def cautions(figures: dict[str, Any]) -> list[str]:

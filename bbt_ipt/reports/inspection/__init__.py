@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from bbt_ipt.core import templates
 from bbt_ipt.core.errors import BbtIptError, UnusableTask
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.run_settings import SubspaceSettings
+from bbt_ipt.core.settings import CHAT_MODEL
 from bbt_ipt.store import folders
 from bbt_ipt.tasks.names import ReadOptions
 from bbt_ipt.tasks.shots import draw_shots
@@ -19,8 +21,8 @@ from bbt_ipt.tasks.unreadable import warn_if_unreadable
 from bbt_ipt.tuning.methods import warn_of_idle
 
 _MOST_ROWS_TOKENIZED = 5000
-_READING = {"test", *ReadOptions.__annotations__}
-FRAMING = {"model", "tokenizer", "shots", "seed", "template", "instruction", "max_tokens", "prompt_length"}
+_READING = {"test", "reward", *ReadOptions.__annotations__}
+FRAMING = {"model", "tokenizer", "shots", "seed", "template", "instruction", "max_tokens", "prompt_length", "system"}
 _USED_FOR = {
     "rows": _READING,
     "task": _READING | FRAMING,
@@ -48,14 +50,16 @@ def check_applies(what: str, given: set[str]) -> None:
 
 
 def of_task(task: Task, settings: SubspaceSettings, compute: Compute) -> dict[str, Any]:
-    encoder = compute.text_encoder()
+    default = CHAT_MODEL if task.is_chat else None
+    encoder = compute.text_encoder(default)
     template = templates.for_run(encoder, task.kind, len(task.labels), settings.template, settings.instruction)
     framing = task.framing(template, settings.max_tokens, encoder.chat_frame)
+    framing = replace(framing, system=settings.system)
     rows = task.pool + task.dev + task.test
     sample = rows[:: -(-len(rows) // _MOST_ROWS_TOKENIZED)]
-    train, dev = draw_shots(task, settings.shots, settings.seed)
-    warn_if_unreadable(encoder.spell([row.text for row in sample]), compute.placement.name())
-    counts = [Counter(row.outputs[0] for row in part) for part in (task.pool + task.dev, task.test)]
+    train, dev, _ = draw_shots(task, settings.shots, settings.seed)
+    warn_if_unreadable(encoder.spell([row.text for row in sample]), compute.placement.name(default))
+    counts = [Counter(row.outputs[0] for row in part if task.labels) for part in (task.pool + task.dev, task.test)]
     facts = {
         "type": "task",
         "name": task.name,
@@ -68,7 +72,7 @@ def of_task(task: Task, settings: SubspaceSettings, compute: Compute) -> dict[st
             {"label": label, "word": word, "pool": counts[0][label], "test": counts[1][label]}
             for label, word in zip(framing.labels, framing.words, strict=True)
         ],
-        "model": compute.placement.name(),
+        "model": compute.placement.name(default),
         "template": template,
     }
     try:
@@ -77,7 +81,10 @@ def of_task(task: Task, settings: SubspaceSettings, compute: Compute) -> dict[st
     except UnusableTask as error:
         return facts | {"problem": str(error)}
     return facts | {
-        "example": {"input": encoder.tokenizer.decode(encoded[0].context), "output": sample[0].outputs[0]},
+        "example": {
+            "input": encoder.tokenizer.decode(encoded[0].context),
+            "output": next(iter(sample[0].outputs), None),
+        },
         "shortened": sum(row.shortened for row in encoded),
         "of_rows": len(sample),
     }
@@ -111,4 +118,4 @@ def of_run(path: str | Path, plot: Path | None, task: object, compute: Compute) 
         except loss_slice.MissingIngredient as error:
             log.warning("No slice is drawn. %s", error)
             plot = None
-    return {"type": "run", **run.document, "summary": summary_of(run.record), "plot": plot and str(plot)}
+    return {"type": "run", **run.document, "summary": summary_of(run), "plot": plot and str(plot)}

@@ -42,6 +42,8 @@ def _shots(record: RunRecord, task: object) -> FramedRows:
 
 
 def _subspace(run: Run) -> Subspace:
+    if run.record.rewards or (run.record.subspace and run.record.subspace.measured_dim):
+        raise MissingIngredient("A run keeps neither its rewards' code nor its measured directions apart.")
     try:
         return subspace_of_run(run)
     except BbtIptError as error:
@@ -61,8 +63,8 @@ def plane_through(path: np.ndarray, result: np.ndarray) -> np.ndarray:
 def draw(run: Run, task: object, compute: Compute, path: Path) -> None:
     drawing.check_image_path(path)
     record = run.record
-    shots, backend = _shots(record, task), compute.forward_only(record.model.name)
     subspace = _subspace(run)
+    shots, backend = _shots(record, task), compute.forward_only(record.model.name)
     subspace.check_model(backend.info)
     objective = resolve_name(OBJECTIVES[record.config["loss"]].implementation)(
         record.metric, float(bool(record.calibration))

@@ -40,7 +40,7 @@ def place_runs(subspace: Subspace, folders: Sequence[str | Path]) -> list[dict[s
         )
     placed = []
     for result in inside:
-        distances = np.linalg.norm(subspace.codes - result.z, axis=1)
+        distances = np.linalg.norm(subspace.codes - result.z[: subspace.dim], axis=1)
         nearest = [
             {"task": subspace.tasks[n].name, "distance": float(distances[n])} for n in distances.argsort()[:_NEAREST]
         ]
@@ -49,7 +49,7 @@ def place_runs(subspace: Subspace, folders: Sequence[str | Path]) -> list[dict[s
                 "task": result.task,
                 "method": result.method,
                 "seed": result.seed,
-                "z": result.z,
+                "z": result.z[: subspace.dim],
                 "nearest": nearest,
             }
         )

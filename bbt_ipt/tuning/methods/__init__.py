@@ -17,6 +17,8 @@ from bbt_ipt.optimizers import OPTIMIZERS
 if TYPE_CHECKING:
     from bbt_ipt.tuning.methods.base import Method
 
+REWARD_BUDGET = 1200
+"""In generated answers."""
 OWN_OPTIMIZER = "custom"
 
 
@@ -32,13 +34,15 @@ class MethodRow(NamedTuple):
     """Whether the readout goes on top. None leaves it to the user."""
     is_head: bool = False
     """Whether it is nothing but a head. `compare` sets such a method against others with theirs."""
-    budgets: Mapping[str, int] = {"prompt": 120, "adapter": 2000}
+    budgets: Mapping[str, int] = {"prompt": 120, "adapter": 2000, "lora": 200}
     """The default, by what is tuned."""
     uses_dev: bool = True
     trains_weights: bool = False
     """Whether it trains, and so saves, a whole model."""
     changes_model: bool = False
     """Whether it predicts with weights of its own, which no server has."""
+    rewards: Literal["never", "also", "only"] = "never"
+    """Whether it can work from a reward in place of answers."""
     reference: Literal["floor", "ceiling", "full"] | None = None
     """Its part in `compare`'s ratios."""
 
@@ -49,7 +53,7 @@ class MethodRow(NamedTuple):
 
     @property
     def tunes(self) -> bool:
-        return issubclass(self.settings, run_settings.TuningSettings)
+        return issubclass(self.settings, run_settings.TuningSettings | run_settings.GrpoSettings)
 
     @property
     def needs_model(self) -> bool:
@@ -64,29 +68,34 @@ class MethodRow(NamedTuple):
 
 
 _HERE = "bbt_ipt.tuning.methods"
-_SEARCH = MethodRow(f"{_HERE}.black_box:BlackBoxSearch", run_settings.SearchSettings)
+_SEARCH = MethodRow(f"{_HERE}.black_box:BlackBoxSearch", run_settings.SearchSettings, rewards="also")
 _UNTUNED = MethodRow(f"{_HERE}.zero_shot:ZeroShot", calibrates=True, reads_out=False, uses_dev=False)
 _PROBE = MethodRow(
     f"{_HERE}.embedding_probe:EmbeddingProbe", run_settings.ProbeSettings, "encoder", False, False, is_head=True
 )
 _LORA = MethodRow(f"{_HERE}.lora:Lora", run_settings.WeightSettings, "gradients", changes_model=True)
 METHODS = {
-    "zero-shot": _UNTUNED._replace(calibrates=False, reference="floor"),
+    "zero-shot": _UNTUNED._replace(calibrates=False, reference="floor", rewards="also"),
     "calibrated": _UNTUNED,
     "embedding-probe": _PROBE,
     "readout": _UNTUNED._replace(reads_out=True, is_head=True),
+    "best-of-n": MethodRow(f"{_HERE}.best_of_n:BestOfN", run_settings.BestOfNSettings, uses_dev=False, rewards="only"),
     "in-context": MethodRow(f"{_HERE}.in_context:InContext", reads_out=False),
-    "surrogate": _SEARCH._replace(budgets={"prompt": 120, "adapter": 200}),
+    "surrogate": _SEARCH._replace(budgets={"prompt": 120, "adapter": 200, "lora": 100}),
     OWN_OPTIMIZER: _SEARCH._replace(settings=run_settings.SubspaceSettings),
-    "bbt": MethodRow(f"{_HERE}.bbt:BlackBoxTuning", run_settings.BbtSettings, budgets={"prompt": 1200}),
+    "bbt": MethodRow(f"{_HERE}.bbt:BlackBoxTuning", run_settings.BbtSettings, budgets={"prompt": 1200}, rewards="also"),
     "mezo": _LORA._replace(implementation=f"{_HERE}.mezo:Mezo", needs="weights"),
     "adam": MethodRow(
-        f"{_HERE}.adam:AdamInSubspace", run_settings.AdamSettings, "gradients", budgets={"prompt": 120, "adapter": 150}
+        f"{_HERE}.adam:AdamInSubspace",
+        run_settings.AdamSettings,
+        "gradients",
+        budgets={"prompt": 120, "adapter": 150, "lora": 100},
     ),
     "prompt-tuning": MethodRow(
         f"{_HERE}.prompt_tuning:PromptTuning", run_settings.PromptTuningSettings, "gradients", reference="ceiling"
     ),
     "lora": _LORA,
+    "grpo": _LORA._replace(implementation=f"{_HERE}.grpo:Grpo", settings=run_settings.GrpoSettings, rewards="only"),
     "fine-tuning": _LORA._replace(
         implementation=f"{_HERE}.fine_tuning:FineTuning", trains_weights=True, reference="full"
     ),

@@ -12,6 +12,7 @@ from bbt_ipt.subspaces.prompt import PromptSubspace
 from bbt_ipt.subspaces.subspace import Subspace
 from bbt_ipt.tuning.methods.base import TYPICAL_DEV_CHECKS, Method, RowTotals
 from bbt_ipt.tuning.search import ROTATING_ROWS, Search
+from bbt_ipt.tuning.styling import base_subspace, begin_in_styles
 from bbt_ipt.tuning.trial import Fit, ForwardTrial, chosen_solutions
 
 
@@ -20,7 +21,9 @@ def subspace_of(trial: ForwardTrial) -> Subspace:
     settings = trial.settings
     if trial.learned:
         return trial.learned
-    if settings.tune == "adapter":
+    if trial.kind == "lora" and (base := base_subspace(trial)):
+        return base
+    if trial.kind == "adapter":
         survey = trial.evaluator.backend.survey(trial.train.chunks(SURVEYED_ROWS)[0].inputs, settings.layers)
         return AdapterSubspace.random(trial.info, survey, dim=settings.dim or ADAPTER_DIM, seed=settings.seed)
     dim = settings.dim or RANDOM_DIM
@@ -28,6 +31,8 @@ def subspace_of(trial: ForwardTrial) -> Subspace:
 
 
 def begin_search(trial: ForwardTrial, exact: bool = False) -> Search:
+    if trial.kind == "lora" and trial.train.framing.kind == "generation":
+        return begin_in_styles(trial, exact)
     search = Search(
         subspace_of(trial).to(trial.evaluator.backend.device), trial.evaluator, trial.settings, callback=trial.callback
     )

@@ -18,7 +18,7 @@ _STEP_PASSES = 4.5
 class FineTuning(OwnWeights):
     description = "Fine-tuning"
 
-    def private_copy(self, model: FrozenModel, seed: int) -> FrozenModel:
+    def private_copy(self, model: FrozenModel, seed: int, everywhere: bool = False) -> FrozenModel:
         if model.info.quantized:
             raise BbtIptError("Quantized weights can't be fine-tuned. Use --method lora, or the full model.")
         with needing_memory("A float32 copy of the model", "Use --method lora, or a smaller model."):

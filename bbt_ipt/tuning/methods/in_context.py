@@ -12,16 +12,19 @@ from bbt_ipt.backends.source import ModelSource
 from bbt_ipt.core import templates
 from bbt_ipt.core.adaptation import Prompts
 from bbt_ipt.core.meter import Meter
+from bbt_ipt.core.records import Turn
 from bbt_ipt.core.run_settings import RunSettings
 from bbt_ipt.measures.selection import chosen
 from bbt_ipt.store.runs import Solution
 from bbt_ipt.tasks.task import FramedRows, Row
+from bbt_ipt.tuning.measuring import after_the_system_prompt, as_turns
 from bbt_ipt.tuning.methods.base import Method, RowTotals
 from bbt_ipt.tuning.predictors import Predictor
 from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
 _TOKEN_LIMITS = (150, 400)
 """For all the demonstrations together. With the text, the larger fills the 512 tokens that most small models know."""
+_TURN_LIMITS = (300, 1200)
 _LONGEST_CHARACTERS = 600
 _ROOM_FOR_THEM = 512
 _SAVED_AS = "demonstrations"
@@ -54,15 +57,28 @@ class InContext(Method[ForwardTrial]):
         return _PASSES_PER_ROW * (2 * len(_TOKEN_LIMITS) * (rows.train + rows.dev) + rows.test)
 
 
-def _led(rows: FramedRows, lead: str) -> FramedRows:
-    """They go into the text and not the template, which is parsed."""
+def _led(rows: FramedRows, lead: str | Sequence[Turn]) -> FramedRows:
+    """They go into the text and not the template, which is parsed. A chat model's answers go in as turns."""
+    if not isinstance(lead, str):
+        turns = tuple((role, said) for role, said in lead)
+        return replace(
+            rows, rows=tuple(row._replace(earlier=after_the_system_prompt(turns, row.earlier)) for row in rows.rows)
+        )
     framing = replace(rows.framing, max_tokens=rows.framing.max_tokens + _ROOM_FOR_THEM)
     return FramedRows(framing, tuple(row._replace(text=lead + row.text) for row in rows.rows))
 
 
-def _leads(trial: ForwardTrial) -> Iterator[tuple[str, frozenset[Row]]]:
+def _leads(trial: ForwardTrial) -> Iterator[tuple[str | tuple[Turn, ...], frozenset[Row]]]:
     """Each is as many demonstrations as fit a limit, but at least one."""
     rows = FramedRows(trial.train.framing, _labels_in_turn(trial.evaluator.train))
+    if trial.info.chat and rows.framing.kind == "generation":
+        totals = list(
+            accumulate(trial.evaluator.backend.spell([row.text + row.outputs[0] for row in rows.rows]).tokens)
+        )
+        for limit in _TURN_LIMITS:
+            shown = rows.rows[: max(1, sum(total <= limit for total in totals))]
+            yield as_turns(shown), frozenset(shown)
+        return
     for in_full in (False, True):
         texts = [_demonstration(rows.take([number]), in_full) for number in range(len(rows))]
         totals = list(accumulate(trial.evaluator.backend.spell(texts).tokens))

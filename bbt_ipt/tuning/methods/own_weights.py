@@ -9,6 +9,7 @@ from torch import Tensor
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.backends.source import ModelSource
 from bbt_ipt.core.adaptation import Prompts
+from bbt_ipt.core.files import Arrays
 from bbt_ipt.measures.selection import chosen
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.store.runs import Solution
@@ -23,8 +24,11 @@ from bbt_ipt.tuning.trial import Fit, GradientTrial
 class OwnWeights(Method[GradientTrial]):
     description: str
 
-    def private_copy(self, model: FrozenModel, seed: int) -> FrozenModel:
-        """Those of its weights that require a gradient are tuned. The shared model's never change."""
+    def private_copy(self, model: FrozenModel, seed: int, everywhere: bool = False) -> FrozenModel:
+        """Those of its weights that require a gradient are tuned. The shared model's never change.
+
+        `everywhere` asks a method that changes only some layers to change all.
+        """
         raise NotImplementedError
 
     def schedule(self, trial: GradientTrial) -> Schedule:
@@ -39,9 +43,10 @@ class OwnWeights(Method[GradientTrial]):
         )
 
     def fit(self, trial: GradientTrial) -> Fit:
-        model, no_prompt = self.private_copy(trial.model, trial.settings.seed), Prompts.none(trial.info.hidden_size)
+        generates, no_prompt = trial.train.framing.kind == "generation", Prompts.none(trial.info.hidden_size)
+        model = self.private_copy(trial.model, trial.settings.seed, generates)
         evaluator, schedule = replace(trial.evaluator, backend=LocalBackend(model)), self.schedule(trial)
-        parameters = _tuned_weights(model)
+        parameters = tuned_weights(model)
         leaves = list(parameters.values())
 
         def backward(step: int) -> float:
@@ -67,12 +72,18 @@ class OwnWeights(Method[GradientTrial]):
     def load(self, solution: Solution, source: ModelSource) -> Predictor:
         if not solution.weights:
             return super().load(solution, source)
-        model = self.private_copy(source.model, 0)
-        with torch.no_grad():
-            for name, weight in _tuned_weights(model).items():
-                weight.copy_(torch.from_numpy(solution.weights[name]))
+        model = self.restored(source.model, solution.weights)
         return ModelPredictor(LocalBackend(model), solution.adaptation, solution.calibration)
 
+    def restored(self, shared: FrozenModel, weights: Arrays) -> FrozenModel:
+        model = self.private_copy(shared, 0)
+        if tuned_weights(model).keys() != weights.keys():
+            model = self.private_copy(shared, 0, everywhere=True)
+        with torch.no_grad():
+            for name, weight in tuned_weights(model).items():
+                weight.copy_(torch.from_numpy(weights[name]))
+        return model
 
-def _tuned_weights(model: FrozenModel) -> Mapping[str, Tensor]:
+
+def tuned_weights(model: FrozenModel) -> Mapping[str, Tensor]:
     return {name: weight for name, weight in model.model.named_parameters() if weight.requires_grad}

@@ -3,24 +3,17 @@
 It chooses nothing on dev, so it trains on the dev rows too, as the readout does.
 """
 
-import io
 import math
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict, replace
 from tempfile import TemporaryDirectory
 from typing import Any
-
-import numpy as np
-import torch
 
 from bbt_ipt.backends.source import ModelSource
 from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Prompts
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.progress import track
-from bbt_ipt.core.quiet import quietly
+from bbt_ipt.core.quiet import contained, quietly
 from bbt_ipt.core.run_settings import SetFitSettings
 from bbt_ipt.core.settings import GRADIENT_BATCH_ROWS
 from bbt_ipt.heads.probe import Probe
@@ -59,11 +52,16 @@ class SetFit(EmbeddingProbe):
 
     def _tuned_body(self, trial: EncoderTrial, rows: FramedRows, size: int, steps: int) -> files.Arrays:
         setfit, encoder = _library(), trial.encoder
-        if encoder.recipe.dense:
+        if encoder.has_other_weights:
             raise BbtIptError(f"{encoder.info.name} has dense layers, which SetFit here can't save. Use another.")
         from sentence_transformers import SentenceTransformer
 
-        with _contained(), TemporaryDirectory() as scratch, track("Training SetFit"), quick_products(encoder.device):
+        with (
+            contained("setfit", "sentence_transformers"),
+            TemporaryDirectory() as scratch,
+            track("Training SetFit"),
+            quick_products(encoder.device),
+        ):
             body = SentenceTransformer(encoder.info.name, device=str(encoder.device), local_files_only=True).float()
             body.max_seq_length = min(encoder.recipe.max_tokens, trial.settings.max_tokens)
             arguments = setfit.TrainingArguments(
@@ -78,7 +76,9 @@ class SetFit(EmbeddingProbe):
                 show_progress_bar=False,
             )
             trainer = setfit.Trainer(model=setfit.SetFitModel(body), args=arguments)
-            trainer.train_embeddings([encoder.recipe.prefix + text for text in rows.texts], rows.targets.tolist())
+            trainer.train_embeddings(
+                [encoder.recipe.prefix + encoder.shortened(text) for text in rows.texts], rows.targets.tolist()
+            )
         return {name: weight.detach().cpu().numpy() for name, weight in body[0].auto_model.state_dict().items()}
 
     def load(self, solution: Solution, source: ModelSource) -> Predictor:
@@ -96,15 +96,3 @@ def _library() -> Any:
     except ImportError as error:
         raise BbtIptError("SetFit needs its library. Install the setfit extra: pip install '.[setfit]'.") from error
     return setfit
-
-
-@contextmanager
-def _contained() -> Iterator[None]:
-    """The library prints, and seeds every global generator."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-    try:
-        with quietly("setfit", "sentence_transformers"), torch.random.fork_rng(), redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.records import Generated
 from bbt_ipt.measures import metrics
 from bbt_ipt.tasks.task import FramedRows
 
@@ -31,6 +33,8 @@ class Objective(ABC):
     has_prior: ClassVar[bool] = True
     """Whether the loss is in nats, so that a Gaussian prior on z can be added to it."""
     detail_is_log_probs: ClassVar[bool] = False
+    counts_answers: ClassVar[bool] = False
+    """Whether the budget is in generated answers, and not in evaluations."""
 
     @abstractmethod
     def evaluate(self, backend: Backend, candidates: Adaptation, rows: FramedRows) -> Values: ...
@@ -42,6 +46,13 @@ class Objective(ABC):
     def dev_loss(self, backend: Backend, candidate: Adaptation, rows: FramedRows, logits: np.ndarray | None) -> float:
         """What ranks the points that are checked on dev. `logits` are calibrated; generation has none."""
         return float(self.evaluate(backend, candidate, rows).losses[0])
+
+    def score_generated(self, answers: Sequence[Generated], rows: FramedRows) -> float:
+        return self.score([answer.text for answer in answers], rows)
+
+    def unmoved(self) -> dict[str, float]:
+        """The parts of the objective that no candidate has changed, each with its one value."""
+        return {}
 
     def score(self, predictions: list[str], rows: FramedRows) -> float:
         if self.user_metric is None:

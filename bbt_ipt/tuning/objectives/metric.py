@@ -4,6 +4,7 @@ import numpy as np
 
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation
+from bbt_ipt.measures import metrics
 from bbt_ipt.measures.losses import without_bias
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.objectives.base import Values
@@ -19,10 +20,17 @@ class MetricObjective(CrossEntropy):
     def evaluate(self, backend: Backend, candidates: Adaptation, rows: FramedRows) -> Values:
         if rows.framing.kind == "generation":
             made = generate(backend, candidates, rows)
-            return Values(np.array([self._loss([answer.text for answer in answers], rows) for answers in made]))
+            texts = [[answer.text for answer in answers] for answers in made]
+            losses = np.array([self._loss(predictions, rows) for predictions in texts])
+            if self.user_metric or self.metric not in metrics.BY_ROW:
+                return Values(losses)
+            by_row = [
+                [[-self._loss([text], rows.take([n]))] for n, text in enumerate(predictions)] for predictions in texts
+            ]
+            return Values(losses, np.array(by_row))
         smooth, log_probs = super().evaluate(backend, candidates, rows)
         assert log_probs is not None
-        losses = [self._loss(rows.choose(logits), rows) for logits in without_bias(log_probs, self.centring)]
+        losses = np.array([self._loss(rows.choose(logits), rows) for logits in without_bias(log_probs, self.centring)])
         return Values(np.where(np.isfinite(smooth), losses, np.inf), log_probs)
 
     def dev_loss(self, backend: Backend, candidate: Adaptation, rows: FramedRows, logits: np.ndarray | None) -> float:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core import files, templates
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.core.records import Decoding, Example, Framing, Inputs
+from bbt_ipt.core.records import ChatFrame, Decoding, Example, Framing, Inputs
 from bbt_ipt.inference.answering import Answerer
 from bbt_ipt.measures import metrics
 from bbt_ipt.models.encoding import TextEncoder
@@ -14,7 +14,7 @@ from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.store.runs import Run
 from bbt_ipt.tasks.loading import load_again
 from bbt_ipt.tasks.shots import sample_of
-from bbt_ipt.tasks.task import FramedRows, Row
+from bbt_ipt.tasks.task import FramedRows, Row, keys
 
 _MOST_ROWS = 200
 _ROOM_FOR_AN_OPTION = 32
@@ -34,6 +34,17 @@ def filled_template(framing: Framing, encoder: TextEncoder, text: str, options: 
     return "".join(literal + value(literal, field) for literal, field in encoder.pieces(framing.template))
 
 
+def frame_of(framing: Framing, encoder: TextEncoder) -> ChatFrame:
+    """The text before and after the filled-in template, with the system prompt."""
+    if not encoder.chat:
+        return f"{framing.system}\n" if framing.system else "", ""
+    if framing.system:
+        before, after = map(encoder.tokenizer.decode, encoder.around(framing))
+    else:
+        before, after = framing.chat_frame or encoder.default_chat_frame or ("", "")
+    return before + encoder.gap(framing.chat_frame, bool(framing.system)), after
+
+
 def new_tokens(framing: Framing, encoder: TextEncoder) -> int:
     longest_word = max(encoder.spell(framing.words).tokens, default=_ROOM_FOR_AN_OPTION)
     return framing.max_new_tokens or longest_word + 2
@@ -50,16 +61,15 @@ def test_rows_of(run: Run) -> tuple[Row, ...]:
         )
     except BbtIptError:
         return ()
-    return rows if files.digest(rows) == record.rows.test_digest else ()
+    return rows if files.digest(keys(rows)) == record.rows.test_digest else ()
 
 
 def plain_predictions(run: Run, model: FrozenModel, rows: FramedRows) -> list[str]:
     framing, encoder = rows.framing, model.encoder
     texts = [filled_template(framing, encoder, own.text, own.answers) for own in rows.inputs.examples]
-    # That route tokenizes the whole at once, so a space before the text goes with its first word.
-    before, after = framing.chat_frame or encoder.default_chat_frame or ("", "")
-    frame, examples = (before.removesuffix(" "), after), (Example(" " * before.endswith(" ") + text) for text in texts)
-    inputs = Inputs("generation", templates.TEXT, encoder.limit, tuple(examples), frame)
+    before, after = frame_of(framing, encoder)
+    lead, frame = ("", (before.removesuffix(" "), after)) if encoder.chat else (before, None)
+    inputs = Inputs("generation", templates.TEXT, encoder.limit, tuple(Example(lead + text) for text in texts), frame)
     (answers,) = model.generate(run.solution.adaptation, inputs, Decoding(new_tokens(framing, encoder)))
     return [answer.text for answer in answers]
 
@@ -67,13 +77,11 @@ def plain_predictions(run: Run, model: FrozenModel, rows: FramedRows) -> list[st
 def both_scores(run: Run, compute: Compute, model: FrozenModel, test: Sequence[Row]) -> BothScores:
     rows = FramedRows(run.record.framing, sample_of(tuple(test), _MOST_ROWS))
     plain = plain_predictions(run, model, rows)
-    if rows.framing.kind != "generation":
-        # A text that is no label's word is one and the same wrong answer.
-        meant = (
-            dict(zip(map(str.casefold, own.answers), rows.answers(row), strict=True))
-            for own, row in zip(rows.inputs.examples, rows.rows, strict=True)
-        )
-        plain = [labels.get(text.casefold(), "") for labels, text in zip(meant, plain, strict=True)]
+    # A text that is no label's word is one and the same wrong answer.
+    meant = (
+        dict(zip(map(str.casefold, own.answers), rows.answers(row), strict=True))
+        for own, row in zip(rows.inputs.examples, rows.rows, strict=True)
+    )
+    plain = [labels.get(text.casefold(), "") for labels, text in zip(meant, plain, strict=True)]
     ours = [str(answer.prediction) for answer in Answerer(run, compute).answers(rows.rows)]
-    metric = "accuracy" if rows.framing.kind != "generation" else run.record.metric
-    return BothScores(len(rows), *(metrics.measure(metric, own, rows.accepted) for own in (ours, plain)))
+    return BothScores(len(rows), *(metrics.measure("accuracy", own, rows.accepted) for own in (ours, plain)))

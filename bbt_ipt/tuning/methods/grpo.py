@@ -1,0 +1,109 @@
+"""GRPO (Shao et al., 2024) by TRL's own trainer, on a LoRA. It gets the search's prompts, rewards and guard."""
+
+import copy
+from dataclasses import replace
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from bbt_ipt.backends.local import LocalBackend
+from bbt_ipt.core.adaptation import Prompts
+from bbt_ipt.core.errors import BbtIptError, UnusableTask
+from bbt_ipt.core.meter import Meter
+from bbt_ipt.core.progress import track
+from bbt_ipt.core.quiet import contained, quietly
+from bbt_ipt.core.records import Generated
+from bbt_ipt.measures.selection import chosen
+from bbt_ipt.models.frozen import FrozenModel
+from bbt_ipt.store.runs import Solution
+from bbt_ipt.tuning.methods.base import RowTotals
+from bbt_ipt.tuning.methods.lora import Lora
+from bbt_ipt.tuning.methods.own_weights import tuned_weights
+from bbt_ipt.tuning.objectives.reward import RewardObjective
+from bbt_ipt.tuning.trial import Fit, GradientTrial
+
+RATE, GROUP, GROUPS_PER_STEP = 1e-3, 8, 2
+_PASSES_PER_ANSWER = 3
+
+
+class Grpo(Lora):
+    def fit(self, trial: GradientTrial) -> Fit:
+        if trial.info.family != "causal":
+            raise UnusableTask("TRL's GRPO trains causal models only. Use a chat --model.")
+        if trial.settings.budget < 2:
+            raise BbtIptError("GRPO compares answers with each other. Give a --budget of at least 2.")
+        untuned = Prompts.none(trial.info.hidden_size)
+        history = [replace(trial.evaluator, meter=Meter()).evaluate_and_check(untuned)]
+        model = self.private_copy(trial.model, trial.settings.seed, everywhere=True)
+        self._train(model, trial)
+        model.model.eval()
+        history.append(replace(trial.evaluator, backend=LocalBackend(model)).check(untuned))
+        weights = {name: weight.detach().cpu().numpy() for name, weight in tuned_weights(model).items()}
+        start = Solution(untuned)
+        return Fit(
+            history=history, start=start, result=Solution(untuned, weights=weights) if chosen(history) else start
+        )
+
+    def _train(self, model: FrozenModel, trial: GradientTrial) -> None:
+        trl, settings, rows, objective = _library(), trial.settings, trial.train, trial.evaluator.objective
+        assert isinstance(objective, RewardObjective)
+        import datasets
+
+        tokenizer, stops = copy.deepcopy(model.encoder.tokenizer), model.encoder.stops(True)
+        tokenizer.eos_token_id, tokenizer.pad_token_id = model.encoder.end_of_answer(True)[0], stops[0]
+        encoded = model.encoder.encode(rows.inputs, 0, rows.framing.max_new_tokens)
+        prompts = [{"prompt": tokenizer.decode(row.context), "number": n} for n, row in enumerate(encoded)]
+        group = min(GROUP, settings.budget)
+        batch = group * min(GROUPS_PER_STEP, len(rows), settings.budget // group)
+
+        def reward(completions: list[str], completion_ids: list[list[int]], number: list[int], **_: Any) -> list[float]:
+            asked = [rows.rows[n] for n in number]
+            answers = [
+                Generated(text.strip(), ids[-1] not in stops, ids)
+                for text, ids in zip(completions, completion_ids, strict=True)
+            ]
+            cost = trial.meter.cost
+            cost.answers += len(answers)
+            cost.forward_examples += 2 * len(answers)
+            cost.backward_examples += len(answers)
+            update(cost.answers, "")
+            return np.sum(
+                objective.guarded(asked, [answers], objective.rewards.apart(asked, answers)[None])[0], 1
+            ).tolist()
+
+        with (
+            contained("trl", "datasets", "accelerate"),
+            TemporaryDirectory() as scratch,
+            track("Training with GRPO", settings.budget) as update,
+        ):
+            arguments = trl.GRPOConfig(
+                output_dir=scratch,
+                max_steps=settings.budget // batch,
+                per_device_train_batch_size=group,
+                gradient_accumulation_steps=batch // group,
+                num_generations=group,
+                max_completion_length=model.encoder.most_new_tokens(rows.framing.max_new_tokens),
+                learning_rate=settings.learning_rate or RATE,
+                seed=settings.seed,
+                bf16=False,
+                gradient_checkpointing=False,
+                use_cpu=model.device.type == "cpu",
+                save_strategy="no",
+                report_to="none",
+                disable_tqdm=True,
+            )
+            data = datasets.Dataset.from_list(prompts)
+            trl.GRPOTrainer(model.model, reward, arguments, data, processing_class=tokenizer).train()
+
+    def passes(self, settings: Any, rows: RowTotals) -> float:
+        return _PASSES_PER_ANSWER * settings.budget
+
+
+def _library() -> Any:
+    try:
+        with quietly():
+            import trl
+    except ImportError as error:
+        raise BbtIptError("GRPO needs TRL. Install the grpo extra: pip install '.[grpo]'.") from error
+    return trl

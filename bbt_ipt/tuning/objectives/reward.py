@@ -1,0 +1,76 @@
+"""A reward as a loss, guarded so that an answer can't win by ceasing to be one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bbt_ipt.backends.protocol import Backend
+from bbt_ipt.core.adaptation import Adaptation
+from bbt_ipt.core.records import Generated
+from bbt_ipt.measures import content
+from bbt_ipt.tasks.task import FramedRows, Row
+from bbt_ipt.tuning.objectives.base import Objective, Values
+from bbt_ipt.tuning.predictors import generate
+from bbt_ipt.tuning.rewards.calling import Rewards
+
+_TIE_BREAK = 0.02
+"""Among answers with one reward, those that keep their content come first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardObjective(Objective):
+    """The detail is each reward's part of the loss."""
+
+    rewards: Rewards
+    guards: bool = True
+    _untuned: dict[Row, tuple[str, np.ndarray]] = field(default_factory=dict)
+    _extremes: list[np.ndarray] = field(default_factory=list)
+    counts_answers = True
+
+    def evaluate(self, backend: Backend, candidates: Adaptation, rows: FramedRows) -> Values:
+        made = generate(backend, candidates, rows)
+        apart = np.array([self.rewards.apart(rows.rows, answers) for answers in made])
+        self._extremes.extend(extreme.reduce(apart, (0, 1)) for extreme in (np.fmin, np.fmax))
+        if len(candidates) == 1 and candidates.changes_nothing:
+            self._remember(rows, made[0], apart[0])
+        self.know_untuned(backend, candidates, rows)
+        detail = -self.guarded(rows.rows, made, apart) * apart.shape[2]
+        return Values(detail.mean((1, 2)), detail)
+
+    def know_untuned(self, backend: Backend, like: Adaptation, rows: FramedRows) -> None:
+        new = rows.take([number for number, row in enumerate(rows.rows) if row not in self._untuned])
+        if self.guards and len(new):
+            (answers,) = generate(backend, like.untouched(), new)
+            self._remember(new, answers, self.rewards.apart(new.rows, answers))
+
+    def guarded(self, rows: Sequence[Row], made: Sequence[Sequence[Generated]], apart: np.ndarray) -> np.ndarray:
+        """[K, N, rewards], weighted. What an answer gains over a poor one counts only as far as it is an answer."""
+        values = np.nan_to_num(apart * self.rewards.weights)
+        if not self.guards:
+            return values
+        texts, untuned = zip(*(self._untuned[row] for row in rows), strict=True)
+        credits = np.array(
+            [
+                [content.credit(a.text, row.text, text) for a, row, text in zip(answers, rows, texts, strict=True)]
+                for answers in made
+            ]
+        )[..., None]
+        floor = np.minimum(0, np.nan_to_num(np.array(untuned) * self.rewards.weights))
+        return np.minimum(values, floor + credits * (values - floor)) - _TIE_BREAK * (1 - credits) / values.shape[2]
+
+    def score_generated(self, answers: Sequence[Generated], rows: FramedRows) -> float:
+        return float(self.rewards.total(self.rewards.apart(rows.rows, answers)).mean())
+
+    def unmoved(self) -> dict[str, float]:
+        """The rewards that gave one and the same value to every answer so far, with that value."""
+        lowest, highest = np.fmin.reduce(self._extremes), np.fmax.reduce(self._extremes)
+        return {
+            name: float(low)
+            for name, low, high in zip(self.rewards.names, lowest, highest, strict=True)
+            if not low < high
+        }
+
+    def _remember(self, rows: FramedRows, answers: Sequence[Generated], apart: np.ndarray) -> None:
+        for row, answer, values in zip(rows.rows, answers, apart, strict=True):
+            self._untuned.setdefault(row, (answer.text, values))

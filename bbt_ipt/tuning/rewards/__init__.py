@@ -1,0 +1,1 @@
+"""Rewards: functions of generated text, called as TRL calls them."""
