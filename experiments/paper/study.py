@@ -34,7 +34,7 @@ class _Trimmed(SuiteEntry):
     def load(self, seed: int = 0) -> Task:
         task = super().load(seed)
         if self.rows != "drawn":
-            train, dev = draw_shots(task, self.shots, seed=0, for_msf=self.rows == "msf")
+            train, dev, _ = draw_shots(task, self.shots, seed=0, for_msf=self.rows == "msf")
             task = replace(task, pool=train, dev=dev)
         return replace(task, test=tuple(sorted(task.test, key=files.digest)[: self.test_rows]))
 

@@ -38,7 +38,7 @@ class _Rows:
 
     def __init__(self, task: Task, template: str, draws: list[Shots], test: tuple[Row, ...], compute: Compute) -> None:
         frame = compute.local().info.chat_frame if template != "{text}" else None
-        rows = tuple(dict.fromkeys([*(row for draw in draws for part in draw for row in part), *test]))
+        rows = tuple(dict.fromkeys([*(row for draw in draws for row in draw.train + draw.dev), *test]))
         self.all, self._metric = FramedRows(task.framing(template, 256, frame), rows), task.metric
         self._numbers = {row: number for number, row in enumerate(rows)}
 

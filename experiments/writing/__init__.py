@@ -1,0 +1,1 @@
+"""Generated text: styles from examples, public tasks, and rewards."""
