@@ -27,6 +27,7 @@ from bbt_ipt.measures.metrics import measure
 from bbt_ipt.models.sentences import SentenceEncoder
 from bbt_ipt.runner import reading
 from bbt_ipt.store.runs import read_run
+from bbt_ipt.tasks.loading import load_task
 from bbt_ipt.tasks.shots import row_id
 
 
@@ -138,3 +139,8 @@ def test_advice_is_in_keywords_in_python_and_in_flags_on_the_command_line(task, 
 def test_a_score_function_that_returns_nothing_gets_one_line(task, subspace):
     with pytest.raises(bbt_ipt.BbtIptError, match="returned None"):
         bbt_ipt.tune(task, subspace=subspace, budget=4, score=lambda predictions, accepted: None)
+
+
+def test_a_test_file_loses_the_rows_that_are_training_rows():
+    rows = tiny.reviews(30)
+    assert [row.text for row in load_task(rows[:20], test=rows[15:]).test] == [row["text"] for row in rows[20:]]

@@ -10,7 +10,7 @@ from bbt_ipt.core.adaptation import Factors
 from bbt_ipt.core.records import ModelInfo
 
 # With task_type null, PEFT would load a prompt and silently not use it.
-_TASK_TYPES = {"seq2seq": "SEQ_2_SEQ_LM", "causal": "CAUSAL_LM", "masked": "FEATURE_EXTRACTION"}
+TASK_TYPES = {"seq2seq": "SEQ_2_SEQ_LM", "causal": "CAUSAL_LM", "masked": "FEATURE_EXTRACTION"}
 
 
 def write_prompt(folder: Path, prompt: Tensor, model: ModelInfo) -> None:
@@ -38,7 +38,7 @@ def _about(model: ModelInfo) -> dict[str, Any]:
     return {
         "base_model_name_or_path": model.name,
         "revision": model.revision,
-        "task_type": _TASK_TYPES[model.family],
+        "task_type": TASK_TYPES[model.family],
         "inference_mode": True,
     }
 

@@ -202,7 +202,7 @@ def _bounded(job: Job, trial: ForwardTrial, head: UntunedFit | None) -> ForwardT
     if job.kind == "lora" and job.task.kind == "generation":
         dev = dev.chunks(_MOST_ANSWERED_ROWS)[0]
     if job.user_code.rewards:  # every answer counts
-        dev = dev.chunks(_MOST_ANSWERED_ROWS)[0]
+        dev = dev.chunks(_MOST_ANSWERED_ROWS // 2)[0]
         most = max(1, (job.settings.get("budget") or REWARD_BUDGET) // _BUDGET_PER_ANSWERED_ROW)
         train = train.chunks(min(_MOST_ANSWERED_ROWS, most))[0]
     elif job.task.kind == "generation" and not job.settings.max_new_tokens:

@@ -35,10 +35,7 @@ def build_task(name: str, facts: TaskFacts, read: ReadRows, options: ReadOptions
             f"{name} has the kind {kind!r} and the metric {metric!r}. "
             f"Kinds are {listed(get_args(Kind))}; metrics are {listed(METRICS)}."
         )
-    if leaked := len(
-        {(row.text, row.earlier) for _, row in tests} & {(row.text, row.earlier) for _, row in pool + dev}
-    ):
-        log.warning("%d test texts of %s are among its training rows, which flatters the score.", leaked, name)
+    tests = _unseen(name, tests, pool + dev)
     labels: tuple[str, ...] = ()
     if kind != "generation":
         pool, tests, dev = map(as_labels, (pool, tests, dev))
@@ -69,6 +66,17 @@ def build_task(name: str, facts: TaskFacts, read: ReadRows, options: ReadOptions
         is_chat=columns.is_chat or options.for_reward,
         places={row: where for where, row in pool + dev + tests} if options.for_reward else {},
     )
+
+
+def _unseen(name: str, tests: Located, training: Located) -> Located:
+    """Whoever names the training rows themselves as the test asks for their score, and gets it."""
+    known = {(row.text, row.earlier, row.options) for _, row in training}
+    unseen = [(where, row) for where, row in tests if (row.text, row.earlier, row.options) not in known]
+    if tests and not unseen:
+        log.warning("Every test text of %s is among its training rows, so the score is no test.", name)
+    elif leaked := len(tests) - len(unseen):
+        log.warning("%d test rows of %s are among its training rows, and are left out of the test.", leaked, name)
+    return unseen or tests
 
 
 def _kind(name: str, facts: TaskFacts, columns: Columns, pool: Located, others: Located, options: ReadOptions) -> Kind:

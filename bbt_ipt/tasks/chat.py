@@ -32,7 +32,7 @@ def ends_with_an_answer(cell: Any) -> bool:
 
 
 def _role(message: dict[str, Any]) -> str:
-    return str(message.get("role") or message.get("from")).lower()
+    return str(message.get("role") or message.get("from")).strip().lower()
 
 
 def turns_of(messages: list[Any], where: str) -> list[Turn]:

@@ -35,7 +35,9 @@ class Race:
         self.ranking = list(range(len(slots)))
         """The codes, by how well each did in the last round that it ran in."""
 
-    def run(self, later_entrants: int | None, is_stuck: Callable[[], bool]) -> Mix:
+    def run(
+        self, later_entrants: int | None, is_stuck: Callable[[], bool], is_solved: Callable[[], bool] = bool
+    ) -> Mix:
         """After the first round, only so many codes run again. While it `is_stuck`, random mixes run too."""
         with suppress(_OutOfBudget):
             for number in range(_MOST_ROUNDS):
@@ -49,7 +51,7 @@ class Race:
                     if all((mix, row) in self._known for mix in mixes for row in range(self._rows)):
                         break
                     improved = self._round(dict.fromkeys(mixes), 1)
-                if not improved:
+                if not improved or is_solved():
                     break
         return self.best
 

@@ -30,8 +30,6 @@ _LEAST_MOVEMENT = 1e-3
 _RANDOM_SUBSPACE_STEP = 1.0
 _ANSWERED_ROWS = 4
 _COSTLY_DEV_CHECKS = 2
-_SOLVED_LOSS = 0.03
-"""In nats a token. The rows then have nothing left to teach."""
 
 
 class SearchRules(NamedTuple):
@@ -143,7 +141,7 @@ class Search:
 
     @property
     def is_solved(self) -> bool:
-        return self._in_styles and self._evaluator.objective.detail_is_log_probs and self.lowest_loss < _SOLVED_LOSS
+        return self._in_styles and self._evaluator.objective.is_solved(self.lowest_loss)
 
     @property
     def can_judge(self) -> bool:

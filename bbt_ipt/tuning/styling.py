@@ -14,7 +14,7 @@ from bbt_ipt.tuning.racing import Mix, Race
 from bbt_ipt.tuning.search import Search
 from bbt_ipt.tuning.trial import ForwardTrial
 
-RANDOM_DIM = 55
+RANDOM_DIM = 51
 """As many as the shipped styles, so that a random subspace is their control."""
 _LATER_ENTRANTS, _RUNNERS_UP = 16, 3
 _SHARE_FOR_THE_OPTIMIZER = {False: 0.4, True: 0.1}
@@ -84,5 +84,7 @@ def _race(trial: ForwardTrial, search: Search, base: LoraSubspace, context_dim: 
         race = Race(slots, len(trial.evaluator.train), judge, trial.settings.seed)
         # A likelihood shows at once which codes are of no use. A reward may show it only in company.
         later = None if objective.counts_answers else _LATER_ENTRANTS
-        best = race.run(later, lambda: any(value <= 0 for value in objective.unmoved().values()))
+        best = race.run(
+            later, lambda: any(value <= 0 for value in objective.unmoved().values()), lambda: search.is_solved
+        )
     return point(best), np.abs(codes[[code for code in race.ranking if code not in best][:_RUNNERS_UP]]).sum(0)

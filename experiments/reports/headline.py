@@ -13,9 +13,9 @@ from bbt_ipt.reports import drawing
 from experiments.reports.unseen import RESULTS, WITHOUT_SIBLING
 
 OURS = {
-    "adapter-surrogate": "ist --tune adapter",
-    "random-adapter-surrogate": "ist --tune adapter --subspace random",
-    "prompt-surrogate": "ist (soft prompt)",
+    "adapter-surrogate": "ist",
+    "random-adapter-surrogate": "ist --subspace random",
+    "prompt-surrogate": "ist --tune prompt",
     "readout": "the readout alone",
 }
 RIVALS = {

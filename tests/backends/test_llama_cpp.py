@@ -47,7 +47,8 @@ def convert(folder, path, change=lambda name, weight: weight):
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
+    writer.add_tokenizer_pre("llama-bpe")  # it looks a whole word up first, as ours does
+    writer.add_add_bos_token(False)
     tokens = words.convert_ids_to_tokens(range(len(words)))
     writer.add_token_list(tokens)
     writer.add_token_types([3 if token in tiny.SPECIALS else 1 for token in tokens])
@@ -153,7 +154,7 @@ def test_the_cards_commands_serve_the_run(rewarded, base):
     bbt_ipt.export(rewarded, "tuned.gguf", format="gguf")
     card = Path("tuned.gguf.md").read_text()
     *_, flag, lora = shlex.split(re.search(r"^llama-server .*", card, re.M)[0])
-    request = json.loads(shlex.split(re.search(r"-d .*", card)[0])[1])
+    request = json.loads(shlex.split(re.search(r"-d .*", card)[0].replace("YOUR TEXT", TEXTS[1]))[1])
     assert request["messages"][0] == {"role": "system", "content": "be brief"}
     with serving("-m", base, flag, lora, "--jinja", "--chat-template", tiny.TURNS) as address:
         reply = httpx.post(f"{address.replace('llama.cpp', 'http')}/v1/chat/completions", json=request, trust_env=False)

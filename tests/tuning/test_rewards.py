@@ -27,7 +27,7 @@ def test_each_optimizer_reaches_the_reward_within_its_answers(optimizer, styles)
     tuned = bbt_ipt.tune(tiny.prompts(), reward=saying("blue"), subspace=styles, optimizer=optimizer, **SMALL)
     ladder, cost = tuned.record["ladder"], tuned.record["cost"]
     assert (ladder["untuned"], ladder["tuned"], cost["backward_examples"]) == (0, 1, 0)
-    assert 60 < cost["answers"] <= 120
+    assert 20 < cost["answers"] <= 120
     assert "'blue'" in "\n".join(tuned.summary())
 
 

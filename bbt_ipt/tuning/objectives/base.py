@@ -15,6 +15,9 @@ from bbt_ipt.core.records import Generated
 from bbt_ipt.measures import metrics
 from bbt_ipt.tasks.task import FramedRows
 
+_SOLVED_LOSS = 0.03
+"""In nats a token."""
+
 
 class Values(NamedTuple):
     losses: np.ndarray
@@ -46,6 +49,10 @@ class Objective(ABC):
     def dev_loss(self, backend: Backend, candidate: Adaptation, rows: FramedRows, logits: np.ndarray | None) -> float:
         """What ranks the points that are checked on dev. `logits` are calibrated; generation has none."""
         return float(self.evaluate(backend, candidate, rows).losses[0])
+
+    def is_solved(self, lowest_loss: float) -> bool:
+        """Whether a search for generated text has nothing left to find."""
+        return self.detail_is_log_probs and lowest_loss < _SOLVED_LOSS
 
     def score_generated(self, answers: Sequence[Generated], rows: FramedRows) -> float:
         return self.score([answer.text for answer in answers], rows)

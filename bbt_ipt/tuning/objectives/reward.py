@@ -16,6 +16,7 @@ from bbt_ipt.tuning.rewards.calling import Rewards
 
 _TIE_BREAK = 0.02
 """Among answers with one reward, those that keep their content come first."""
+_FEWEST_TO_MEET = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,7 @@ class RewardObjective(Objective):
     guards: bool = True
     _untuned: dict[Row, tuple[str, np.ndarray]] = field(default_factory=dict)
     _extremes: list[np.ndarray] = field(default_factory=list)
+    _is_met: list[bool] = field(default_factory=list)
     counts_answers = True
 
     def evaluate(self, backend: Backend, candidates: Adaptation, rows: FramedRows) -> Values:
@@ -36,7 +38,15 @@ class RewardObjective(Objective):
             self._remember(rows, made[0], apart[0])
         self.know_untuned(backend, candidates, rows)
         detail = -self.guarded(rows.rows, made, apart) * apart.shape[2]
+        if len(rows) >= _FEWEST_TO_MEET:
+            meets = (np.isnan(apart) | ((apart == 1) & (detail < 0))).all(2) & ~np.isnan(apart).all(2)
+            self._is_met.append(bool(meets.all(1).any()))
         return Values(detail.mean((1, 2)), detail)
+
+    def is_solved(self, lowest_loss: float) -> bool:
+        """If the rewards look like checks, from 0 to 1, and one candidate has passed them all on many prompts."""
+        extremes = np.array(self._extremes)
+        return any(self._is_met) and not ((extremes < 0) | (extremes > 1)).any() and min(self.rewards.weights) > 0
 
     def know_untuned(self, backend: Backend, like: Adaptation, rows: FramedRows) -> None:
         new = rows.take([number for number, row in enumerate(rows.rows) if row not in self._untuned])
