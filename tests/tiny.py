@@ -117,7 +117,7 @@ def save_sentence_encoder(folder, pooling, prefix=None, dense=False):
     kinds = {"": "Transformer", "1_Pooling": "Pooling"} | ({"2_Dense": "Dense"} if dense else {})
     settings = {
         "modules.json": [
-            {"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()
+            {"name": kind, "path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()
         ],
         "1_Pooling/config.json": {
             "word_embedding_dimension": 16,

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -81,16 +81,32 @@ def _set_variable(name: str, value: str | None) -> None:
 
 
 @contextmanager
-def _deaf_children() -> Iterator[None]:
-    """Ctrl-C reaches the whole process group. Workers started in here ignore it, and the client ends them."""
+def _on_ctrl_c(handler: Any) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    before = signal.signal(signal.SIGINT, handler)
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def _deaf_children() -> AbstractContextManager[None]:
+    """Ctrl-C reaches the whole process group. Workers started in here ignore it, and the client ends them."""
+    return _on_ctrl_c(signal.SIG_IGN)
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Ctrl-C acts after the block. Inside Dask it can leave a lock held, and closing would then wait for ever."""
+    presses: list[object] = []
+    try:
+        with _on_ctrl_c(lambda *press: presses.append(press)):
+            yield
+    finally:
+        if presses:
+            signal.raise_signal(signal.SIGINT)
 
 
 class Cluster:
@@ -131,22 +147,28 @@ class Cluster:
         return stack.enter_context(cluster)
 
     def workers(self) -> list[str]:
-        return sorted(self.client.nthreads())
+        with _undisturbed():
+            return sorted(self.client.nthreads())
 
     def spread(
         self, job: Callable[..., Any], arguments: Sequence[tuple], pinned: bool = False
     ) -> Iterator[tuple[int, Any]]:
         """Yields (number, job(how, *arguments[number])) as they finish. Dask repeats lost work."""
         try:
-            workers = self.workers() if pinned else []
             pending = {}
-            for number, own in enumerate(arguments):
-                place = {"workers": [workers[number % len(workers)]], "allow_other_workers": True} if workers else {}
-                sealed = _Sealed(job, self._how, own)
-                pending[self.client.submit(sealed, pure=False, **place)] = number
+            with _undisturbed():
+                workers = self.workers() if pinned else []
+                for number, own in enumerate(arguments):
+                    place = (
+                        {"workers": [workers[number % len(workers)]], "allow_other_workers": True} if workers else {}
+                    )
+                    pending[self.client.submit(_Sealed(job, self._how, own), pure=False, **place)] = number
             while pending:
                 for future in self._finished(list(pending)):
-                    if isinstance(result := future.result(), BbtIptError):
+                    with _undisturbed():
+                        result = future.result()
+                        future.release()
+                    if isinstance(result, BbtIptError):
                         raise result
                     yield pending.pop(future), result
         except (OSError, distributed.KilledWorker, distributed.CancelledError) as error:
@@ -156,7 +178,7 @@ class Cluster:
         last_seen = time.monotonic()
         while time.monotonic() < last_seen + patience() + 1:
             try:
-                with self.client.as_current():
+                with _undisturbed(), self.client.as_current():
                     return distributed.wait(futures, timeout=1, return_when="FIRST_COMPLETED").done
             except TimeoutError:
                 last_seen = time.monotonic() if self.workers() else last_seen

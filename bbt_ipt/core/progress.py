@@ -12,7 +12,7 @@ log = logging.getLogger("bbt_ipt")
 
 
 def _reworded(notice: logging.LogRecord) -> bool:
-    notice.msg = as_read(str(notice.msg))
+    notice.msg, notice.args = as_read(notice.getMessage()), ()
     return True
 
 

@@ -6,6 +6,7 @@ from bbt_ipt.core.errors import BbtIptError, listed
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.run_settings import RunSettings
 from bbt_ipt.core.settings import NO_SENTENCE_MODEL
+from bbt_ipt.runner.reading import default_encoder
 from bbt_ipt.store.runs import Run
 from bbt_ipt.tasks.shots import row_id
 from bbt_ipt.tasks.task import Task
@@ -22,7 +23,8 @@ def from_run(earlier: Run, task: Task, settings: RunSettings) -> tuple[Task, Run
         )
     carried = {name: record.config.get(name) for name in _CARRIED_OVER}
     if record.config.get("readout"):
-        carried["sentence_model"] = record.sentence_model.info.name if record.sentence_model else NO_SENTENCE_MODEL
+        used = record.sentence_model.info.name if record.sentence_model else NO_SENTENCE_MODEL
+        carried["sentence_model"] = None if used == default_encoder() else used
     settings = settings.changed(
         **{name: value for name, value in carried.items() if value and name not in settings.model_fields_set}
     )

@@ -136,9 +136,13 @@ def _objective(job: Job, can_score: bool, calibrate: bool) -> Objective:
     return resolve_name(OBJECTIVES[loss].implementation)(job.task.metric, float(calibrate), job.user_code.metric)
 
 
+def default_encoder() -> str:
+    return os.environ.get(_ENCODER_VARIABLE) or SENTENCE_MODEL
+
+
 def readout_encoder(settings: RunSettings, compute: Compute) -> tuple[SentenceEncoder | None, list[str]]:
     """The encoder, and a note if the default one can't be had. One that was named must be."""
-    name = settings.get("sentence_model") or os.environ.get(_ENCODER_VARIABLE) or SENTENCE_MODEL
+    name = settings.get("sentence_model") or default_encoder()
     if not settings.get("readout") or name == NO_SENTENCE_MODEL:
         return None, []
     try:

@@ -176,7 +176,7 @@ def test_running_out_of_memory_while_loading_is_one_line(model, monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(loading, "load_weights", full)
-    with pytest.raises(BbtIptError, match="try --quantize int4"):
+    with pytest.raises(BbtIptError, match='try quantize="int4"'):
         load_model(model)
 
 

@@ -179,7 +179,7 @@ def test_a_model_that_moved_is_known_by_its_weights(task, model, model_folder):
 def test_repeating_a_sweep_with_keep_weights_keeps_them(task, model):
     grid = dict(methods=["fine-tuning"], seeds=[0], model=model, steps=1, shots=2, readout=False)
     (cell,) = bbt_ipt.sweep([task], **grid).cells
-    with pytest.raises(BbtIptError, match="--keep-weights"):
+    with pytest.raises(BbtIptError, match="keep_weights=True"):
         bbt_ipt.load(cell.folder).predict(["a"])
     assert [bbt_ipt.sweep([task], keep_weights=True, **grid).cells[0].status for _ in "12"] == ["done", "finished"]
     assert bbt_ipt.load(cell.folder).predict(["a"])[0] in ("yes", "no")
@@ -204,6 +204,9 @@ def test_ctrl_c_under_workers_is_one_line(task, subspace):
         while process.poll() is None and len(list(Path("run").glob("work/*.safetensors"))) < 5:
             time.sleep(0.01)
         os.killpg(process.pid, signal.SIGINT)
-        said = process.communicate(timeout=60)[1]
+        try:
+            said = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
     assert (process.returncode, said.splitlines()[-1][:8]) == (130, "Stopped.")
     assert "Traceback" not in said

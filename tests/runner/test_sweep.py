@@ -77,7 +77,7 @@ def test_a_sweep_goes_on_past_a_crash_and_repairs_it_later(task, model, cli, mon
 
 
 def test_a_sweep_takes_test_rows_and_a_cap_on_them(task, suite, model, cli):
-    tiny.write_csv(Path("test.csv"), tiny.reviews(30, ("yes", "no"), seed=7))
+    tiny.write_csv(Path("test.csv"), [row | {"text": f"a {row['text']}"} for row in tiny.reviews(30, ("yes", "no"))])
     flags = ["--test", "test.csv", "--methods", "zero-shot", "--seeds", 0, "--model", model]
     for out, cap, rows in (("all", [], 30), ("capped", ["--test-rows", 7], 7)):
         cli("sweep", task, *flags, *cap, "--out", out)

@@ -88,13 +88,13 @@ def test_lettered_choices_reach_the_model_as_texts(choices):
 @pytest.mark.parametrize("labels", [NAMES, [NAMES[0]] * 3 + NAMES[1:10]])
 def test_rare_labels_are_labels_if_the_test_rows_repeat_them_and_else_a_question(labels):
     assert load_task(Labelled(TEXTS, labels), Labelled(["a", "b"], labels[-2:])).kind == "classification"
-    with pytest.raises(BbtIptError, match="--kind classification or --kind generation"):
+    with pytest.raises(BbtIptError, match='kind="classification" or kind="generation"'):
         load_task(Labelled(TEXTS, labels))
 
 
 def test_short_outputs_are_generated_with_a_warning(caplog):
     assert load_task({"input": TEXTS, "output": tiny.WORDS[:12]}).kind == "generation"
-    assert "--kind classification" in warnings(caplog)
+    assert 'kind="classification"' in warnings(caplog)
 
 
 def test_only_labels_are_merged():
@@ -186,8 +186,8 @@ def test_no_keyword_or_flag_is_silently_ignored(task, subspace, run, model, cli,
     assert bbt_ipt.tune(task, subspace=subspace, method="cma", budget=1).record["method"] == "cma"
     assert not warnings(caplog)
     bbt_ipt.tune(task, subspace=subspace, budget=1, learning_rate=0.1, readout=False, sentence_model="none")
-    assert "surrogate has no use for --learning-rate, --sentence-model." in warnings(caplog)
+    assert "surrogate has no use for learning_rate=, sentence_model=." in warnings(caplog)
     bbt_ipt.sweep([task], methods=["zero-shot", "cma"], seeds=[0], subspace=subspace, budget=1, steps=3, seed=4)
-    assert "This sweep has no use for --seed, --steps." in warnings(caplog)
+    assert "This sweep has no use for seed=, steps=." in warnings(caplog)
     cli("inspect", run, "--test", task, fails="bbt-ipt evaluate")
     assert "no use for --shots" in cli("inspect", subspace, "--shots", 3, "--no-plot").stderr

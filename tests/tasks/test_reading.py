@@ -78,7 +78,7 @@ def test_variants_give_the_clean_rows(name, content):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_another_encoding_is_named_and_then_read(encoding):
     path = write("rows.csv", CSV.encode(encoding))
-    with pytest.raises(BbtIptError, match="--encoding"):
+    with pytest.raises(BbtIptError, match="encoding="):
         read(path)
     assert read(path, encoding=encoding) == CLEAN
 
@@ -222,8 +222,8 @@ GOOD = "text,label\n" + "".join(f"row {n},{['up', 'down'][n % 2]}\n" for n in ra
         ("a.csv", GOOD + "more,up.\n", "line 12 .* case or a full stop"),
         ("a.csv", GOOD + "one, two,up\n", "line 12 has more cells"),
         ("a.csv", GOOD + '"open,up\nnext,down\n', "line 12 cannot be read"),
-        ("a.csv", "foo,bar\n1,2\n", "--text-column"),
-        ("a.csv", "text,bar\n1,2\n", "--label-column"),
+        ("a.csv", "foo,bar\n1,2\n", "text_columns="),
+        ("a.csv", "text,bar\n1,2\n", "label_column="),
         ("a.csv", "text,label,label\n1,2,3\n", "two columns named"),
         (
             "a.csv",
@@ -269,7 +269,7 @@ def test_a_test_label_absent_from_training():
 
 def test_test_rows_that_were_trained_on_are_reported(caplog):
     load_task(write("a.csv", GOOD), write("test.csv", "text,label\nrow 0,up\nnew,up\n"))
-    assert "1 test texts" in caplog.text
+    assert "1 test rows" in caplog.text
 
 
 def test_limits_on_size_and_rows(monkeypatch):
@@ -285,13 +285,13 @@ def test_limits_on_size_and_rows(monkeypatch):
 def test_labels_that_need_words(caplog):
     path = write("a.csv", GOOD.replace("up", "1").replace("down", "0"))
     load_task(path)
-    assert "--label-words" in caplog.text
+    assert "label_words=" in caplog.text
     caplog.clear()
     assert load_task(path, options=ReadOptions(label_words={0: "bad", 1: "good"})).label_words == {
         "0": "bad",
         "1": "good",
     }
-    assert "--label-words" not in caplog.text
+    assert "label_words=" not in caplog.text
     with pytest.raises(BbtIptError, match="names '2'"):
         load_task(path, options=ReadOptions(label_words={2: "odd"}))
 

@@ -38,7 +38,7 @@ ROWS = FramedRows(
 @pytest.mark.parametrize("name", ["flan", "roberta", "llama-chat"])
 @pytest.mark.parametrize("method", SMALL)
 def test_a_rival_gets_the_same_shots_and_predicts_what_it_was_tested_on(method, name, model_folder, task):
-    test = tiny.reviews(10, ("yes", "no"), seed=5)
+    test = [row | {"text": f"a {row['text']}"} for row in tiny.reviews(10, ("yes", "no"), seed=5)]
     options = dict(model=model_folder(name), shots=4, test=test, readout=False)
     record = bbt_ipt.baseline(task, method=method, out="run", **options, **SMALL[method]).record
     assert record["rows"] == bbt_ipt.baseline(task, method="zero-shot", **options).record["rows"]
