@@ -3,6 +3,7 @@
 A setting is declared once, as a field. Its keyword, its flag, its help and its limits all follow from that.
 """
 
+import os
 from collections.abc import Collection
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -99,3 +100,7 @@ class Settings(Validated):
     def get(self, name: str) -> Any:
         """None if this method has no such setting."""
         return getattr(self, name, None)
+
+
+def default_encoder() -> str:
+    return os.environ.get("BBT_IPT_SENTENCE_MODEL") or SENTENCE_MODEL

@@ -5,8 +5,7 @@ from dataclasses import replace
 from bbt_ipt.core.errors import BbtIptError, listed
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.run_settings import RunSettings
-from bbt_ipt.core.settings import NO_SENTENCE_MODEL
-from bbt_ipt.runner.reading import default_encoder
+from bbt_ipt.core.settings import NO_SENTENCE_MODEL, default_encoder
 from bbt_ipt.store.runs import Run
 from bbt_ipt.tasks.shots import row_id
 from bbt_ipt.tasks.task import Task

@@ -1,6 +1,5 @@
 """The second stage of a run: loads what the method needs, reads the labelled rows, and makes the method's trial."""
 
-import os
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,7 @@ from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Framing
 from bbt_ipt.core.run_settings import RunSettings
-from bbt_ipt.core.settings import DEFAULT_PROMPT_LENGTH, NO_SENTENCE_MODEL, SENTENCE_MODEL
+from bbt_ipt.core.settings import DEFAULT_PROMPT_LENGTH, NO_SENTENCE_MODEL, default_encoder
 from bbt_ipt.heads.readout import LIKENESS, SCORES, SENTENCE, STATE
 from bbt_ipt.measures.metrics import REWARD
 from bbt_ipt.models.sentences import SentenceEncoder
@@ -43,7 +42,6 @@ from bbt_ipt.tuning.trial import EncoderTrial, ForwardTrial, GradientTrial, Tria
 _SPELLED_ROWS = 256
 _USUAL_DEV_ROWS, _MOST_WEIGHING_ROWS, _MOST_MEASURING_ROWS = 8, 16, 128
 _MOST_ANSWERED_ROWS, _BUDGET_PER_ANSWERED_ROW = 32, 8
-_ENCODER_VARIABLE = "BBT_IPT_SENTENCE_MODEL"
 
 
 @dataclass(frozen=True)
@@ -134,10 +132,6 @@ def _objective(job: Job, can_score: bool, calibrate: bool) -> Objective:
         return RewardObjective(REWARD, rewards=rewards, guards=job.settings.guard is not False)
     loss = job.settings.get("loss") or ("cross-entropy" if can_score else "metric")
     return resolve_name(OBJECTIVES[loss].implementation)(job.task.metric, float(calibrate), job.user_code.metric)
-
-
-def default_encoder() -> str:
-    return os.environ.get(_ENCODER_VARIABLE) or SENTENCE_MODEL
 
 
 def readout_encoder(settings: RunSettings, compute: Compute) -> tuple[SentenceEncoder | None, list[str]]:
