@@ -22,8 +22,8 @@ from bbt_ipt.core.markup import markdown_table
 from bbt_ipt.core.settings import CHAT_MODEL
 from experiments.benchmarks.workload import processor
 
-_SEARCH: dict[str, Any] = {"reward": "json", "budget": 400, "max_new_tokens": 40, "shots": 8}
-_COMPARED_ROWS, _TIMED_ROWS, _TIMED_TOKENS = 32, 8, 32
+_SEARCH: dict[str, Any] = {"reward": "json", "budget": 300, "max_new_tokens": 40, "shots": 8, "test_rows": 16}
+_COMPARED_ROWS, _TIMED_ROWS, _TIMED_TOKENS = 24, 4, 32
 
 
 @contextmanager

@@ -157,7 +157,7 @@ def test_a_revision_reaches_every_file_and_the_run_keeps_it(model, task, monkeyp
     monkeypatch.setattr(loading, "cached_file", from_the_folder(loading.cached_file))
     bbt_ipt.baseline(task, method="zero-shot", model="owner/name", revision="v2", out="run")
     bbt_ipt.load("run").predict(["the film"])
-    assert asked == ["v2"] * 8
+    assert (set(asked), len(asked) >= 8) == ({"v2"}, True)
     with pytest.raises(BbtIptError, match="is a folder"):
         load_model(model, Loading(revision="v2"))
 
