@@ -10,7 +10,7 @@ from bbt_ipt.core.validation import Validated
 PROBES = ("Name a colour.", "How do I boil an egg?", "Write one line about the sea.")
 LIKELIEST = 5
 _LEAST_OVERLAP = 0.4
-"""Four-bit weights stay well above this, and a model's base version well below."""
+"""Low, so that quantizing a model does not make it another."""
 
 
 class Tag(Validated):
