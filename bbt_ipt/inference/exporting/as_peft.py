@@ -64,7 +64,8 @@ def loaded_on(model: Any, folder: Path) -> Any:
 
 def _try(export: Export, folder: Path) -> None:
     model, family = export.model, export.info.family
-    other = "--format merged" if export.factors and not export.is_activated else "`bbt-ipt predict`"
+    needs_more = export.is_activated or export.run.solution.readout or export.run.solution.calibration
+    other = "--format merged" if export.factors and not needs_more else "`bbt-ipt predict`"
     with trying("PEFT", f"Use {other}."):
         loaded = loaded_on(sharing_weights(model.model), folder)
         if export.factors and not export.is_activated:
