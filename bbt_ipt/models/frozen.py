@@ -217,7 +217,8 @@ class FrozenModel:
         for module in training:
             module.training = False
         try:
-            with quick_products(self.device), _WITHOUT_CUDNN if self.device.type == "cuda" else nullcontext():
+            products = quick_products(self.device, self.model.dtype)
+            with products, _WITHOUT_CUDNN if self.device.type == "cuda" else nullcontext():
                 yield
         finally:
             for module in training:

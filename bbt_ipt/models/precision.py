@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.models.packed import PackedLinear
 from bbt_ipt.models.products import has_bfloat16
 
 _NARROWEST_TO_GAIN = 256
@@ -35,8 +36,12 @@ def searches_in_bfloat16(model: Any) -> bool:
 
 def in_bfloat16(model: Any) -> Any:
     """Buffers, such as rotary frequencies, keep their precision."""
-    rounded = {id(own): nn.Parameter(own.detach().bfloat16(), requires_grad=False) for own in model.parameters()}
-    return copy.deepcopy(model, rounded)
+    # A decoder's steps have few rows, so laying out the weights would be a third of each product.
+    packs = model.device.type == "cpu" and has_bfloat16() and not model.config.is_encoder_decoder
+    packed = {id(own): PackedLinear(own) for own in model.modules() if packs and type(own) is nn.Linear}
+    others = (own for module in model.modules() if id(module) not in packed for own in module.parameters(False))
+    rounded = {id(own): nn.Parameter(own.detach().bfloat16(), requires_grad=False) for own in others}
+    return copy.deepcopy(model, packed | rounded)
 
 
 def quantization_of(config: Any) -> str | None:

@@ -62,6 +62,6 @@ def _suits(x: Tensor, weight: Tensor) -> bool:
     return plain and x.numel() >= _FEWEST_ROWS * x.shape[-1]
 
 
-def quick_products(device: torch.device) -> AbstractContextManager[Any]:
+def quick_products(device: torch.device, dtype: torch.dtype = torch.float32) -> AbstractContextManager[Any]:
     """It holds for the calling thread alone."""
-    return _QuickProducts() if device.type == "cpu" and prefers_onednn() else nullcontext()
+    return _QuickProducts() if device.type == "cpu" and dtype == torch.float32 and prefers_onednn() else nullcontext()

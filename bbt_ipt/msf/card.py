@@ -52,7 +52,8 @@ def write_card(record: SubspaceRecord, settings: MsfSettings) -> str:
         columns = {"Untuned": "start_score", "With its code": "reconstructed_score"}
     rows = [[t.name, t.kind, t.metric, *(f"{getattr(t, name):.1f}" for name in columns.values())] for t in tasks]
     skipped = "".join(f"\nSkipped: {markdown(name)}. {markdown(why)}\n" for name, why in record.skipped.items())
-    derived = f"\nMore tasks were derived from their texts, labelled by {markdown(settings.sentence_model)}.\n"
+    derived = f"More tasks were derived from their texts, labelled by {markdown(settings.sentence_model)}."
+    notes = "\n\n".join(filter(None, (licences, derived * settings.recipe_parts.splits, scoring)))
     return f"""# {kind} subspace for {markdown(record.model.name)}
 
 It decodes {record.dim} numbers into {decoded}. `bbt-ipt msf` learned it
@@ -62,9 +63,7 @@ from {origin}; `subspace.json` has every setting.
 {_examples(record)}
 ## Training tasks
 
-{licences}
-{derived if settings.recipe_parts.splits else ""}
-{scoring}
+{notes}
 
 {markdown_table(["Task", "Kind", "Metric", *columns], rows)}
 {skipped}"""

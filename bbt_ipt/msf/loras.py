@@ -33,12 +33,17 @@ _RATES = {"up": 0.008, "down": 0.04, "gates": 0.07, "codes": 0.02}
 _FIRST_GATES = 0.6
 _NOISE, _NOISE_ON_A_CODE = 0.03, 0.06
 _TOKENS_PER_ROW = 25
+_STEPS_DRAWN_TOGETHER = 2
 _CHECKS, _CHECKED_ROWS = 4, 64
 
 
 class Lesson(NamedTuple):
     parts: tuple[int, ...]
     row: Encoded
+
+
+def _length(lesson: Lesson) -> int:
+    return len(lesson.row.context) + len(lesson.row.answers[0])
 
 
 Draw = Callable[[int, np.random.Generator], Lesson]
@@ -156,16 +161,22 @@ class LoraTraining:
 
     def _chunks(self, lessons: Sequence[Lesson]) -> list[list[Lesson]]:
         """Of similar lengths, so that little is padding."""
-        ordered = sorted(lessons, key=lambda lesson: len(lesson.row.context) + len(lesson.row.answers[0]))
-        tokens = sum(len(lesson.row.context) + len(lesson.row.answers[0]) for lesson in ordered)
-        count = min(len(ordered), math.ceil(4 * tokens / self._model.budget.tokens))
+        ordered, tokens = sorted(lessons, key=_length), sum(map(_length, lessons))
+        count = min(len(ordered), math.ceil(3 * tokens / self._model.budget.tokens))
         return [[ordered[n] for n in part] for part in np.array_split(np.arange(len(ordered)), count)]
 
+    def _lessons(self, step: int) -> list[Lesson]:
+        """A few steps' rows are drawn together and dealt by length, so that little is padding."""
+        size, seed, (pool, place) = self._size.batch_size, self._size.seed, divmod(step, _STEPS_DRAWN_TOGETHER)
+        generator, count = np.random.default_rng([seed, 2, pool]), _STEPS_DRAWN_TOGETHER * size
+        firsts = (batch_rows(self._parts, 1, turn, seed)[0] for turn in range(pool * count, (pool + 1) * count))
+        drawn = sorted((self._draw(int(first), generator) for first in firsts), key=_length)
+        first = size * generator.permutation(_STEPS_DRAWN_TOGETHER)[place]
+        return drawn[first : first + size]
+
     def _backward(self, step: int) -> float:
-        size, seed = self._size.batch_size, self._size.seed
-        generator = np.random.default_rng([seed, 1, step])
-        turns = range(step * size, (step + 1) * size)
-        lessons = [self._draw(int(batch_rows(self._parts, 1, turn, seed)[0]), generator) for turn in turns]
+        size, lessons = self._size.batch_size, self._lessons(step)
+        generator = np.random.default_rng([self._size.seed, 1, step])
 
         def attempt() -> float:
             total = 0.0

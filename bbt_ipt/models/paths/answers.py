@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from bbt_ipt.models.paths.packing import Answers, Step, fork, id_tensor
+from bbt_ipt.models.products import quick_products
 
 _LOGITS_AT_ONCE = {"cpu": 2**19}
 """On a CPU, what stays in cache."""
@@ -21,7 +22,8 @@ def _denominators(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     words = min(_MOST_WORDS, max(_FEWEST_WORDS, _LOGITS_AT_ONCE.get(states.device.type, 2**26) // len(states)))
     blocks = (slice(first, first + words) for first in range(0, len(weight), words))
     logits = (F.linear(states, weight[own].float(), None if bias is None else bias[own].float()) for own in blocks)
-    return torch.stack([own.logsumexp(-1) for own in logits]).logsumexp(0)
+    with quick_products(states.device):
+        return torch.stack([own.logsumexp(-1) for own in logits]).logsumexp(0)
 
 
 class AnswerScorer:
