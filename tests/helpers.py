@@ -8,11 +8,11 @@ import pytest
 import tiny
 import torch
 
-from bbt_ipt.core.adaptation import Adapters, Basis, Prompts
+from bbt_ipt.core.adaptation import Adapters, Basis, Loras, Prompts
 from bbt_ipt.core.records import Decoding, Example, Inputs
 from bbt_ipt.core.templates import default_template
 from bbt_ipt.models.loading import wrap_model
-from bbt_ipt.models.places import top_places
+from bbt_ipt.models.places import last_places, top_places
 
 every_architecture = pytest.mark.parametrize("name", tiny.ARCHITECTURES)
 
@@ -53,6 +53,13 @@ def random_adapters(model, count=3, layers=None, scale=1):
     down = {name: torch.randn(3, places[name].inputs, generator=generator) * 0.3 for name in names}
     up = {name: torch.randn(places[name].outputs, 2, generator=generator) * 0.3 for name in names}
     return Adapters(torch.randn(count, len(names), 2, 3, generator=generator) * scale, Basis(down, up))
+
+
+def random_loras(model, count):
+    generator, places = torch.Generator().manual_seed(0), last_places(model.places)
+    down = {name: torch.randn(3, place.inputs, generator=generator) * 0.3 for name, place in places.items()}
+    up = {name: torch.randn(place.outputs, 3, generator=generator) * 0.3 for name, place in places.items()}
+    return Loras(torch.randn(count, len(places), 3, generator=generator) * 3, Basis(down, up))
 
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from bbt_ipt.backends.gguf_tags import LIKELIEST, PROBES, Tag
+from bbt_ipt.backends.gguf_tags import LIKELIEST, Tag, probes
 from bbt_ipt.backends.text_server import Ids, TextServer
-from bbt_ipt.core import files, templates
+from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Adaptation, Adapters
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.core.records import Decoding, Example, Generated, Inputs
+from bbt_ipt.core.records import Decoding, Generated
 
 _REQUESTS_PER_SLOT = 2
 """So that a slot never waits for us."""
@@ -47,8 +47,8 @@ class LlamaCpp(TextServer):
         return [Tag.read(lora.get("task_name", "")) for lora in self._read("lora-adapters")]
 
     def _try(self, number: int) -> None:
-        probes = Inputs("generation", templates.TEXT, 64, tuple(map(Example, PROBES)), self.info.chat_frame)
-        contexts, scales = [row.context for row in self._encoder.encode(probes, 0)], np.zeros(len(self._tags))
+        contexts = [row.context for row in self._encoder.encode(probes(self.info.chat_frame), 0)]
+        scales = np.zeros(len(self._tags))
         untuned, tag = [self._first_tokens(context, scales) for context in contexts], self._tags[number]
         if tag and not tag.fits(list(untuned)):
             raise self._other_model()

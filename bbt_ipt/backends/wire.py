@@ -56,7 +56,7 @@ class Question(BaseModel):
     multiline: bool = False
     temperature: float = Field(0.0, ge=0, le=100)
     seed: int = Field(0, ge=0, lt=2**63)
-    what: Literal["context", "errors", "random"] = "errors"
+    what: Literal["context", "errors", "contrast", "random"] = "errors"
     layers: int | None = Field(None, ge=1)
     rough: bool = False
     """The scores only steer a search, and may be in the model's `search_dtype`."""

@@ -133,6 +133,11 @@ class Generated(NamedTuple):
     """Whether it was stopped at the limit of tokens."""
     tokens: Sequence[int] = ()
 
+    @classmethod
+    def of_text(cls, text: str) -> "Generated":
+        """For a text that no model wrote here. Its words stand in for tokens."""
+        return cls(text, False, range(1 + len(text.split())))
+
 
 class Spelling(NamedTuple):
     """What a tokenizer makes of some texts."""

@@ -1,5 +1,6 @@
 """Whether an answer is still an answer. Searches on a reward find every way of not being one."""
 
+import re
 from collections import Counter
 from itertools import pairwise
 
@@ -14,6 +15,10 @@ _MOST_REPEATED_SHARE = 0.5
 _FEWEST_TO_LOOP = 4
 _SHARE_THAT_KEEPS = 0.4
 _LEAST_CREDIT = 0.3
+
+
+def sentences(text: str) -> list[str]:
+    return re.split(r"(?<=[a-z\d)\"][.!?])\s+(?=[A-Z\"])", text)
 
 
 def _telling(text: str) -> list[str]:

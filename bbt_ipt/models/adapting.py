@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +14,9 @@ from torch import Tensor
 from bbt_ipt.core.adaptation import Adapters, Basis
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import Inputs
-from bbt_ipt.models.encoding import Encoded, TextEncoder
+from bbt_ipt.models.encoding import Encoded, Ids, TextEncoder
 from bbt_ipt.models.paths.base import Kept, Scored, ScoringPath, StagedPath
-from bbt_ipt.models.paths.packing import id_tensor
+from bbt_ipt.models.paths.packing import id_tensor, prefixes, telling_beginnings
 from bbt_ipt.models.paths.plain import PlainPath
 from bbt_ipt.models.places import Hook, Place, find_places, fitting, hooked, updating
 
@@ -37,9 +37,22 @@ def _bytes(kept: Kept) -> int:
     return sum(part.nbytes for part in kept)
 
 
+def _shortened(answers: tuple[Ids, ...], path: ScoringPath) -> tuple[tuple[Ids, ...], Tensor]:
+    """The answers' telling beginnings, and where their tree lies in the whole one."""
+    beginnings, tree, root = telling_beginnings(answers), prefixes(answers), len(path.decoder_lead[1:])
+    return beginnings, id_tensor([*range(root), *(root + tree[node] for node in prefixes(beginnings))], path.device)
+
+
+class _Batch(NamedTuple):
+    rows: list[Encoded]
+    prepared: Any
+    nodes: list[Tensor] | None
+    """If only the labels' beginnings are scored: which of each row's kept states those need."""
+
+
 class _Plan(NamedTuple):
     at_once: int
-    batches: list[tuple[list[Encoded], Any]]
+    batches: list[_Batch]
     original_order: Tensor
 
 
@@ -50,14 +63,33 @@ class AdapterEngine:
         self.contexts: LRUCache[tuple[int, Encoded], Kept] = LRUCache(context_limit(), getsizeof=_bytes)
         self._lock = threading.Lock()
         self._watch: Hook | None = None
-        self._plan = lru_cache(maxsize=4)(self._make_plan)
+        self._plan = lru_cache(maxsize=8)(self._make_plan)
+        self._rests: LRUCache[Inputs, Tensor] = LRUCache(4)
 
     def score(self, candidates: Adapters, inputs: Inputs, budget: int) -> Scored:
+        """A rough score follows only the tokens that tell labels apart. The others count as in the untuned model."""
+        if not (candidates.rough and self._has_long_labels(inputs)):
+            return self._score(candidates, inputs, budget, False)
+        if (rest := self._rests.get(inputs)) is None:
+            whole, begun = (self._score(candidates.untouched(), inputs, budget, cut).scores for cut in (False, True))
+            rest = (whole - begun).nan_to_num(0.0)
+            with self._lock:
+                self._rests[inputs] = rest
+        scores, states = self._score(candidates, inputs, budget, True)
+        return Scored((scores + rest).log_softmax(-1), states)
+
+    def _has_long_labels(self, inputs: Inputs) -> bool:
+        can_cut = isinstance(self._path, StagedPath) and self._path.keeps_trees and inputs.kind == "classification"
+        return can_cut and any(len(ids) > 1 for row in self._encoder.encode(inputs, 0) for ids in row.answers)
+
+    def _score(self, candidates: Adapters, inputs: Inputs, budget: int, cuts: bool) -> Scored:
         places = self.places_of(candidates.basis)
         first = min(place.layer for place in places.values())
-        plan, by_batch = self._plan(inputs, len(candidates), budget), []
-        for rows, batch in plan.batches:
+        plan, by_batch = self._plan(inputs, len(candidates), budget, cuts), []
+        for rows, batch, nodes in plan.batches:
             kept, by_chunk = self._kept(rows, first, budget), []
+            if nodes:
+                kept = [(tree[some], *others) for (tree, *others), some in zip(kept, nodes, strict=True)]
             for values in candidates.values.split(plan.at_once):
                 by_chunk.append(self._score_batch(candidates.with_values(values), rows, batch, kept, first))
             by_batch.append(Scored.join(by_chunk, 0))
@@ -67,6 +99,7 @@ class AdapterEngine:
         self._plan.cache_clear()
         with self._lock:
             self.contexts.clear()
+            self._rests.clear()
 
     @contextmanager
     def watched(self, watch: Hook) -> Iterator[None]:
@@ -86,7 +119,7 @@ class AdapterEngine:
         with hooked(places, update), hooked(places if self._watch else {}, self._watch or update):
             if isinstance(path, StagedPath):
                 return path.above(kept, batch, first, len(chunk))
-            return path.score(path.no_prompt(), batch)
+            return path.score(path.no_prompt().expand(len(chunk), -1, -1), batch)
 
     @torch.inference_mode(False)  # what is kept may later serve backprop
     def _kept(self, rows: Sequence[Encoded], first: int, budget: int) -> list[Kept]:
@@ -106,18 +139,21 @@ class AdapterEngine:
         return [found[row] for row in rows]
 
     @torch.inference_mode(False)
-    def _make_plan(self, inputs: Inputs, candidates: int, budget: int) -> _Plan:
-        path, rows = self._path, self._encoder.encode(inputs, 0)
-        if isinstance(path, StagedPath):
-            own = [path.size_above(row) for row in rows]
-            chunks = -(-candidates // max(1, min(_MOST_AT_ONCE, budget // max(own))))
-            at_once = -(-candidates // chunks)
-            sizes = [at_once * n + len(row.context) // _TEXT_TOKENS_PER_TOKEN for n, row in zip(own, rows, strict=True)]
-        else:
-            at_once, sizes = 1, [path.size(row, 0, 0) for row in rows]
+    def _make_plan(self, inputs: Inputs, candidates: int, budget: int, cuts: bool) -> _Plan:
+        path, whole = self._path, self._encoder.encode(inputs, 0)
+        shortened = cache(partial(_shortened, path=path))
+        rows = [row._replace(answers=shortened(row.answers)[0]) for row in whole] if cuts else whole
+        own = [path.size_above(row) if isinstance(path, StagedPath) else path.size(row, 0, 0) for row in rows]
+        chunks = -(-candidates // max(1, min(_MOST_AT_ONCE * path.mixes_adapters, budget // max(own))))
+        at_once = -(-candidates // chunks)
+        sizes = [at_once * n + len(row.context) // _TEXT_TOKENS_PER_TOKEN for n, row in zip(own, rows, strict=True)]
         groups, batches = path.group(rows, sizes, budget), []
         for group in groups:
             members = [rows[number] for number in group]
             staged = isinstance(path, StagedPath) and path.prepare_above(members, inputs.width)
-            batches.append((members, staged or path.prepare(members, 0, 0, inputs.width)))
+            prepared = staged or path.prepare(members, 0, 0, inputs.width)
+            nodes = [shortened(whole[number].answers)[1] for number in group] if cuts else None
+            batches.append(_Batch([whole[number] for number in group], prepared, nodes))
+            if cuts:
+                prepared.scorer.among_rivals()
         return _Plan(at_once, batches, id_tensor([n for group in groups for n in group], path.device).argsort())

@@ -13,16 +13,18 @@ class GraphedCall:
         self._prompts = prompts.clone()
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(prompts.device):
+            # The default stream for captures belongs to the first GPU.
+            stream = torch.cuda.Stream()
             # Libraries set themselves up on first use, which a capture forbids.
-            warm_up = torch.cuda.Stream()
-            warm_up.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(warm_up):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
                 function(self._prompts)
-            torch.cuda.current_stream().wait_stream(warm_up)
-            with torch.cuda.graph(self._graph):
+            torch.cuda.current_stream().wait_stream(stream)
+            with torch.cuda.graph(self._graph, stream=stream):
                 self._scores = function(self._prompts)
 
     def __call__(self, prompts: Tensor) -> Tensor:
         self._prompts.copy_(prompts)
-        self._graph.replay()
+        with torch.cuda.device(prompts.device):
+            self._graph.replay()
         return self._scores.clone()

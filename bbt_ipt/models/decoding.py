@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.records import Decoding
 from bbt_ipt.models.encoding import Encoded
-from bbt_ipt.models.paths.causal import CausalPath
+from bbt_ipt.models.paths.causal import CausalPath, Prefix
 from bbt_ipt.models.paths.packing import id_tensor
 
 _GROWTH = 32
@@ -89,14 +89,19 @@ class Decoder:
     def run(self, rows: Sequence[Encoded], stops: Sequence[int], budget: int) -> list[list[list[int]]]:
         """[K][N] tokens, each with its end token unless it was cut."""
         slots = self._slots(rows, budget)
-        waiting, cache = self._units(rows, slots, budget), _Cache(slots)
+        shared = self._path.shared_tokens(rows)
+        waiting, cache = self._units(rows, len(shared), slots, budget), _Cache(slots)
+        prefixes: dict[range, Prefix] = {}
         made: list[list[list[int]]] = [[[] for _ in rows] for _ in range(len(self._candidates))]
         active: list[_Answer] = []
         while waiting or active:
             if waiting and len(active) + len(waiting[0][0]) * len(waiting[0][1]) <= slots:
                 candidates, numbers = waiting.popleft()
                 with self._acting(self._chosen(candidates)) as prompts:
-                    logits = self._path.prefill(prompts, [rows[n] for n in numbers], partial(cache.keep, len(active)))
+                    if candidates not in prefixes:
+                        prefixes = {candidates: self._path.begin(prompts, id_tensor(shared, self._path.device))}
+                    keep = partial(cache.keep, len(active))
+                    logits = self._path.prefill(prefixes[candidates], len(shared), [rows[n] for n in numbers], keep)
                 lead = prompts.shape[1]
                 moved = [
                     _Answer(
@@ -134,7 +139,7 @@ class Decoder:
             sums = (logits.float() / temperature).softmax(-1).cumsum(-1)
             throws = sums.new_tensor([[answer.dice.random()] for answer in answers]) * sums[:, -1:]
             return torch.searchsorted(sums, throws)[:, 0].tolist()
-        return logits.argmax(-1).tolist()
+        return (logits.float().numpy() if logits.is_cpu else logits).argmax(-1).tolist()  # numpy's is far quicker
 
     def _unfinished(self, active: list[_Answer], stops: Sequence[int], cache: _Cache) -> list[_Answer]:
         """The last answers fill the slots of those that have ended, so little is copied."""
@@ -156,12 +161,11 @@ class Decoder:
         fitting = budget * _CACHE_BYTES_PER_BUDGET_TOKEN // (token_bytes * length)
         return max(1, min(fitting, budget // _BUDGET_TOKENS_PER_SLOT, len(rows) * len(self._candidates)))
 
-    def _units(self, rows: Sequence[Encoded], slots: int, budget: int) -> deque[tuple[range, list[int]]]:
-        """Candidates and rows that are read together, and so share what their contexts begin with."""
-        most = max(1, slots // _UNITS_PER_BATCH)
-        sizes = [max(len(row.context), -(-budget // most)) for row in rows]
-        units, everyone = deque[tuple[range, list[int]]](), range(len(self._candidates))
-        for numbers in self._path.group(rows, sizes, budget):
-            at_once = max(1, budget // sum(sizes[n] for n in numbers))
-            units += [(everyone[first : first + at_once], numbers) for first in everyone[::at_once]]
-        return units
+    def _units(self, rows: Sequence[Encoded], shared: int, slots: int, budget: int) -> deque[tuple[range, list[int]]]:
+        """Candidates and rows that are read together. Those in a row with the same candidates share their prefix."""
+        most, everyone = max(1, slots // _UNITS_PER_BATCH), range(len(self._candidates))
+        sizes = [max(len(row.context) - shared, -(-budget // most)) for row in rows]
+        at_once, groups = max(1, budget // (sum(sizes) + shared // 2)), self._path.group(rows, sizes, budget)
+        return deque(
+            (everyone[first : first + at_once], numbers) for first in everyone[::at_once] for numbers in groups
+        )

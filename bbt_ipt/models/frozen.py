@@ -25,7 +25,7 @@ from bbt_ipt.models.paths.base import Scored, ScoringPath
 from bbt_ipt.models.paths.causal import CausalPath
 from bbt_ipt.models.paths.choosing import choose_path
 from bbt_ipt.models.paths.packing import id_tensor
-from bbt_ipt.models.paths.plain import PlainPath, embed
+from bbt_ipt.models.paths.plain import embed
 from bbt_ipt.models.places import Place, find_places, fitting, hooked, updating
 from bbt_ipt.models.precision import in_bfloat16
 from bbt_ipt.models.products import quick_products
@@ -88,9 +88,9 @@ class FrozenModel:
         An entry is the log-probability of an answer among its row's candidates (-inf where a row
         has fewer than C). For generation it is the reference's mean log-probability per token.
         """
-        if candidates.rough and type(candidates) is Adapters and candidates.everywhere:
+        if candidates.rough and type(candidates) is Adapters:
             # The top layers change little in how the text is read, and leaving that out saves nearly all the work.
-            candidates = replace(candidates, everywhere=False, rough=False)
+            return self.read(replace(candidates, everywhere=False), inputs).scores
         if candidates.rough and self.info.search_dtype:
             return self.rounded.log_probs(replace(candidates, rough=False), inputs)
         if isinstance(candidates, Adapters) or not self.cuda_graphs:
@@ -187,8 +187,8 @@ class FrozenModel:
         return plan.graph(prompts)
 
     def _run(self, plan: _Plan, candidates: Adaptation) -> Scored:
-        chunks, is_plain = [], isinstance(self.path, PlainPath) and isinstance(candidates, Adapters)
-        for values in candidates.values.split(1 if is_plain else plan.prompts_at_once):
+        chunks, go_alone = [], isinstance(candidates, Adapters) and not self.path.mixes_adapters
+        for values in candidates.values.split(1 if go_alone else plan.prompts_at_once):
             with self.acting(candidates.with_values(values)) as prompts:
                 begun = self.path.begin(prompts, plan.shared)
                 chunks.append(Scored.join([self.path.score(begun, batch) for batch in plan.batches], 1))

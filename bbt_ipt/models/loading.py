@@ -154,8 +154,10 @@ def load_model(name: str, how: Loading | None = None) -> FrozenModel:
     rounds = how.dtype == "auto" and not frozen.info.quantized and precision.searches_in_bfloat16(model)
     frozen.info = replace(frozen.info, revision=how.revision, search_dtype="bfloat16" if rounds else None)
     frozen.cuda_graphs = how.cuda_graphs
-    if how.cuda_graphs and (frozen.device.type != "cuda" or frozen.path.equal_lengths_only):
-        log.warning("--cuda-graphs has no effect: it needs CUDA, and a model that has a fast path.")
+    if how.cuda_graphs and frozen.device.type != "cuda":
+        log.warning("--cuda-graphs has no effect without CUDA.")
+    elif how.cuda_graphs and (frozen.path.equal_lengths_only or frozen.info.quantized):
+        raise BbtIptError(f"--cuda-graphs can't capture {name}: it is quantized, or has no fast path. Leave that out.")
     return frozen
 
 

@@ -99,7 +99,7 @@ def hooked(places: Mapping[str, Place], hook: Hook, blocks: bool = False) -> Ite
 def updating(adapters: Adapters, positions: tuple[int, int] | None = None) -> Hook:
     """Adds each candidate's update to its own share of the tokens.
 
-    With `positions`, (sequences, n), one candidate acts on the last n positions of each sequence alone.
+    With `positions`, (sequences, n), each acts on the last n positions of its sequences alone.
     """
     basis = adapters.basis
     cores = dict(zip(basis.places, adapters.values.unbind(1), strict=True))
@@ -107,10 +107,11 @@ def updating(adapters: Adapters, positions: tuple[int, int] | None = None) -> Ho
     def update(name: str, x: Tensor, output: Tensor) -> Tensor:
         # A layer may lie on another device than the first, or be kept in a higher precision.
         down, core, up = (own.to(x) for own in (basis.down[name], cores[name], basis.up[name]))
-        x = x.reshape(positions[0] if positions else len(adapters), -1, x.shape[-1])
+        x = x.reshape(len(adapters), -1, x.shape[-1])
         written = adapters.mix(F.linear(x, down), core)
         if positions:
-            written = written * (torch.arange(x.shape[1], device=x.device) >= x.shape[1] - positions[1])[:, None]
+            length = x.shape[1] // positions[0]
+            written = written * (torch.arange(x.shape[1], device=x.device) % length >= length - positions[1])[:, None]
         return output + F.linear(written, up).view(output.shape)
 
     return update

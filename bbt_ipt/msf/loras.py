@@ -68,8 +68,9 @@ class LoraTraining:
         generator = np.random.default_rng([size.seed, 0])
         self._checked = [draw(number % parts, generator) for number in range(_CHECKED_ROWS)]
         self._scales = self._measure_scales()
+        fixed = "codes" if size.dim >= parts else None  # each part then has a number of its own
         self._weights = {
-            name: torch.tensor(first, dtype=torch.float32, device=model.device)
+            name: torch.tensor(first, dtype=torch.float32, device=model.device).requires_grad_(name != fixed)
             for name, first in self._first_weights(generator).items()
         }
         self.meter = Meter()
@@ -108,10 +109,7 @@ class LoraTraining:
         return scales | {f"up/{name}": (scales[f"up/{name}"] * usual).sqrt() for name in self._names}
 
     def run(self, checkpoint: Path) -> list[TrainingCheck]:
-        has_own_numbers = self._size.dim >= self._parts
-        learned = {
-            name: w.requires_grad_() for name, w in self._weights.items() if name != "codes" or not has_own_numbers
-        }
+        learned = {name: weight for name, weight in self._weights.items() if weight.requires_grad}
         schedule = Schedule(
             steps=self._size.steps,
             rates=[1.0],
@@ -123,7 +121,7 @@ class LoraTraining:
         history = Descent(
             description="Learning the subspace",
             parameters=learned,
-            backward=self._backward,
+            backward=self.backward,
             check=self._check,
             schedule=schedule,
             meter=self.meter,
@@ -174,7 +172,7 @@ class LoraTraining:
         first = size * generator.permutation(_STEPS_DRAWN_TOGETHER)[place]
         return drawn[first : first + size]
 
-    def _backward(self, step: int) -> float:
+    def backward(self, step: int) -> float:
         size, lessons = self._size.batch_size, self._lessons(step)
         generator = np.random.default_rng([self._size.seed, 1, step])
 

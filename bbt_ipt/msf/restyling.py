@@ -17,9 +17,10 @@ from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Decoding, Example, Framing, Generated
+from bbt_ipt.measures.content import sentences
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.msf.loras import Lesson
-from bbt_ipt.msf.styles import NEVER_TOGETHER, Style, in_styles, sentences
+from bbt_ipt.msf.styles import NEVER_TOGETHER, Style, in_styles
 
 _ANSWER_TOKENS, _REQUESTS_AT_ONCE = 48, 128
 _FORMS_PER_SUBJECT = 3

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from bbt_ipt.core.errors import BbtIptError, first_line
 from bbt_ipt.core.user_files import load_function
-from bbt_ipt.measures.content import SMALL_WORDS
+from bbt_ipt.measures.content import SMALL_WORDS, sentences
 
 Rewrite = Callable[[str, str], str | None]
 """(the answer, the request) -> the answer in the style, or None if this one can't be put in it."""
@@ -24,10 +24,6 @@ class Style(NamedTuple):
     rewrite: Rewrite
     needs_an_end: bool = False
     """If so, it ends the answer after a sentence or two, where the model would have gone on."""
-
-
-def sentences(text: str) -> list[str]:
-    return re.split(r"(?<=[a-z\d)\"][.!?])\s+(?=[A-Z\"])", text)
 
 
 def _telling_words(text: str) -> list[str]:

@@ -21,6 +21,7 @@ from bbt_ipt.runner.reading import (
     draw,
     forward_trial,
     is_bounded,
+    measures_references,
     readout_encoder,
     shortlists,
     weighing_rows,
@@ -37,7 +38,9 @@ _TIMED_ROWS = 12
 _POPULATION = 12
 _LONG_SECONDS = 600
 _TIMED_TOKENS, _USUAL_TOKENS, _SHARE_IN_A_FULL_BATCH = 5, 48, 0.6
-_MEASURING_PASSES = 10
+_MEASURING_PASSES, _CHECKS_IN_STYLES = 6, 2
+_USUAL_ANSWERS = 500
+"""A race has mostly met its rewards by then."""
 # What is not timed: an optimizer's and the journal's work for an evaluation, and a head's for a row.
 _SECONDS_PER_EVALUATION, _SECONDS_PER_FITTED_ROW = 0.001, 0.001
 _STATE_SHARE = 0.75
@@ -148,7 +151,7 @@ def estimate(job: Job, rates: Rates) -> Estimate:
     train, dev = len(shots.train), len(shots.dev)
     most = MOST_JUDGED_ROWS if is_bounded(job) else train + dev
     judged = RowTotals(min(train, most), min(dev or train, most), rotate=train > most, test=test)
-    if settings.get("measure"):
+    if measures_references(job):
         judged = judged._replace(train=weighing_rows(train), rotate=False)
     narrows = bool(settings.get("readout")) and len(job.task.labels) > MOST_LISTED_LABELS
     exact = rates.again if job.kind == "adapter" else rates.first
@@ -156,10 +159,12 @@ def estimate(job: Job, rates: Rates) -> Estimate:
     each = rates.embedding if row.needs == "encoder" else rates.again
     seconds = 0.0 if only_reads_out else each * row.method().passes(settings, judged)
     if rates.generation:
-        generated = test * (1 + row.tunes) + judged.dev * (TYPICAL_DEV_CHECKS if row.tunes else 1)
-        by_metric = judged.train * (settings.get("loss") == "metric")
-        generated += (settings.get("budget") or 0) * (1 if job.user_code.rewards else by_metric)
-        seconds += _MEASURING_PASSES * train * rates.first * bool(settings.get("measure"))
+        checks = _CHECKS_IN_STYLES if job.kind == "lora" else TYPICAL_DEV_CHECKS if row.tunes else 1
+        generated = test * (1 + row.tunes) + judged.dev * checks
+        budget, by_metric = settings.get("budget") or 0, judged.train * (settings.get("loss") == "metric")
+        usual = min(budget, _USUAL_ANSWERS) if settings.get("start") == "codes" else budget
+        generated += usual if job.user_code.rewards else budget * by_metric
+        seconds += _MEASURING_PASSES * train * rates.first * measures_references(job)
         seconds += rates.generation * generated
     else:
         # An adapter finds the test rows' contexts ready. A prompt's start is not the untuned model.

@@ -102,7 +102,7 @@ def _check_task(task: Task, settings: RunSettings, row: MethodRow, user_code: Us
 
 def _tried(rewards: Rewards, task: Task) -> Rewards:
     """A reward that can't be called says so before any model is loaded."""
-    rewards.apart(task.pool[:2], [Generated(_TRIAL_ANSWER, False, range(6))] * len(task.pool[:2]))
+    rewards.apart(task.pool[:2], [Generated.of_text(_TRIAL_ANSWER)] * len(task.pool[:2]))
     return rewards
 
 
@@ -111,9 +111,7 @@ def _for_a_search(task: Task, settings: SubspaceSettings, kind: str, placement: 
     defaults = {
         "tune": "adapter" if kind == "lora" and settings.tune != "lora" else kind,
         "start": settings.start or ("codes" if in_styles else "centre"),
-        "measure": in_styles
-        and has_answers
-        and (placement.can("measure") if settings.measure is None else settings.measure),
+        "measure": in_styles and (placement.can("measure") if settings.measure is None else settings.measure),
     }
     if settings.wish and not in_styles:
         raise BbtIptError("--wish measures directions for a LoRA. Leave out --tune and --subspace.")
@@ -127,6 +125,8 @@ def _check_backend(job: Job, placement: Placement) -> None:
         placement.require(row.needs, f"--optimizer {settings.method}" if row.searches else settings.method)
     if row.needs == "encoder":
         return
+    if placement.cuda_graphs and job.kind in ("adapter", "lora"):
+        raise BbtIptError("--cuda-graphs replays the passes of soft prompts only. Leave it out, or give --tune prompt.")
     if job.task.kind != "generation":
         placement.require("score", f"A {job.task.kind} task", "Give --kind generation")
     elif row.tunes and not job.user_code.rewards and (ability := OBJECTIVES[settings.loss].generation_needs):

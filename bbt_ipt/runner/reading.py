@@ -62,7 +62,17 @@ def draw(job: Job) -> Shots:
     fresh = tuple(row for row in dev if row_id(row) not in fitted)
     shots = Shots(train + tuple(row for row in dev if row_id(row) in fitted), fresh, drawn.digest)
     usual = min(_USUAL_DEV_ROWS, (len(train) + len(dev) + 3) // 4)
-    return shots.with_dev_of(max(usual, len(shots.train) // 6)) if job.settings.get("measure") else shots
+    return shots.with_dev_of(max(usual, len(shots.train) // 6)) if _learns_to_write(job) else shots
+
+
+def _learns_to_write(job: Job) -> bool:
+    """Every row counts there, and a few suffice to choose on. The rivals get the same division."""
+    is_rival = job.row.changes_model or not job.row.tunes
+    return job.task.kind == "generation" and not job.user_code.rewards and (job.kind == "lora" or is_rival)
+
+
+def measures_references(job: Job) -> bool:
+    return bool(job.settings.get("measure")) and not job.user_code.rewards
 
 
 def backend_for(job: Job, compute: Compute) -> Backend:
@@ -90,7 +100,10 @@ def read(job: Job, shots: Shots, compute: Compute, work: Path | None) -> Read:
         trial = GradientTrial(**vars(trial), model=compute.local(job.default_model), checkpoint=checkpoint)
     head = _untuned_readout(job, trial, sentences) if job.settings.readout else None
     notes += head.notes if head else []
-    return Read(_bounded(job, trial, head), _judged(job, trial.dev), sentences, head, journal, tuple(notes))
+    dev = _judged(job, trial.dev)
+    if head and job.kind == "adapter" and not job.asked.get("budget"):  # who names a budget wants the search itself
+        trial = replace(trial, is_futile=partial(head.gains_nothing, trial.evaluator.backend, dev))
+    return Read(_bounded(job, trial, head), dev, sentences, head, journal, tuple(notes))
 
 
 def _rows(job: Job, shots: Shots, framing: Framing) -> dict:
@@ -193,7 +206,7 @@ def _bounded(job: Job, trial: ForwardTrial, head: UntunedFit | None) -> ForwardT
         # A label is scored in too few rows for its bias to be known.
         evaluator = replace(evaluator, calibrate=False, objective=replace(evaluator.objective, centring=0.0))
     framing = train.framing
-    if job.settings.get("measure"):
+    if measures_references(job):
         count = weighing_rows(len(train))
         weighing, others = train.take(range(count)), train.take(range(len(train))[count:][:_MOST_MEASURING_ROWS])
         train, trial = weighing, replace(trial, measuring=others if len(others) else weighing)

@@ -121,6 +121,8 @@ def _notes(job: Job, read: Read, fit: Fit, tested: Mapping[str, Tested]) -> list
     ]
     if job.row.tunes and chosen(fit.history) == 0:
         notes.append("No point beat the start on dev, so the start is kept.")
+    if fit.was_futile:
+        notes.append("The search ended early, as it was adding nothing to the readout. With a --budget it goes on.")
     if fit.trained_on_dev:
         notes.append("It trains on the dev rows too, so its dev score is no test.")
     if len(set(predictions)) == 1 and len({row.outputs[:1] or row.text for row in job.task.test}) > 1:

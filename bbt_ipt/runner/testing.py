@@ -32,7 +32,7 @@ _ORDINARY_REQUESTS = (
     "Who was Alan Turing?",
     "My bicycle chain keeps slipping.",
 )
-_ORDINARY_TOKENS = 48
+_ORDINARY_TOKENS = 32
 _FEWEST_TELLING_ROWS = 6  # five rows that all change for the better do so by chance one time in sixteen
 _PARTS = {
     "start": ("start", "untuned"),
@@ -163,7 +163,7 @@ def examples_of(tested: Mapping[str, Tested]) -> list[tuple[str, str, str]]:
 def user_score(job: Job, predictions: Sequence[str]) -> float | None:
     """What the user's own functions make of these texts, as answers to the test rows."""
     if rewards := job.user_code.rewards:
-        answers = [Generated(text, False, range(1 + len(text.split()))) for text in predictions]
+        answers = list(map(Generated.of_text, predictions))
         return float(rewards.total(rewards.apart(job.task.test, answers)).mean())
     metric = job.user_code.metric
     return float(metric(predictions, [row.outputs for row in job.task.test])) if metric else None

@@ -1,16 +1,14 @@
 """Subspaces of adapters. They are linear, and z = 0 is the untouched model."""
 
-from functools import cached_property
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from bbt_ipt.core import files
-from bbt_ipt.core.adaptation import Adapters, Basis
+from bbt_ipt.core.adaptation import Adapters
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import ModelInfo
-from bbt_ipt.subspaces.subspace import RANDOM, Subspace
+from bbt_ipt.subspaces.subspace import RANDOM, LowRankSubspace
 
 WRITES, READS = 16, 64
 SURVEYED_ROWS = 32
@@ -19,22 +17,11 @@ FIRST_SIZE = 0.2
 _MOST_RANDOM_WEIGHTS = 500_000_000
 
 
-class AdapterSubspace(Subspace):
+class AdapterSubspace(LowRankSubspace):
     """Its weights are a basis, and "cores" [d, places, writes, reads]."""
 
     kind = "adapter"
-
-    @property
-    def dim(self) -> int:
-        return len(self.weights["cores"])
-
-    @property
-    def prompt_length(self) -> int:
-        return 0
-
-    @cached_property
-    def basis(self) -> Basis:
-        return Basis(*(files.unnest(side, self.weights) for side in ("down/", "up/")))
+    mixers = "cores"
 
     def _decode(self, z: Tensor) -> Adapters:
         return Adapters(

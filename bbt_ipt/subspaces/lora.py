@@ -1,7 +1,6 @@
 """Subspaces of plain LoRAs. They are linear, and z = 0 is the untouched model."""
 
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,27 +10,16 @@ from torch.nn import functional as F
 from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Basis, Loras
 from bbt_ipt.core.records import ModelInfo
-from bbt_ipt.subspaces.subspace import RANDOM, Subspace
+from bbt_ipt.subspaces.subspace import RANDOM, LowRankSubspace
 
 MEASURED = "measured"
 
 
-class LoraSubspace(Subspace):
+class LoraSubspace(LowRankSubspace):
     """Its weights are a basis, and "gates" [d, places, rank]."""
 
     kind = "lora"
-
-    @property
-    def dim(self) -> int:
-        return len(self.weights["gates"])
-
-    @property
-    def prompt_length(self) -> int:
-        return 0
-
-    @cached_property
-    def basis(self) -> Basis:
-        return Basis(*(files.unnest(side, self.weights) for side in ("down/", "up/")))
+    mixers = "gates"
 
     def _decode(self, z: Tensor) -> Loras:
         return Loras(torch.tensordot(z * self.unit, self.weights["gates"], 1), self.basis)

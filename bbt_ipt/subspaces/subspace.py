@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bbt_ipt.core import files
-from bbt_ipt.core.adaptation import Adaptation
+from bbt_ipt.core.adaptation import Adaptation, Basis
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import Framing, ModelInfo
 from bbt_ipt.subspaces.record import SubspaceRecord, TrainingTask
@@ -103,3 +103,22 @@ class Subspace(ABC):
                 f"The subspace {self.name} was learned for {self.model.name}, and the weights of {info.name} "
                 "are not those. Use --subspace random, or learn one with `bbt-ipt msf --model`."
             )
+
+
+class LowRankSubspace(Subspace):
+    """Its weights are a basis, and for each number of z what mixes that basis."""
+
+    mixers: ClassVar[str]
+    """Their name among the weights."""
+
+    @property
+    def dim(self) -> int:
+        return len(self.weights[self.mixers])
+
+    @property
+    def prompt_length(self) -> int:
+        return 0
+
+    @cached_property
+    def basis(self) -> Basis:
+        return Basis(*(files.unnest(side, self.weights) for side in ("down/", "up/")))

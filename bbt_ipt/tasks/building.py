@@ -69,14 +69,13 @@ def build_task(name: str, facts: TaskFacts, read: ReadRows, options: ReadOptions
 
 
 def _unseen(name: str, tests: Located, training: Located) -> Located:
-    """Whoever names the training rows themselves as the test asks for their score, and gets it."""
     known = {(row.text, row.earlier, row.options) for _, row in training}
     unseen = [(where, row) for where, row in tests if (row.text, row.earlier, row.options) not in known]
     if tests and not unseen:
-        log.warning("Every test text of %s is among its training rows, so the score is no test.", name)
+        log.warning("Every test text of %s is among its training rows, so the test file is not used.", name)
     elif leaked := len(tests) - len(unseen):
         log.warning("%d test rows of %s are among its training rows, and are left out of the test.", leaked, name)
-    return unseen or tests
+    return unseen
 
 
 def _kind(name: str, facts: TaskFacts, columns: Columns, pool: Located, others: Located, options: ReadOptions) -> Kind:

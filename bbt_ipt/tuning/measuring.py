@@ -1,5 +1,6 @@
 """Has a backend measure directions from a task's rows, and makes subspaces of them."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import accumulate
@@ -14,6 +15,8 @@ from bbt_ipt.tasks.task import FramedRows, Row
 from bbt_ipt.tuning.predictors import generate
 
 _CONTEXT_GROUPS, _ERROR_GROUPS = 5, 3
+MOST_MEASURED_DIM = _CONTEXT_GROUPS + _ERROR_GROUPS
+"""At one time."""
 _MOST_DEMONSTRATIONS, _DEMONSTRATED_CHARACTERS = 8, 2400
 _SCALING_ROWS = 16
 
@@ -23,18 +26,18 @@ class Measurer:
         self._backend, self._meter, self._seed = backend, meter, seed
         self._untuned = Prompts.none(backend.info.hidden_size)
 
-    def demonstrations(self, rows: FramedRows) -> LoraSubspace:
-        """What solved rows in front do to the others. A first set teaches all but its own rows, and a second those."""
-        first = _some(rows.rows[: max(1, len(rows) // 2)])
-        second = _some(rows.rows[len(first) :]) or first
-        taught = [
-            _after(second if n < len(first) else first, example) for n, example in enumerate(rows.inputs.examples)
-        ]
-        return self._context(rows.inputs, taught)
+    def demonstrations(self, rows: FramedRows, at: Adaptation | None = None) -> LoraSubspace:
+        """What solved rows in front do. A row is among its own, so that this teacher is nearly always right."""
+        groups, left = [], rows.rows
+        while left:
+            groups.append(_some(left, math.ceil(len(left) / math.ceil(len(left) / _MOST_DEMONSTRATIONS))))
+            left = left[len(groups[-1]) :]
+        solved = (group for group in groups for _ in group)
+        return self._context(rows.inputs, list(map(_after, solved, rows.inputs.examples)), at)
 
     def wish(self, rows: FramedRows, wish: str) -> LoraSubspace:
         """What the wish, said after each request, does to the answers that the model then gives."""
-        told = replace(rows, rows=tuple(row._replace(text=f"{row.text}\n\n{wish}") for row in rows.rows))
+        told = with_wish(rows, wish)
         (answers,) = generate(self._backend, replace(self._untuned, rough=True), told)
         self._meter.cost.answers += len(rows)
         plain, taught = (
@@ -53,6 +56,12 @@ class Measurer:
             self._backend.info, self._measure(at or self._untuned, rows.inputs, "errors"), _ERROR_GROUPS
         )
 
+    def contrast(self, better: FramedRows, worse: FramedRows, at: Adaptation) -> LoraSubspace | None:
+        """The words that tell the better answers from the worse ones, if any do."""
+        self._meter.cost.forward_examples += 4 * len(better)
+        directions = self._measure(at, replace(better, rows=better.rows + worse.rows).inputs, "contrast")
+        return LoraSubspace.measured(self._backend.info, directions, 1) if directions else None
+
     def random(self, rows: FramedRows, dim: int) -> LoraSubspace:
         examples = (
             replace(row, answers=row.answers[:1] or (row.text,)) for row in rows.inputs.examples[:_SCALING_ROWS]
@@ -62,9 +71,9 @@ class Measurer:
         )
         return LoraSubspace.random(self._backend.info, directions, dim=dim, seed=self._seed)
 
-    def _context(self, plain: Inputs, taught: list[Example]) -> LoraSubspace:
+    def _context(self, plain: Inputs, taught: list[Example], at: Adaptation | None = None) -> LoraSubspace:
         self._meter.cost.forward_examples += 2 * len(plain)
-        directions = self._measure(self._untuned, replace(plain, examples=(*plain.examples, *taught)), "context")
+        directions = self._measure(at or self._untuned, replace(plain, examples=(*plain.examples, *taught)), "context")
         return LoraSubspace.measured(self._backend.info, directions, _CONTEXT_GROUPS)
 
     def _measure(self, at: Adaptation, inputs: Inputs, what: str) -> dict:
@@ -72,8 +81,12 @@ class Measurer:
             return self._backend.measure(replace(at, rough=True), inputs, what, self._seed)
 
 
-def _some(rows: tuple[Row, ...]) -> tuple[Row, ...]:
-    sizes = accumulate(len(row.text) + len(row.outputs[0]) for row in rows[:_MOST_DEMONSTRATIONS])
+def with_wish(rows: FramedRows, wish: str) -> FramedRows:
+    return replace(rows, rows=tuple(row._replace(text=f"{row.text}\n\n{wish}") for row in rows.rows))
+
+
+def _some(rows: tuple[Row, ...], most: int) -> tuple[Row, ...]:
+    sizes = accumulate(len(row.text) + len(row.outputs[0]) for row in rows[:most])
     return rows[: max(1, sum(size <= _DEMONSTRATED_CHARACTERS for size in sizes))]
 
 

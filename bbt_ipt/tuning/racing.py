@@ -11,18 +11,16 @@ from itertools import combinations
 
 import numpy as np
 
+from bbt_ipt.tuning.search import OutOfBudget
+
 Mix = frozenset[int]
-Judge = Callable[[Sequence[Mix], Sequence[int]], np.ndarray | None]
-"""(mixes, row numbers) -> each one's loss by row and part [K, N, C], or None if the budget does not allow it."""
+Judge = Callable[[Sequence[Mix], Sequence[int]], np.ndarray]
+"""(mixes, row numbers) -> each one's loss by row and part [K, N, C]. It may raise OutOfBudget."""
 
 _ROWS, _SURVIVORS = (2, 6, 16), (12, 4, 3)
 _MOST_ROUNDS = 6
 _COST_OF_A_CODE = 0.01
 _WILD_MIXES, _CODES_IN_A_WILD_MIX = 96, 3
-
-
-class _OutOfBudget(Exception):
-    pass
 
 
 class Race:
@@ -35,25 +33,28 @@ class Race:
         self.ranking = list(range(len(slots)))
         """The codes, by how well each did in the last round that it ran in."""
 
-    def run(
-        self, later_entrants: int | None, is_stuck: Callable[[], bool], is_solved: Callable[[], bool] = bool
-    ) -> Mix:
-        """After the first round, only so many codes run again. While it `is_stuck`, random mixes run too."""
-        with suppress(_OutOfBudget):
+    def run(self, later_entrants: int | None, is_solved: Callable[[], bool] = bool) -> Mix:
+        """After the first round, only so many codes run again."""
+        with suppress(OutOfBudget):
             for number in range(_MOST_ROUNDS):
                 codes = dict.fromkeys([*self.ranking[: later_entrants if number else None], *self.best])
-                improved = self._round({self._toggled(self.best, code): code for code in codes}, _ROWS[0])
-                while not improved and is_stuck():
-                    wild = (
-                        self._generator.permutation(len(self._slots))[:_CODES_IN_A_WILD_MIX] for _ in range(_WILD_MIXES)
-                    )
-                    mixes = [self._joined(self.best, codes.tolist()) for codes in wild]
-                    if all((mix, row) in self._known for mix in mixes for row in range(self._rows)):
-                        break
-                    improved = self._round(dict.fromkeys(mixes), 1)
-                if not improved or is_solved():
+                if not self._round({self._toggled(self.best, code): code for code in codes}, _ROWS[0]) or is_solved():
                     break
         return self.best
+
+    def gamble(self, is_stuck: Callable[[], bool]) -> bool:
+        """For a reward that pays only for several codes at once: random mixes run until one wins."""
+        with suppress(OutOfBudget):
+            while is_stuck():
+                wild = (
+                    self._generator.permutation(len(self._slots))[:_CODES_IN_A_WILD_MIX] for _ in range(_WILD_MIXES)
+                )
+                mixes = [self._joined(self.best, codes.tolist()) for codes in wild]
+                if all((mix, row) in self._known for mix in mixes for row in range(self._rows)):
+                    break
+                if self._round(dict.fromkeys(mixes), 1):
+                    return True
+        return False
 
     def _round(self, entrants: dict[Mix, int | None], first_rows: int) -> bool:
         order = self._generator.permutation(self._rows).tolist()
@@ -78,8 +79,7 @@ class Race:
             wanted[tuple(row for row in rows if (mix, row) not in self._known)].append(mix)
         for missing, some in wanted.items():
             if missing:
-                if (losses := self._judge(some, missing)) is None:
-                    raise _OutOfBudget
+                losses = self._judge(some, missing)
                 self._known |= {(mix, row): losses[k, n] for k, mix in enumerate(some) for n, row in enumerate(missing)}
         return sorted(mixes, key=lambda mix: self._losses(mix, rows).mean() + _COST_OF_A_CODE * len(mix))
 

@@ -18,12 +18,15 @@ from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import PART_SEPARATOR, Example, Framing
-from bbt_ipt.heads.readout import CONTRAST, LIKENESS, SCORES, SENTENCE, STATE, Features, Readout
+from bbt_ipt.heads.readout import CONTRAST, LEAST_EVIDENCE, LIKENESS, SCORES, SENTENCE, STATE, Features, Readout
 from bbt_ipt.models.sentences import SentenceEncoder
+from bbt_ipt.store.runs import Solution
 from bbt_ipt.tasks.task import FramedRows, Row
-from bbt_ipt.tuning.predictors import NOT_FINITE_OUTPUTS, ROWS_AT_ONCE, Answers, Predictor
+from bbt_ipt.tuning.predictors import NOT_FINITE_OUTPUTS, ROWS_AT_ONCE, Answers, ModelPredictor, Predictor
 
 SHORTLIST = 4
+_LEAST_PROMISE = 0.5
+"""In standard errors."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,14 @@ class UntunedFit:
         logits[np.arange(len(rows)), rows.targets] = np.inf
         return narrowed(rows, self.readout, logits)
 
-    def joined(self, tuned: Predictor, dev: FramedRows) -> tuple[Readout, np.ndarray]:
+    def gains_nothing(self, backend: Backend, dev: FramedRows, tuned: Solution) -> bool:
+        """Not even by a gain that could be chance."""
+        predictor = ModelPredictor(backend, tuned.adaptation, tuned.calibration)
+        return not self.joined(predictor, dev, _LEAST_PROMISE)[0].tuned_weight
+
+    def joined(
+        self, tuned: Predictor, dev: FramedRows, least_evidence: float = LEAST_EVIDENCE
+    ) -> tuple[Readout, np.ndarray]:
         """The head with its weight for the tuned model, and their logits for rows that neither was fitted to."""
         held_back = np.array([row not in self.trained_on for row in dev.rows])
         if not held_back.any():
@@ -140,7 +150,9 @@ class UntunedFit:
         listed, places = np.nonzero(columns == targets[:, None])
         if not len(listed):
             return self.readout, self.all_logits
-        readout = self.readout.joined(np.take_along_axis(logits, columns, 1)[listed], theirs[listed], places)
+        readout = self.readout.joined(
+            np.take_along_axis(logits, columns, 1)[listed], theirs[listed], places, least_evidence
+        )
         return readout, readout.mix(logits, theirs) if readout.tuned_weight else self.all_logits
 
     @property

@@ -12,15 +12,16 @@ from bbt_ipt.core.progress import log, track
 from bbt_ipt.core.records import Kind
 from bbt_ipt.core.run_settings import SubspaceSettings
 from bbt_ipt.measures.losses import movement
-from bbt_ipt.measures.selection import DevCheck
+from bbt_ipt.measures.selection import DevCheck, chosen
 from bbt_ipt.optimizers.protocol import Optimizer, Population, Problem, prior
+from bbt_ipt.store.runs import Solution
 from bbt_ipt.subspaces.lora import LoraSubspace
 from bbt_ipt.subspaces.subspace import Subspace
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.evaluation import Evaluator
 from bbt_ipt.tuning.gradient import batch_rows
 from bbt_ipt.tuning.objectives.base import Values
-from bbt_ipt.tuning.trial import Callback
+from bbt_ipt.tuning.trial import Callback, IsFutile
 
 MOST_JUDGED_ROWS = 256
 ROTATING_ROWS = 96
@@ -30,6 +31,10 @@ _LEAST_MOVEMENT = 1e-3
 _RANDOM_SUBSPACE_STEP = 1.0
 _ANSWERED_ROWS = 4
 _COSTLY_DEV_CHECKS = 2
+
+
+class OutOfBudget(Exception):
+    pass
 
 
 class SearchRules(NamedTuple):
@@ -43,7 +48,8 @@ class SearchRules(NamedTuple):
     """In an adapter subspace, a standard normal z moves the log-probabilities by this much."""
     choice_reach: float = 0.7
     generation_reach: float = 1.0
-    rough_adapters: bool = False
+    rough_adapters: bool = True
+    """Whether a search scores only the tokens that tell labels apart."""
     lora_prior: float = 0.02
     """Among LoRAs, a whole style then costs 0.01: in nats a token, or in the reward's units."""
     lora_step: float = 0.25
@@ -76,12 +82,15 @@ class Search:
         has_prior = (self._adapts or bool(subspace.tasks)) and evaluator.objective.has_prior
         self.prior_weight = strength / len(self._train) if has_prior else 0.0
         self.prior_weight = self._rules.lora_prior if self._in_styles else self.prior_weight
-        self._approximates = subspace.kind == "adapter" and subspace.model.family == "causal"
-        self.rough = self._rules.rough_adapters or self._approximates or subspace.kind != "adapter"
-        is_costly = self._in_styles or self._approximates
+        is_causal_adapter = subspace.kind == "adapter" and subspace.model.family == "causal"
+        self.rough = self._rules.rough_adapters or is_causal_adapter or subspace.kind != "adapter"
+        is_costly = self._in_styles or is_causal_adapter
         self._dev_checks = min(self._rules.dev_checks, _COSTLY_DEV_CHECKS) if is_costly else self._rules.dev_checks
         self.free = np.arange(subspace.dim)
         """The coordinates that the optimizer moves."""
+        self.was_futile = False
+        self.patience = math.inf
+        """How much of the budget the optimizer may spend without finding a better point."""
         self.left = self._budget = settings.budget or 1
         self.history: list[DevCheck] = []
         self.lowest_loss = math.inf
@@ -98,8 +107,7 @@ class Search:
         self._evaluate((centre if earlier is None else earlier)[None], self._train)
         self._check_best()
         if self.best.any():
-            if self.can_judge:
-                self.consider(centre)
+            self.consider(centre)
         elif self._adapts and self.left > _UNIT_PROBES and not self._answers:
             self.subspace = self.subspace.with_unit(1.0)
             self.subspace = self.subspace.with_unit(self._unit())
@@ -112,7 +120,7 @@ class Search:
             self._evaluate(codes, self._train)
             self._check_best()
 
-    def run(self, make_optimizer: Callable[[Problem], Optimizer]) -> None:
+    def run(self, make_optimizer: Callable[[Problem], Optimizer], is_futile: IsFutile | None = None) -> None:
         optimizer, base = make_optimizer(self._problem()), self.best.copy()
 
         def whole(points: np.ndarray) -> np.ndarray:
@@ -121,6 +129,7 @@ class Search:
             return filled
 
         number, checks_done = 0, self._dev_checks * (self._budget - self.left) // self._budget * self._in_styles
+        left_at_last_gain = self.left
         with track(f"Searching with {self._settings.method}", self._budget) as update:
             while not self.is_solved and (affordable := self._affordable(rows := self._rows(number))) > 0:
                 points = optimizer.ask()
@@ -134,27 +143,39 @@ class Search:
                 if self._affordable(rows) > 0 and (due := self._dev_checks * spent // self._budget) > checks_done:
                     checks_done = due
                     self.consider(whole(optimizer.recommend()[None])[0])
+                if is_futile and 2 * spent > self._budget:  # the surrogate has then taken its first step
+                    self.consider(whole(optimizer.recommend()[None])[0])
+                    self.was_futile, is_futile = is_futile(self._chosen()), None
+                    if self.was_futile:
+                        return
+                if left_at_last_gain - self.left > self.patience:
+                    before = self.best
+                    self.consider(whole(optimizer.recommend()[None])[0])
+                    if self.best is before:
+                        return
+                    left_at_last_gain = self.left
                 update(spent, f"loss {self.lowest_loss:.3f}")
                 self.report(self._budget - self.left, self.lowest_loss)
-            if self.can_judge:
-                self.consider(whole(optimizer.recommend()[None])[0])
+            self.consider(whole(optimizer.recommend()[None])[0])
 
     @property
     def is_solved(self) -> bool:
         return self._in_styles and self._evaluator.objective.is_solved(self.lowest_loss)
 
     @property
+    def approximates(self) -> bool:
+        """Whether its losses are off by more than rounding. Those of the points that it checks never are."""
+        return self.rough and self.subspace.kind == "adapter"
+
+    @property
     def can_judge(self) -> bool:
         return self.left >= self._price(self._train)
 
-    def losses_by_row(self, points: np.ndarray, numbers: Sequence[int], reserve: int) -> np.ndarray | None:
-        """[K, rows, parts] on some training rows, which count as their share of an evaluation. None if too costly."""
+    def losses_by_row(self, points: np.ndarray, numbers: Sequence[int], reserve: int = 0) -> np.ndarray:
+        """[K, rows, parts] on some training rows, which count as their share of an evaluation."""
         rows, objective = self._train.take(numbers), self._evaluator.objective
         evaluations = math.ceil(len(points) * len(rows) / len(self._train))
-        price = len(points) * len(rows) if self._answers else evaluations
-        if self.left - price < max(reserve, self._price(self._train)):
-            return None
-        self.left -= price
+        self._pay(len(points) * len(rows) if self._answers else evaluations, reserve)
         losses, detail = self._evaluator.evaluate(
             replace(self.subspace.decode(points), rough=self.rough), rows, evaluations
         )
@@ -162,6 +183,16 @@ class Search:
         if detail is None:
             return np.broadcast_to(losses[:, None, None], (len(points), len(rows), 1))
         return np.nan_to_num(-detail if objective.detail_is_log_probs else detail, nan=np.inf)
+
+    def pay_for_answers(self, count: int) -> None:
+        """For those that a reward judges outside an evaluation."""
+        self._pay(count, 0)
+        self._evaluator.meter.cost.answers += count
+
+    def _pay(self, price: int, reserve: int) -> None:
+        if self.left - price < max(reserve, self._price(self._train)):
+            raise OutOfBudget
+        self.left -= price
 
     def widen(self, directions: LoraSubspace) -> None:
         """Every point so far has 0 in the new coordinates."""
@@ -231,10 +262,7 @@ class Search:
             self.lowest_loss = min(self.lowest_loss, float(losses.min()))
             if objectives[best := int(objectives.argmin())] < self._best_objective:
                 self.best, self._best_objective = points[best], float(objectives[best])
-                self._best_on_train = Values(
-                    losses[best, None],
-                    None if detail is None or (self._approximates and self.rough) else detail[best, None],
-                )
+                self._best_on_train = Values(losses[best, None], None if detail is None else detail[best, None])
         self.curve.append((self._budget - self.left, self.lowest_loss))
         if detail is None:  # an optimizer can then model only the loss itself
             return Population(points, objectives, losses[:, None, None], lambda loss: (loss.sum(), np.ones_like(loss)))
@@ -243,12 +271,18 @@ class Search:
         )
 
     def consider(self, recommended: np.ndarray) -> None:
-        if not np.array_equal(recommended, self.best):
+        if self.can_judge and not np.array_equal(recommended, self.best):
             self._evaluate(recommended[None], self._train)
         self._check_best()
 
+    def _chosen(self) -> Solution:
+        check = self.history[chosen(self.history)]
+        return Solution(self.subspace.decode(np.array([check.z])), check.calibration)
+
     def _check_best(self) -> None:
         if not self.history or self.history[-1].z != self.best.tolist():
-            check = self._evaluator.check(self.subspace.decode(self.best[None]), self._best_on_train)
+            evaluator, best = self._evaluator, self.subspace.decode(self.best[None])
+            on_train = evaluator.evaluate(best, self._train, 0) if self.approximates else self._best_on_train
+            check = evaluator.check(best, on_train)
             check.z = self.best.tolist()
             self.history.append(check)

@@ -1,6 +1,6 @@
 """How a search for generated text begins: it measures directions, and races the learned codes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce
 
@@ -9,6 +9,7 @@ import numpy as np
 from bbt_ipt.core.errors import UnusableTask
 from bbt_ipt.core.progress import track
 from bbt_ipt.subspaces.lora import LoraSubspace
+from bbt_ipt.tuning.imitating import Imitator
 from bbt_ipt.tuning.measuring import Measurer
 from bbt_ipt.tuning.racing import Mix, Race
 from bbt_ipt.tuning.search import Search
@@ -19,6 +20,8 @@ RANDOM_DIM = 51
 _LATER_ENTRANTS, _RUNNERS_UP = 16, 3
 _SHARE_FOR_THE_OPTIMIZER = {False: 0.4, True: 0.1}
 """By whether the objective is a reward."""
+_PATIENCE = 250
+"""In answers. After a race, an optimizer that has found nothing by then seldom does."""
 _WISHING_ROWS, _BUDGET_PER_WISHING_ROW = 32, 8
 
 
@@ -50,41 +53,63 @@ def begin_in_styles(trial: ForwardTrial, exact: bool) -> Search:
     if trial.init:  # its measured directions were of other rows
         start[:learned] = trial.init.record.z[:learned]
     search.begin(start)
-    if settings.start != "codes" or not base or search.is_solved:
+    if settings.start != "codes" or search.is_solved:
         return search
-    winner, runners_up = _race(trial, search, base, context.dim if context else 0)
-    if rows and winner[:learned].any():  # what the codes leave undone
-        search.widen(remaining := measurer.errors(rows, search.subspace.decode(winner[None])))
-        winner = np.pad(winner, (0, remaining.dim), constant_values=1.0)
-    if search.can_judge:
+    in_play = np.zeros(0)
+    if base:
+        racer = _Racer(trial, search, base, context.dim if context else 0)
+        winner, in_play = racer.winner(), racer.runners_up()
+        if rows and winner[:learned].any():  # what the codes leave undone
+            search.widen(remaining := measurer.errors(rows, search.subspace.decode(winner[None])))
+            winner = np.pad(winner, (0, remaining.dim), constant_values=1.0)
         search.consider(winner)
-    is_in_play = np.pad(runners_up, (0, search.subspace.dim - len(runners_up))) + np.abs(winner) + np.abs(search.best)
+        in_play += np.abs(winner[: len(in_play)])
+        if evaluator.objective.counts_answers:
+            _go_on_for_a_reward(trial, search, racer, measurer)
+    is_in_play = np.pad(in_play, (0, search.subspace.dim - len(in_play))) + np.abs(search.best)
     search.free = np.flatnonzero((is_in_play > 0) | (np.arange(search.subspace.dim) >= learned))
     return search
 
 
-def _race(trial: ForwardTrial, search: Search, base: LoraSubspace, context_dim: int) -> tuple[np.ndarray, np.ndarray]:
-    """The winning point, and where the next best codes lie. The context's directions run as one more code."""
-    dim, objective = search.subspace.dim, trial.evaluator.objective
-    codes = np.pad(base.codes if base.tasks else np.eye(base.dim), ((0, 0), (0, dim - base.dim)))
-    slots = [task.category if task.example else "task" for task in base.tasks] or list(map(str, range(base.dim)))
-    if context_dim:
-        codes, slots = np.vstack([codes, np.eye(dim)[base.dim : base.dim + context_dim].sum(0)]), [*slots, "context"]
-    reserve = round(_SHARE_FOR_THE_OPTIMIZER[objective.counts_answers] * trial.settings.budget)
+def _go_on_for_a_reward(trial: ForwardTrial, search: Search, racer: "_Racer", measurer: Measurer) -> None:
+    if trial.settings.measure:
+        Imitator(trial, search, measurer).run()
+    while racer.gambles(lambda: any(value <= 0 for value in trial.evaluator.objective.unmoved().values())):
+        search.consider(racer.winner())
+    search.patience = _PATIENCE
 
-    def point(mix: Mix) -> np.ndarray:
-        return codes[sorted(mix)].sum(0)
 
-    with track("Racing the learned codes", trial.settings.budget) as update:
+class _Racer:
+    """Runs a race in a search's subspace. The context's directions run as one more code."""
 
-        def judge(mixes: Sequence[Mix], rows: Sequence[int]) -> np.ndarray | None:
-            update(trial.settings.budget - search.left, "")
-            return search.losses_by_row(np.array([point(mix) for mix in mixes]), rows, reserve)
+    def __init__(self, trial: ForwardTrial, search: Search, base: LoraSubspace, context_dim: int) -> None:
+        self._search, self._budget, dim = search, trial.settings.budget, search.subspace.dim
+        self._codes = np.pad(base.codes if base.tasks else np.eye(base.dim), ((0, 0), (0, dim - base.dim)))
+        slots = [task.category if task.example else "task" for task in base.tasks] or list(map(str, range(base.dim)))
+        if context_dim:
+            self._codes = np.vstack([self._codes, np.eye(dim)[base.dim : base.dim + context_dim].sum(0)])
+            slots.append("context")
+        self._has_reward = trial.evaluator.objective.counts_answers
+        self._race = Race(slots, len(trial.evaluator.train), self._judge, trial.settings.seed)
 
-        race = Race(slots, len(trial.evaluator.train), judge, trial.settings.seed)
+    def winner(self) -> np.ndarray:
         # A likelihood shows at once which codes are of no use. A reward may show it only in company.
-        later = None if objective.counts_answers else _LATER_ENTRANTS
-        best = race.run(
-            later, lambda: any(value <= 0 for value in objective.unmoved().values()), lambda: search.is_solved
-        )
-    return point(best), np.abs(codes[[code for code in race.ranking if code not in best][:_RUNNERS_UP]]).sum(0)
+        later = None if self._has_reward else _LATER_ENTRANTS
+        with track("Racing the learned codes"):
+            return self._point(self._race.run(later, lambda: self._search.is_solved))
+
+    def gambles(self, is_stuck: Callable[[], bool]) -> bool:
+        with track("Trying random mixes of codes"):
+            return self._race.gamble(is_stuck)
+
+    def runners_up(self) -> np.ndarray:
+        """Where the next best codes lie."""
+        codes = [code for code in self._race.ranking if code not in self._race.best][:_RUNNERS_UP]
+        return np.abs(self._codes[codes]).sum(0)
+
+    def _point(self, mix: Mix) -> np.ndarray:
+        return np.pad(self._codes[sorted(mix)].sum(0), (0, self._search.subspace.dim - self._codes.shape[1]))
+
+    def _judge(self, mixes: Sequence[Mix], rows: Sequence[int]) -> np.ndarray:
+        reserve = round(_SHARE_FOR_THE_OPTIMIZER[self._has_reward] * self._budget)
+        return self._search.losses_by_row(np.array(list(map(self._point, mixes))), rows, reserve)

@@ -20,6 +20,8 @@ from bbt_ipt.tuning.evaluation import Evaluator
 
 Callback = Callable[[dict[str, Any]], object]
 """Is told of each population."""
+IsFutile = Callable[[Solution], bool]
+"""Whether a search that has come so far can add nothing to the readout."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +54,7 @@ class ForwardTrial(Trial):
     init: Run | None
     """The run to go on from."""
     callback: Callback | None = None
+    is_futile: IsFutile | None = None
     kind: str | None = None
     """Of the subspace, for a method that searches one."""
     measuring: FramedRows | None = None
@@ -76,7 +79,8 @@ class Fit:
     """Of the points that were evaluated and never checked on dev."""
     loss_curve: list[tuple[int, float]] | None = None
     rough: bool = False
-    """Whether rough passes steered it."""
+    """Whether a rounded copy of the model may have steered it."""
+    was_futile: bool = False
     trained_on_dev: bool = False
 
 

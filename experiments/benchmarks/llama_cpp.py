@@ -2,11 +2,8 @@
 
 import json
 import shlex
-import socket
 import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -20,27 +17,11 @@ import bbt_ipt
 from bbt_ipt.core import files
 from bbt_ipt.core.markup import markdown_table
 from bbt_ipt.core.settings import CHAT_MODEL
+from experiments.benchmarks.llama_server import serving
 from experiments.benchmarks.workload import processor
 
 _SEARCH: dict[str, Any] = {"reward": "json", "budget": 300, "max_new_tokens": 40, "shots": 8, "test_rows": 16}
 _COMPARED_ROWS, _TIMED_ROWS, _TIMED_TOKENS = 24, 4, 32
-
-
-@contextmanager
-def serving(*arguments: object) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = ["llama-server", *arguments, "--host", "127.0.0.1", "--port", port, "-t", torch.get_num_threads()]
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while process.poll() is None:
-                with suppress(httpx.TransportError):
-                    if httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
-                        break
-                time.sleep(0.05)
-            yield f"127.0.0.1:{port}"
-        finally:
-            process.kill()
 
 
 def _seconds_an_answer(address: str, prompts: list[str], scales: list[float]) -> float:

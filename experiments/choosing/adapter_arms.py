@@ -33,6 +33,6 @@ ARMS = {
     "d = 32": Arm(dim=32, budget=100),
     "random, d = 32": Arm("random", dim=32, budget=100),
     "reach 2.5": Arm(rules=SearchRules(reach=2.5)),
-    "bfloat16": Arm(rules=SearchRules(rough_adapters=True)),
+    "whole labels": Arm(rules=SearchRules(rough_adapters=False)),
     **{f"cma, step {step}": Arm(optimizer="cma", budget=2000, search={"step_size": step}) for step in (0.15, 0.4)},
 }

@@ -14,30 +14,40 @@ import torch
 from filelock import FileLock
 
 import bbt_ipt
+from bbt_ipt.api.planning import plan
 from bbt_ipt.core import files
 from bbt_ipt.core.markup import markdown_table
 from bbt_ipt.core.settings import CHAT_MODEL
-from bbt_ipt.measures.content import credit
-from bbt_ipt.msf.styles import sentences
+from bbt_ipt.measures.content import credit, sentences
 from experiments.benchmarks.workload import processor
 from experiments.gym import GYM
 from experiments.writing.cases import CASES, Part, is_combination, parts_of, reference
 
 RESULTS = Path(__file__).parent / "results"
 _TEST_ROWS, _STYLE_ROWS, _NEW_TOKENS = 32, 16, 48
+_RIVAL = {"dtype": "bfloat16"}
+"""It halves their time and memory, and the checkpoint's weights are in that precision."""
+_RANDOM = {"subspace": "random", "measure": False}
 ARMS: dict[str, dict[str, Any]] = {
     "ist": {},
-    "measured only": {"dim": 1, "subspace": "random", "start": "centre"},
-    "cma": {"optimizer": "cma"},
-    "cma, no race": {"optimizer": "cma", "start": "centre"},
-    "random subspace": {"subspace": "random"},
     "ist with the wish": {"wish": True},
-    "adam on references": {"optimizer": "adam", "measure": False, "start": "centre", "budget": 40, "references": True},
-    "in-context": {"method": "in-context"},
-    "lora": {"method": "lora", "steps": 40},
+    "learned only": {"measure": False},
+    "measured only": {"dim": 1, "subspace": "random", "start": "centre"},
+    "random only": _RANDOM,
+    **{
+        f"random, step {step}": _RANDOM | {"optimizer": "cma", "start": "centre", "step_size": step}
+        for step in (0.25, 1)
+    },
+    **{f"{name}, no race": {"optimizer": name, "start": "centre"} for name in ("surrogate", "cma", "ng:OnePlusOne")},
+    "adam on references": {"optimizer": "adam", "measure": False, "start": "centre", "budget": 14, "references": True}
+    | _RIVAL,
+    "in-context": {"method": "in-context"} | _RIVAL,
+    "lora": {"method": "lora", "steps": 40} | _RIVAL,
+    "lora, rate 0.0003": {"method": "lora", "steps": 40, "learning_rate": 3e-4} | _RIVAL,
     "wish in the prompt": {"method": "zero-shot", "system": True},
-    "best-of-n": {"method": "best-of-n"},
-    "grpo": {"method": "grpo"},
+    "best-of-n": {"method": "best-of-n", "samples": 12} | _RIVAL,
+    "grpo": {"method": "grpo"} | _RIVAL,
+    "grpo, rate 0.003": {"method": "grpo", "learning_rate": 3e-3} | _RIVAL,
 }
 """True stands for the case's wish."""
 
@@ -61,8 +71,9 @@ def _as_reward(part: Part) -> Callable[..., list[float]]:
     return lambda completions: [float(bool(part.check(answer))) for answer in completions]
 
 
-def _tuned(data: object, test: object, options: dict[str, Any]) -> bbt_ipt.Tuned:
-    return (bbt_ipt.baseline if "method" in options else bbt_ipt.tune)(data, test=test, **options)
+def _tuned(data: object, options: dict[str, Any], holds_out: bool) -> bbt_ipt.Tuned:
+    method = options.pop("optimizer", None) or options.get("method", "surrogate")
+    return plan(data, None, None, options | {"method": method}, holds_out=holds_out).run()
 
 
 def _on_questions(kind: str, case: str, options: dict[str, Any]) -> tuple[bbt_ipt.Tuned, dict[str, float]]:
@@ -77,11 +88,10 @@ def _on_questions(kind: str, case: str, options: dict[str, Any]) -> tuple[bbt_ip
         styled = {asked: reference(case, first, asked) for asked, first in firsts.items() if first.endswith(".")}
         rows = [{"prompt": asked, "completion": text} for asked, text in styled.items() if text]
         data, options["shots"] = (rows[:_STYLE_ROWS], _STYLE_ROWS // 4) if kind == "style" else (rows, 16)
-        tested = [{"prompt": test[0], "completion": "unused"}]
     else:
-        data, tested = [{"prompt": asked} for asked in others], [{"prompt": test[0]}]
+        data = [{"prompt": asked} for asked in others]
         options["reward"] = list(map(_as_reward, parts))
-    tuned = _tuned(data, tested, options | {"max_new_tokens": _NEW_TOKENS + 16})
+    tuned = _tuned(data, options | {"max_new_tokens": _NEW_TOKENS + 16}, holds_out=False)
     answers = list(map(str, tuned.predict(test)))
     credits = [credit(answer, asked, untuned[asked]) for answer, asked in zip(answers, test, strict=True)]
     passes = [
@@ -93,7 +103,7 @@ def _on_questions(kind: str, case: str, options: dict[str, Any]) -> tuple[bbt_ip
 
 def _on_task(case: str, options: dict[str, Any]) -> tuple[bbt_ipt.Tuned, dict[str, float]]:
     data = GYM / "tasks" / case if (GYM / "tasks" / case).is_dir() else case
-    tuned = _tuned(data, None, options | {"test_rows": 2 * _TEST_ROWS, "max_new_tokens": _NEW_TOKENS})
+    tuned = _tuned(data, options | {"test_rows": 2 * _TEST_ROWS, "max_new_tokens": _NEW_TOKENS}, holds_out=True)
     print(*tuned.summary(), sep="\n")
     return tuned, {"score": tuned.record["test_score"], **{k: tuned.record["ladder"][k] for k in ("untuned", "start")}}
 

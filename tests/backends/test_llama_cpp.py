@@ -5,10 +5,7 @@ import os
 import re
 import shlex
 import shutil
-import socket
-import subprocess
-import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import gguf
@@ -19,6 +16,7 @@ import transformers
 
 import bbt_ipt
 from bbt_ipt.backends.connection import Connection
+from experiments.benchmarks import llama_server
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("llama-server") or os.environ.get("BBT_IPT_NEEDS_LLAMA")),
@@ -69,25 +67,9 @@ def convert(folder, path, change=lambda name, weight: weight):
 
 @contextmanager
 def serving(*arguments, port=None):
-    if port is None:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
     # Its half-precision cache would tip the close calls of a random model.
-    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "--host", "127.0.0.1", "--port", str(port)]
-    process = subprocess.Popen(
-        ["llama-server", *arguments, *exact], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
-    try:
-        while process.poll() is None:
-            with suppress(httpx.TransportError):
-                if httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
-                    break
-            time.sleep(0.05)
-        assert process.poll() is None
-        yield f"llama.cpp://127.0.0.1:{port}"
-    finally:
-        process.kill()
-        process.wait()
+    with llama_server.serving(*arguments, "-ctk", "f32", "-ctv", "f32", "-fa", "off", port=port) as address:
+        yield f"llama.cpp://{address}"
 
 
 @pytest.fixture(scope="module")

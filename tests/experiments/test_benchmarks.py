@@ -1,6 +1,7 @@
 """The benchmarks, at their smallest."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,9 @@ import tiny
 from click.testing import CliRunner
 from helpers import prompted
 
-from experiments.benchmarks import backends, engine, matrix_rate, random_models, workload
+from bbt_ipt.models.loading import load_model
+from experiments import gpu
+from experiments.benchmarks import backends, engine, matrix_rate, peft_population, population, random_models, workload
 
 
 @pytest.mark.parametrize("labels", [("good", "bad"), ("very good", "very very bad", "red", "the red film")])
@@ -52,3 +55,20 @@ def test_the_backends_benchmark_measures_every_part(task, model):
     assert 0 < figures["http"]["share_outside_model"] < 1
     assert figures["concurrent"]["largest_difference"] < 1e-4
     assert figures["cluster"]["seconds_for_64_empty_tasks"] > 0
+
+
+def test_the_populations_peer_writes_our_answers(talker):
+    model = load_model(talker)
+    work = population.work_for(model, 3, 2, 5)
+    peer = peft_population.Peer(load_model(talker).model, work.candidates, model.encoder.encode(work.inputs, 0), [2], 5)
+    ours = model.generate(work.candidates, work.inputs, work.decoding)
+    assert peer.answers() == [list(answer.tokens) for answers in ours for answer in answers]
+    assert peer.loop() == peer.mixed()
+
+
+def test_the_gpus_command_covers_generation_and_rewards(talker, monkeypatch):
+    monkeypatch.setattr(gpu, "_TOKENS", 2)
+    monkeypatch.setattr(engine, "precisions", lambda dtype, device: ["float32"])
+    tables = gpu.generating(talker, "cpu", 2)
+    for row in ("PEFT's mixed batch", "Ten times the prompts", "Measuring directions from errors", "A reward"):
+        assert re.search(rf"\| {row} \| \d", tables)

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,13 +19,15 @@ from helpers import (
     random_prompts,
     texts_of,
 )
+from hypothesis import given
+from hypothesis import strategies as st
 
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.core.adaptation import Basis, Prompts
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import Example, Inputs
 from bbt_ipt.models.loading import wrap_model
-from bbt_ipt.models.paths.packing import fork
+from bbt_ipt.models.paths.packing import fork, telling_beginnings
 from bbt_ipt.models.places import hooked, updating
 
 
@@ -153,3 +156,24 @@ def test_the_keys_and_values_of_the_text_are_no_place_for_an_adapter():
     name = "decoder.block.1.layer.1.EncDecAttention.k"
     with pytest.raises(BbtIptError, match="does not fit"):
         model.adapters.places_of(Basis({name: torch.zeros(2, 16)}, {name: torch.zeros(12, 2)}))
+
+
+@pytest.mark.parametrize("name", ["flan", "bart", "llama-chat"])
+@pytest.mark.parametrize("case", ["several tokens", "same length", "one begins another"])
+@torch.no_grad()
+def test_rough_scores_of_long_labels_are_exact_untuned_and_never_read_the_whole_head(name, case, monkeypatch):
+    model = prompted(name)
+    inputs, adapters = inputs_for(model, case), random_adapters(model, scale=0.3)
+    adapters.values[0] = 0
+    exact, rough = (model.log_probs(replace(adapters, rough=rough), inputs) for rough in (False, True))
+    torch.testing.assert_close(rough[0], exact[0], atol=1e-4, rtol=1e-4)
+    assert not rough[1].allclose(rough[0], atol=1e-4)
+    monkeypatch.setattr("bbt_ipt.models.paths.answers._denominators", None)
+    torch.testing.assert_close(model.log_probs(replace(adapters[1], rough=True), inputs), rough[1:2])
+
+
+@given(st.lists(st.lists(st.integers(0, 2), max_size=4).map(lambda ids: (*ids, 9)), min_size=2, unique=True))
+def test_a_telling_beginning_is_the_shortest_that_no_other_answer_has(answers):
+    for answer, begun in zip(answers, telling_beginnings(answers), strict=True):
+        having = [sum(other[:n] == answer[:n] for other in answers) for n in (len(begun) - 1, len(begun))]
+        assert having[0] > having[1] == 1

@@ -2,22 +2,14 @@
 
 import pytest
 import torch
-from helpers import TEXTS, inputs_for, prompted
+from helpers import TEXTS, inputs_for, prompted, random_loras
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bbt_ipt.core.adaptation import Basis, Loras, Prompts
+from bbt_ipt.core.adaptation import Prompts
 from bbt_ipt.core.records import Decoding, Example, Inputs
 from bbt_ipt.models.generation import generate_batch
 from bbt_ipt.models.loading import load_model
-from bbt_ipt.models.places import last_places
-
-
-def random_loras(model, count):
-    generator, places = torch.Generator().manual_seed(0), last_places(model.places)
-    down = {name: torch.randn(3, place.inputs, generator=generator) * 0.3 for name, place in places.items()}
-    up = {name: torch.randn(place.outputs, 3, generator=generator) * 0.3 for name, place in places.items()}
-    return Loras(torch.randn(count, len(places), 3, generator=generator) * 3, Basis(down, up))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama-chat", "qwen2", "qwen3", "mistral"])

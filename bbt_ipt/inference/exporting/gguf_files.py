@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bbt_ipt.backends.gguf_tags import LIKELIEST, PROBES, Tag
-from bbt_ipt.core import templates
+from bbt_ipt.backends.gguf_tags import LIKELIEST, Tag, probes
 from bbt_ipt.core.adaptation import Factors
 from bbt_ipt.core.errors import BbtIptError, listed
-from bbt_ipt.core.records import ChatFrame, Example, Inputs
+from bbt_ipt.core.records import ChatFrame
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.paths.packing import id_tensor
 
@@ -76,7 +75,7 @@ class GgufLayout:
 
 @torch.no_grad()
 def likeliest(model: FrozenModel, frame: ChatFrame | None) -> list[dict[int, float]]:
-    rows = model.encoder.encode(Inputs("generation", templates.TEXT, 64, tuple(map(Example, PROBES)), frame), 0)
+    rows = model.encoder.encode(probes(frame), 0)
     logits = (model.model(id_tensor([row.context], model.device)).logits[0, -1] for row in rows)
     tops = (one.float().softmax(0).topk(LIKELIEST) for one in logits)
     return [{int(token): round(float(odds), 5) for odds, token in zip(*top, strict=True)} for top in tops]

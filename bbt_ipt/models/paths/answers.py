@@ -1,5 +1,7 @@
 """From final states to answer scores, touching as little of the output head as the scores allow."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -43,6 +45,18 @@ class AnswerScorer:
         forks = (row[0][fork([tuple(step.token for step in answer) for answer in row])] for row in answers)
         self._forks = id_tensor([step.reader for step in forks], device)
         self._index_denominators(steps, device)
+        self._steps = steps
+        self._rivals: Tensor | None = None
+
+    def among_rivals(self) -> None:
+        """From now on a token competes only with those that other answers have in its place, not with all words."""
+        places: dict[int, dict[int, int]] = defaultdict(dict)
+        for number, step in enumerate(self._steps):
+            if step.needs_denominator:
+                places[step.reader][step.token] = number
+        rivals = [list(places[reader].values()) for reader in sorted(places)]
+        most = max(map(len, rivals), default=0)
+        self._rivals = id_tensor([own + [-1] * (most - len(own)) for own in rivals], self._full.device)
 
     def _index_denominators(self, steps: list[Step], device: torch.device) -> None:
         full = sorted({step.reader for step in steps if step.needs_denominator})
@@ -60,7 +74,10 @@ class AnswerScorer:
         if bias is not None:
             logits = logits + bias[self._tokens].float()
         if len(self._full):
-            denominators = _denominators(states.index_select(1, self._full).flatten(0, 1).float(), weight, bias)
+            if self._rivals is None:
+                denominators = _denominators(states.index_select(1, self._full).flatten(0, 1).float(), weight, bias)
+            else:
+                denominators = F.pad(logits, (0, 1), value=-torch.inf)[:, self._rivals].logsumexp(-1)
             logits = logits - F.pad(denominators.view(len(states), -1), (1, 0))[:, self._denominator_of]
         totals = (logits[:, self._slots] * self._weights).sum(-1)
         return normalize(totals.masked_fill(self._absent, -torch.inf))

@@ -41,6 +41,11 @@ class ScoringPath:
         self.decoder_lead = decoder_lead
         self.device: torch.device = model.device
 
+    @property
+    def mixes_adapters(self) -> bool:
+        """A population's adapters each act on their share of a batch. These models hold one with positions first."""
+        return self.model.config.model_type not in ("xlnet", "fsmt")
+
     def shared_tokens(self, rows: Sequence[Encoded]) -> Ids:
         """The beginning of all contexts that `begin` handles once for each prompt."""
         return ()
@@ -82,6 +87,9 @@ class ScoringPath:
 
 class StagedPath(ScoringPath):
     """A path that can stop below the layer `first`, and later go on from there for a whole population."""
+
+    keeps_trees = True
+    """Whether the first of what is kept has a state for each beginning of the row's answers."""
 
     def below(self, rows: Sequence[Encoded], first: int) -> list[Kept]:
         raise NotImplementedError

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from bbt_ipt.models.encoding import Encoded, Ids
 from bbt_ipt.models.paths.answers import AnswerScorer
 from bbt_ipt.models.paths.base import Kept, Scored, StagedPath, activate, plus, rms_norm
-from bbt_ipt.models.paths.packing import Trees, additive, by_head, common_length, id_tensor
+from bbt_ipt.models.paths.packing import Ragged, Trees, additive, by_head, common_length, id_tensor
 
 
 class _Batch(NamedTuple):
@@ -31,8 +31,12 @@ class _Above(NamedTuple):
     visible: Tensor
     """[rows, 1, 1, tree, text + tree]"""
 
+    @property
+    def scorer(self) -> AnswerScorer:
+        return self.batch.scorer
 
-class _Prefix(NamedTuple):
+
+class Prefix(NamedTuple):
     prompts: int
     length: int
     keys_and_values: list[tuple[Tensor, Tensor]]
@@ -53,9 +57,9 @@ class CausalPath(StagedPath):
         trees = Trees.grow([row.context[shared:] for row in rows], rows, self.device)
         return _Batch(trees, AnswerScorer(trees.answers, width, self.device))
 
-    def begin(self, prompts: Tensor, shared: Tensor) -> _Prefix:
+    def begin(self, prompts: Tensor, shared: Tensor) -> Prefix:
         x = torch.cat([prompts, self.model.get_input_embeddings()(shared).expand(len(prompts), -1, -1)], 1)
-        prefix = _Prefix(len(prompts), x.shape[1], [])
+        prefix = Prefix(len(prompts), x.shape[1], [])
         if prefix.length:
             x, project = self._enter(x, torch.arange(prefix.length, device=self.device))
             for layer in self.layers:
@@ -69,10 +73,10 @@ class CausalPath(StagedPath):
         q, k, v = (by_head(x, self.head_size) for x in qkv)
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)
 
-    def score(self, prefix: _Prefix, batch: _Batch) -> Scored:
+    def score(self, prefix: Prefix, batch: _Batch) -> Scored:
         return self._scored(self._layers(prefix, batch.trees, lambda number, x, qkv: None), batch)
 
-    def _layers(self, prefix: _Prefix, trees: Trees, watch: Callable[[int, Tensor, Sequence[Tensor]], None]) -> Tensor:
+    def _layers(self, prefix: Prefix, trees: Trees, watch: Callable[[int, Tensor, Sequence[Tensor]], None]) -> Tensor:
         """The last layer's output at the positions that are read."""
         x = self.model.get_input_embeddings()(trees.ids).expand(prefix.prompts, -1, -1)
         mask = additive(F.pad(trees.visible, (prefix.length, 0), value=True)[:, None], prefix.prompts, x.dtype)
@@ -87,18 +91,18 @@ class CausalPath(StagedPath):
         return x
 
     def _scored(self, x: Tensor, batch: _Batch) -> Scored:
-        states, head = self._leave(x), self.model.lm_head
+        states, head = self.leave(x), self.model.lm_head
         return Scored(batch.scorer(states, head.weight, head.bias), batch.scorer.at_forks(states))
 
-    def prefill(self, prompts: Tensor, rows: Sequence[Encoded], keep: Callable[[int, Tensor, Tensor], None]) -> Tensor:
-        """Reads the contexts, and gives the next token's logits [K * rows, vocabulary].
+    def prefill(
+        self, prefix: Prefix, shared: int, rows: Sequence[Encoded], keep: Callable[[int, Tensor, Tensor], None]
+    ) -> Tensor:
+        """Reads the contexts after their `shared` tokens, and gives the next token's logits [K * rows, vocabulary].
 
         `keep` gets each layer's number, keys and values, as [K * rows, heads, positions, head].
         """
-        shared = self.shared_tokens(rows)
-        prefix = self.begin(prompts, id_tensor(shared, self.device))
         one_reader = [row._replace(answers=((0,),)) for row in rows]
-        trees = Trees.grow([row.context[len(shared) :] for row in rows], one_reader, self.device)
+        trees = Trees.grow([row.context[shared:] for row in rows], one_reader, self.device)
 
         def watch(number: int, x: Tensor, qkv: Sequence[Tensor]) -> None:
             pair = [trees.layout.pad(side) for side in qkv[1:]]
@@ -106,14 +110,31 @@ class CausalPath(StagedPath):
                 pair[side] = torch.cat([lead.repeat_interleave(len(rows), 0), pair[side]], 1)
             keep(number, *(by_head(side, self.head_size) for side in pair))
 
-        return self.model.lm_head(self._leave(self._layers(prefix, trees, watch))).flatten(0, 1)
+        return self.model.lm_head(self.leave(self._layers(prefix, trees, watch))).flatten(0, 1)
 
     def step(self, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
         """Reads one more token of each sequence. `attend` takes a layer's number and its queries, keys and values."""
         x, project = self._enter(self.model.get_input_embeddings()(tokens)[None], positions)
         for number, layer in enumerate(self.layers):
             x = self._finish(x, attend(number, *project(x, layer)), layer)
-        return self.model.lm_head(self._leave(x))[0]
+        return self.model.lm_head(self.leave(x))[0]
+
+    def walk(
+        self, ids: Tensor, positions: Tensor, shared: int, layout: Ragged
+    ) -> tuple[Tensor, Callable[[Tensor, int], Tensor]]:
+        """For `shared` tokens and then rows that go on from them: the first layer's input, and what runs a layer."""
+        x, project = self._enter(self.model.get_input_embeddings()(ids)[None], positions)
+        visible = torch.ones(1, 1, layout.width, shared + layout.width, dtype=torch.bool, device=self.device)
+        mask = additive(visible.tril(shared), 1, x.dtype)
+
+        def advance(x: Tensor, number: int) -> Tensor:
+            qkv = project(x, self.layers[number])
+            lead, own = [side[:, :shared] for side in qkv], [side[:, shared:] for side in qkv]
+            mixed = layout.attend(own, self.head_size, mask, prefix=lead[1:])
+            mixed = torch.cat([self._attend_causally(*lead), mixed], 1) if shared else mixed
+            return self._finish(x, mixed, self.layers[number])
+
+        return x, advance
 
     def below(self, rows: Sequence[Encoded], first: int) -> list[Kept]:
         """For each row: what enters `first` from its last token on, and the text's [S, layers, 2, keys]."""
@@ -174,7 +195,7 @@ class CausalPath(StagedPath):
         """The rest of a layer, after attention has mixed the values."""
         raise NotImplementedError
 
-    def _leave(self, x: Tensor) -> Tensor:
+    def leave(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
 
@@ -206,7 +227,7 @@ class LlamaPath(CausalPath):
         mlp, normed = layer.mlp, rms_norm(x, layer.post_attention_layernorm)
         return plus(mlp.down_proj(activate(mlp.gate_proj(normed), mlp.act_fn).mul_(mlp.up_proj(normed))), x)
 
-    def _leave(self, x: Tensor) -> Tensor:
+    def leave(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.model.model.norm)
 
 
@@ -226,5 +247,5 @@ class Gpt2Path(CausalPath):
         x = x + layer.attn.c_proj(mixed.contiguous())
         return x + layer.mlp.c_proj(activate(layer.mlp.c_fc(layer.ln_2(x)), layer.mlp.act))
 
-    def _leave(self, x: Tensor) -> Tensor:
+    def leave(self, x: Tensor) -> Tensor:
         return self.model.transformer.ln_f(x)

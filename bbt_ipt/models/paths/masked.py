@@ -20,6 +20,8 @@ class _Batch(NamedTuple):
 
 
 class BertPath(StagedPath):
+    keeps_trees = False
+
     def size(self, row: Encoded, prompt_length: int, shared: int) -> int:
         return prompt_length + len(row.context)
 

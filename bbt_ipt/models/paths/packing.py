@@ -6,7 +6,7 @@ does any beginning that they share.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -70,9 +70,9 @@ class Ragged:
                 for shared, own in zip(prefix, (k, v), strict=True)
             )
         q, k, v = (by_head(x, head_size) for x in (q, k, v))
-        if (group := q.shape[1] // k.shape[1]) > 1:
+        if (group := q.shape[1] // k.shape[1]) > 1 and not q.is_cpu:  # a GPU's kernel for masks can't share heads
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale)
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.shape[1] > k.shape[1])
         return self.unpad(mixed.transpose(1, 2).flatten(2))
 
 
@@ -165,6 +165,14 @@ def _tree_steps(answers: Sequence[Ids], tree: dict[Ids, int], first_reader: int)
         ]
         for answer in answers
     ]
+
+
+def telling_beginnings(answers: Sequence[Ids]) -> tuple[Ids, ...]:
+    """Each answer as far as the token that sets it apart from all the others."""
+    needed = dict.fromkeys(answers, 1)
+    for pair in pairwise(sorted(needed)):
+        needed |= {answer: max(needed[answer], common_length(pair) + 1) for answer in pair}
+    return tuple(answer[: needed[answer]] for answer in answers)
 
 
 def fork(answers: Sequence[Ids]) -> int:

@@ -1,12 +1,11 @@
 """The path for any architecture: the model's own forward pass, on rows that need no padding."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
 from bbt_ipt.models.encoding import Encoded, Ids, outer_scale
@@ -20,51 +19,70 @@ def embed(model: Any, ids: Tensor) -> Tensor:
     return model.get_input_embeddings()(ids) * outer_scale(model.config)
 
 
-def _pick(logits: Tensor, answer: Ids) -> Tensor:
-    """The log-probability of each token of the answer, from logits [K, at least its length, vocabulary]."""
-    tokens = id_tensor(answer, logits.device).expand(len(logits), -1)
-    return logits[:, : len(answer)].float().log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+class _Batch(NamedTuple):
+    """It lies on the device, so that scoring copies nothing up. A sequence is a row with one stem of its answers."""
+
+    feed: tuple[Tensor, ...]
+    places: tuple[Tensor, Tensor, Tensor]
+    """For each token of each answer: its sequence, its position there, and its id. All are [rows, C, tokens]."""
+    weights: Tensor
+    absent: Tensor
+    forks: tuple[Tensor, Tensor]
+    """For each row, the sequence and the position of its state."""
+    sequences: int
 
 
 class PlainPath(ScoringPath):
     equal_lengths_only = True
     averages_tokens = False
 
-    def prepare(self, rows: Sequence[Encoded], prompt_length: int, shared: int, width: int) -> Any:
-        return rows, width
+    def prepare(self, rows: Sequence[Encoded], prompt_length: int, shared: int, width: int) -> _Batch:
+        starts, longest = self._starts(rows), max(len(answer) for row in rows for answer in row.answers)
+        places, weights = np.zeros((3, len(rows), width, longest), int), np.zeros((len(rows), width, longest), "f4")
+        for n, row in enumerate(rows):
+            for c, (answer, (sequence, first)) in enumerate(zip(row.answers, starts[n], strict=True)):
+                places[:, n, c, : len(answer)] = [sequence] * len(answer), range(first, first + len(answer)), answer
+                weights[n, c, : len(answer)] = 1 / len(answer) if self.averages_tokens or width == 1 else 1
+        forks = [(own[0][0], own[0][1] + fork(row.answers)) for row, own in zip(rows, starts, strict=True)]
+        sequence, position, token = torch.from_numpy(places).to(self.device)
+        weighed, (at_row, at_fork) = torch.from_numpy(weights).to(self.device), id_tensor(forks, self.device).T
+        feed, count = self._feed(rows), 1 + max(sequence for own in starts for sequence, _ in own)
+        return _Batch(feed, (sequence, position, token), weighed, weighed[..., 0] == 0, (at_row, at_fork), count)
 
-    def score(self, prompts: Tensor, batch: Any) -> Scored:
-        rows, width = batch
-        all_logits, all_states = (self._by_answer(rows, own) for own in self._outputs(prompts, rows))
-        scores = []
-        for row, logits in zip(rows, all_logits, strict=True):
-            reduce = torch.mean if self.averages_tokens or width == 1 else torch.sum
-            totals = [reduce(_pick(x, answer), -1) for x, answer in zip(logits, row.answers, strict=True)]
-            scores.append(F.pad(torch.stack(totals, -1), (0, width - len(totals)), value=-torch.inf))
-        states = [own[0][:, fork(row.answers)] for row, own in zip(rows, all_states, strict=True)]
-        return Scored(normalize(torch.stack(scores, 1)), torch.stack(states, 1))
+    def score(self, prompts: Tensor, batch: _Batch) -> Scored:
+        # A model that is spread over several devices may answer on any of them.
+        logits, states = (
+            own.to(self.device).unflatten(0, (-1, batch.sequences)) for own in self._outputs(prompts, batch)
+        )
+        (sequence, position, token), (at_row, at_fork) = batch.places, batch.forks
+        picked = logits[:, sequence, position, token].float() - logits.float().logsumexp(-1)[:, sequence, position]
+        totals = (picked.masked_fill(batch.weights == 0, 0) * batch.weights).sum(-1)
+        return Scored(normalize(totals.masked_fill(batch.absent, -torch.inf)), states[:, at_row, at_fork])
 
     def adapted_positions(self, rows: Sequence[Encoded]) -> tuple[int, int] | None:
         """If an adapter acts on only some: the sequences in the batch, and how many of their last positions."""
         return None
 
-    def _outputs(self, prompts: Tensor, rows: Sequence[Encoded]) -> list[Tensor]:
-        """The logits and the last hidden states, each [sequences * K, positions, ...]."""
+    def _starts(self, rows: Sequence[Encoded]) -> list[list[tuple[int, int]]]:
+        """By row and answer, the sequence and the position among the outputs that predict its first token."""
+        numbers = {stem: number for number, stem in enumerate(_stems(rows))}
+        return [[(numbers[n, answer[:-1]], 0) for answer in row.answers] for n, row in enumerate(rows)]
+
+    def _feed(self, rows: Sequence[Encoded]) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
-    def _by_answer(self, rows: Sequence[Encoded], outputs: Tensor) -> list[list[Tensor]]:
-        """By row and answer, the outputs [K, positions, ...] that begin at the answer's first token."""
-        stems = _stems(rows)
-        of_stem = dict(zip(stems, outputs.unflatten(0, (len(stems), -1)), strict=True))
-        return [[of_stem[n, answer[:-1]] for answer in row.answers] for n, row in enumerate(rows)]
+    def _outputs(self, prompts: Tensor, batch: _Batch) -> list[Tensor]:
+        """The logits and the last hidden states, each [K * sequences, positions, ...]."""
+        raise NotImplementedError
 
     def _pad(self, sequences: Sequence[Ids]) -> Tensor:
-        return pad_sequence([id_tensor(ids, self.device) for ids in sequences], batch_first=True)
+        longest = max(map(len, sequences))
+        return id_tensor([ids + (0,) * (longest - len(ids)) for ids in sequences], self.device)
 
-    def _prompted(self, prompts: Tensor, sequences: Sequence[Ids]) -> Tensor:
-        """[sequences * K, length, hidden]"""
-        tokens = embed(self.model, self._pad(sequences)).repeat_interleave(len(prompts), 0)
-        return torch.cat([prompts.repeat(len(sequences), 1, 1), tokens], 1)
+    def _prompted(self, prompts: Tensor, ids: Tensor) -> Tensor:
+        """[K * sequences, length, hidden]"""
+        tokens = embed(self.model, ids).to(prompts.device).repeat(len(prompts), 1, 1)
+        return torch.cat([prompts.repeat_interleave(len(ids), 0), tokens], 1)
 
 
 def _stems(rows: Sequence[Encoded]) -> list[tuple[int, Ids]]:
@@ -76,12 +94,16 @@ class PlainSeq2Seq(PlainPath):
     def size(self, row: Encoded, prompt_length: int, shared: int) -> int:
         return (prompt_length + len(row.context) + max(map(len, row.answers))) * len(_stems([row]))
 
-    def _outputs(self, prompts: Tensor, rows: Sequence[Encoded]) -> list[Tensor]:
-        stems = _stems(rows)
-        embeds = self._prompted(prompts, [row.context for row in rows])
-        encoded = self.model.get_encoder()(inputs_embeds=embeds)[0].unflatten(0, (len(rows), -1))
-        memory = BaseModelOutput(last_hidden_state=encoded[[number for number, _ in stems]].flatten(0, 1))
-        ids = self._pad([self.decoder_lead + stem for _, stem in stems]).repeat_interleave(len(prompts), 0)
+    def _feed(self, rows: Sequence[Encoded]) -> tuple[Tensor, ...]:
+        owners, stems = zip(*_stems(rows), strict=True)
+        leads = self._pad([self.decoder_lead + stem for stem in stems])
+        return self._pad([row.context for row in rows]), id_tensor(owners, self.device), leads
+
+    def _outputs(self, prompts: Tensor, batch: _Batch) -> list[Tensor]:
+        contexts, owners, leads = batch.feed
+        encoded = self.model.get_encoder()(inputs_embeds=self._prompted(prompts, contexts))[0].to(self.device)
+        memory = BaseModelOutput(last_hidden_state=encoded.unflatten(0, (-1, len(contexts)))[:, owners].flatten(0, 1))
+        ids = leads.repeat(len(prompts), 1)
         made = self.model(encoder_outputs=memory, decoder_input_ids=ids, use_cache=False, output_hidden_states=True)
         return [own[:, len(self.decoder_lead) - 1 :] for own in (made.logits, made.decoder_hidden_states[-1])]
 
@@ -92,9 +114,11 @@ class PlainCausal(PlainPath):
     def adapted_positions(self, rows: Sequence[Encoded]) -> tuple[int, int]:
         return len(_stems(rows)), max(len(answer) for row in rows for answer in row.answers)
 
-    def _outputs(self, prompts: Tensor, rows: Sequence[Encoded]) -> list[Tensor]:
-        embeds = self._prompted(prompts, [rows[number].context + stem for number, stem in _stems(rows)])
-        _, needed = self.adapted_positions(rows)
+    def _feed(self, rows: Sequence[Encoded]) -> tuple[Tensor, ...]:
+        return (self._pad([rows[number].context + stem for number, stem in _stems(rows)]),)
+
+    def _outputs(self, prompts: Tensor, batch: _Batch) -> list[Tensor]:
+        embeds, needed = self._prompted(prompts, *batch.feed), batch.weights.shape[2]
         made = self.model(inputs_embeds=embeds, use_cache=False, logits_to_keep=needed, output_hidden_states=True)
         # Some models ignore logits_to_keep, so the slice is taken again.
         return [own[:, -needed:] for own in (made.logits, made.hidden_states[-1])]
@@ -103,11 +127,15 @@ class PlainCausal(PlainPath):
 class PlainMasked(PlainPath):
     averages_tokens = True
 
-    def _outputs(self, prompts: Tensor, rows: Sequence[Encoded]) -> list[Tensor]:
-        embeds = self._prompted(prompts, [row.context for row in rows])
-        made = self.model(inputs_embeds=embeds, output_hidden_states=True)
-        return [own[:, prompts.shape[1] :] for own in (made.logits, made.hidden_states[-1])]
+    def _starts(self, rows: Sequence[Encoded]) -> list[list[tuple[int, int]]]:
+        first = min(row.first_mask for row in rows)
+        return [[(n, row.first_mask - first)] * len(row.answers) for n, row in enumerate(rows)]
 
-    def _by_answer(self, rows: Sequence[Encoded], outputs: Tensor) -> list[list[Tensor]]:
-        by_row = zip(rows, outputs.unflatten(0, (len(rows), -1)), strict=True)
-        return [[own[:, row.first_mask :]] * len(row.answers) for row, own in by_row]
+    def _feed(self, rows: Sequence[Encoded]) -> tuple[Tensor, ...]:
+        masks = range(min(row.first_mask for row in rows), max(r.first_mask + max(map(len, r.answers)) for r in rows))
+        return self._pad([row.context for row in rows]), id_tensor(masks, self.device)
+
+    def _outputs(self, prompts: Tensor, batch: _Batch) -> list[Tensor]:
+        contexts, masks = batch.feed
+        made = self.model(inputs_embeds=self._prompted(prompts, contexts), output_hidden_states=True)
+        return [own.to(self.device)[:, prompts.shape[1] + masks] for own in (made.logits, made.hidden_states[-1])]

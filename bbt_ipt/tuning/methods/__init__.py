@@ -17,7 +17,7 @@ from bbt_ipt.optimizers import OPTIMIZERS
 if TYPE_CHECKING:
     from bbt_ipt.tuning.methods.base import Method
 
-REWARD_BUDGET = 1200
+REWARD_BUDGET = 2000
 """In generated answers."""
 OWN_OPTIMIZER = "custom"
 

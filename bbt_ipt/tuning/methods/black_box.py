@@ -49,16 +49,17 @@ def fit_of(search: Search, history: list[DevCheck], curve: list[tuple[int, float
         start=start,
         result=result,
         subspace=search.subspace,
-        lowest_loss=search.lowest_loss,
+        lowest_loss=math.inf if search.approximates else search.lowest_loss,
         loss_curve=curve,
-        rough=search.rough,
+        rough=search.rough and not search.approximates,
+        was_futile=search.was_futile,
     )
 
 
 class BlackBoxSearch(Method[ForwardTrial]):
     def fit(self, trial: ForwardTrial) -> Fit:
         search = begin_search(trial)
-        search.run(trial.make_optimizer)
+        search.run(trial.make_optimizer, trial.is_futile)
         return fit_of(search, search.history, search.curve)
 
     def passes(self, settings: SubspaceSettings, rows: RowTotals) -> float:

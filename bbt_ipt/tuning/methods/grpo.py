@@ -16,10 +16,12 @@ from bbt_ipt.core.quiet import contained, quietly
 from bbt_ipt.core.records import Generated
 from bbt_ipt.measures.selection import chosen
 from bbt_ipt.models.frozen import FrozenModel
+from bbt_ipt.models.products import quick_products
 from bbt_ipt.store.runs import Solution
 from bbt_ipt.tuning.methods.base import RowTotals
 from bbt_ipt.tuning.methods.lora import Lora
 from bbt_ipt.tuning.methods.own_weights import tuned_weights
+from bbt_ipt.tuning.methods.trainers import confined
 from bbt_ipt.tuning.objectives.reward import RewardObjective
 from bbt_ipt.tuning.trial import Fit, GradientTrial
 
@@ -74,10 +76,11 @@ class Grpo(Lora):
 
         with (
             contained("trl", "datasets", "accelerate"),
+            quick_products(model.device, model.model.dtype),
             TemporaryDirectory() as scratch,
             track("Training with GRPO", settings.budget) as update,
         ):
-            arguments = trl.GRPOConfig(
+            arguments = confined(trl.GRPOConfig, model.device)(
                 output_dir=scratch,
                 max_steps=settings.budget // batch,
                 per_device_train_batch_size=group,
@@ -88,7 +91,6 @@ class Grpo(Lora):
                 seed=settings.seed,
                 bf16=False,
                 gradient_checkpointing=False,
-                use_cpu=model.device.type == "cpu",
                 save_strategy="no",
                 report_to="none",
                 disable_tqdm=True,

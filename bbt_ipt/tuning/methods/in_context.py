@@ -24,7 +24,7 @@ from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
 _TOKEN_LIMITS = (150, 400)
 """For all the demonstrations together. With the text, the larger fills the 512 tokens that most small models know."""
-_TURN_LIMITS = (150, 450)
+_TURN_LIMITS = (300, 1200)
 _LONGEST_CHARACTERS = 600
 _ROOM_FOR_THEM = 512
 _SAVED_AS = "demonstrations"

@@ -7,6 +7,7 @@ import math
 from dataclasses import asdict, replace
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 from bbt_ipt.backends.source import ModelSource
 from bbt_ipt.core import files
@@ -22,6 +23,7 @@ from bbt_ipt.store.runs import Solution
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.methods.base import RowTotals
 from bbt_ipt.tuning.methods.embedding_probe import EmbeddingProbe, judged, probe_predictor
+from bbt_ipt.tuning.methods.trainers import confined
 from bbt_ipt.tuning.predictors import Predictor
 from bbt_ipt.tuning.trial import EncoderTrial, Fit
 
@@ -54,13 +56,16 @@ class SetFit(EmbeddingProbe):
         setfit, encoder = _library(), trial.encoder
         if encoder.has_other_weights:
             raise BbtIptError(f"{encoder.info.name} has dense layers, which SetFit here can't save. Use another.")
-        from sentence_transformers import SentenceTransformer
+        from sentence_transformers import SentenceTransformer, SentenceTransformerTrainingArguments
 
+        arguments_of_its_trainer = confined(SentenceTransformerTrainingArguments, encoder.device)
         with (
             contained("setfit", "sentence_transformers"),
             TemporaryDirectory() as scratch,
             track("Training SetFit"),
             quick_products(encoder.device),
+            # SetFit makes these itself, and passes no device on.
+            patch.object(setfit.trainer, "SentenceTransformerTrainingArguments", arguments_of_its_trainer),
         ):
             body = SentenceTransformer(encoder.info.name, device=str(encoder.device), local_files_only=True).float()
             body.max_seq_length = min(encoder.recipe.max_tokens, trial.settings.max_tokens)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,15 @@ _TIE_BREAK = 0.02
 _FEWEST_TO_MEET = 10
 
 
+@dataclass
+class _Seen:
+    """Of all candidates' answers so far: each reward's extremes, and whether one candidate has met them all."""
+
+    lowest: Any = np.nan
+    highest: Any = np.nan
+    is_met: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class RewardObjective(Objective):
     """The detail is each reward's part of the loss."""
@@ -26,27 +36,27 @@ class RewardObjective(Objective):
     rewards: Rewards
     guards: bool = True
     _untuned: dict[Row, tuple[str, np.ndarray]] = field(default_factory=dict)
-    _extremes: list[np.ndarray] = field(default_factory=list)
-    _is_met: list[bool] = field(default_factory=list)
+    _seen: _Seen = field(default_factory=_Seen)
     counts_answers = True
 
     def evaluate(self, backend: Backend, candidates: Adaptation, rows: FramedRows) -> Values:
         made = generate(backend, candidates, rows)
         apart = np.array([self.rewards.apart(rows.rows, answers) for answers in made])
-        self._extremes.extend(extreme.reduce(apart, (0, 1)) for extreme in (np.fmin, np.fmax))
+        self._seen.lowest = np.fmin(self._seen.lowest, np.fmin.reduce(apart, (0, 1)))
+        self._seen.highest = np.fmax(self._seen.highest, np.fmax.reduce(apart, (0, 1)))
         if len(candidates) == 1 and candidates.changes_nothing:
             self._remember(rows, made[0], apart[0])
         self.know_untuned(backend, candidates, rows)
         detail = -self.guarded(rows.rows, made, apart) * apart.shape[2]
         if len(rows) >= _FEWEST_TO_MEET:
             meets = (np.isnan(apart) | ((apart == 1) & (detail < 0))).all(2) & ~np.isnan(apart).all(2)
-            self._is_met.append(bool(meets.all(1).any()))
+            self._seen.is_met |= bool(meets.all(1).any())
         return Values(detail.mean((1, 2)), detail)
 
     def is_solved(self, lowest_loss: float) -> bool:
         """If the rewards look like checks, from 0 to 1, and one candidate has passed them all on many prompts."""
-        extremes = np.array(self._extremes)
-        return any(self._is_met) and not ((extremes < 0) | (extremes > 1)).any() and min(self.rewards.weights) > 0
+        are_checks = not (np.any(self._seen.lowest < 0) or np.any(self._seen.highest > 1))
+        return self._seen.is_met and are_checks and min(self.rewards.weights) > 0
 
     def know_untuned(self, backend: Backend, like: Adaptation, rows: FramedRows) -> None:
         new = rows.take([number for number, row in enumerate(rows.rows) if row not in self._untuned])
@@ -74,10 +84,9 @@ class RewardObjective(Objective):
 
     def unmoved(self) -> dict[str, float]:
         """The rewards that gave one and the same value to every answer so far, with that value."""
-        lowest, highest = np.fmin.reduce(self._extremes), np.fmax.reduce(self._extremes)
         return {
             name: float(low)
-            for name, low, high in zip(self.rewards.names, lowest, highest, strict=True)
+            for name, low, high in zip(self.rewards.names, self._seen.lowest, self._seen.highest, strict=True)
             if not low < high
         }
 

@@ -1,0 +1,107 @@
+"""Rewards that no learned code meets."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import jsonschema
+import numpy as np
+import pytest
+import tiny
+import torch
+from helpers import inputs_for, prompted, random_loras
+from hypothesis import given
+from hypothesis import strategies as st
+
+import bbt_ipt
+from bbt_ipt.core.adaptation import Prompts
+from bbt_ipt.core.records import Example
+from bbt_ipt.models import walking
+from bbt_ipt.models.directions import measure, telling_tokens
+from bbt_ipt.models.places import last_places
+from bbt_ipt.subspaces.lora import LoraSubspace
+from bbt_ipt.tuning.rewards.drafts import drafts, named_words
+
+
+@pytest.mark.parametrize(
+    ("rewards", "wish", "draft"),
+    [
+        ([], 'Begin with "Imagine".', "Imagine the sea is wide."),
+        ([], "Sign with '-- The Acme Team'.", "The sea is wide.\n\n-- The Acme Team"),
+        ([], "Put it between <reply> and </reply>.", "<reply>The sea is wide.</reply>"),
+        ([], 'Reply as JSON with the key "text".', '{"text": "The sea is wide."}'),
+        ([r"regex=(?i)^Note: .+\[done\]$"], None, "Note: The sea is wide. [done]"),
+        (["require=Acme,sorry"], None, "Acme the sea is wide."),
+    ],
+)
+def test_drafts_come_from_the_wish_and_the_built_in_rewards(rewards, wish, draft):
+    assert draft in [rewrite("The sea is wide.") for rewrite in drafts(rewards, wish)]
+
+
+def test_a_lone_word_is_not_stuck_on():
+    assert not list(drafts(["require=because"], None))
+    assert named_words(["require=because,in all", "ban=very"], 'Say "sorry".') == ["because", "sorry", "very"]
+
+
+FIELDS = st.recursive(
+    st.sampled_from(
+        [{"type": kind} for kind in ("string", "integer", "boolean", ["null", "string"])] + [{"enum": [3]}]
+    ),
+    lambda inner: st.one_of(
+        inner.map(lambda items: {"type": "array", "items": items, "minItems": 1}),
+        st.dictionaries(st.sampled_from("abc"), inner).map(lambda own: {"properties": own, "required": list(own)}),
+    ),
+    max_leaves=4,
+)
+
+
+@given(FIELDS, st.text(min_size=1))
+def test_a_schemas_draft_fits_it_and_holds_the_answer_once(field, answer):
+    schema = {"type": "object", "properties": {"text": {"type": "string"}, "more": field}}
+    Path("schema.json").write_text(json.dumps(schema))
+    drafted = json.loads(next(drafts(["schema=schema.json"], None))(answer))
+    jsonschema.validate(drafted, schema)
+    assert drafted["text"] == answer != drafted["more"]
+
+
+def test_only_tokens_with_evidence_tell_the_better_answers():
+    better, worse = [(1, 2, 10 + n) for n in range(12)], [(1, 3, 30 + n) for n in range(12)]
+    assert telling_tokens(better, worse) == {2: 1, 3: -1}
+    assert telling_tokens(better[:4], worse[:4]) == {}
+
+
+@torch.no_grad()
+def test_a_contrast_raises_its_word_and_lowers_the_other():
+    model = prompted("llama-chat")
+    inputs, untuned = inputs_for(model, "reference"), Prompts.none(model.info.hidden_size)
+    sides = [Example(f"the trip {n}", (word,)) for word in ("red", "blue") for n in range(8)]
+    directions = measure(model, untuned, replace(inputs, examples=tuple(sides)), "contrast", 0)
+    tuned = LoraSubspace.measured(model.info, directions, 1).decode(np.array([[0.0], [0.05]]))
+    before, after = model.log_probs(tuned, replace(inputs, examples=(sides[0], sides[8])))[..., 0]
+    assert after[0] > before[0] and after[1] < before[1]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama-chat"])
+@torch.no_grad()
+def test_the_packed_walk_is_the_stock_models(name):
+    model = prompted(name)
+    rows, places = model.encoder.encode(inputs_for(model, "reference"), 0), last_places(model.places)
+    with model.acting(random_loras(model, 1)):
+        packed, stock = (
+            kind(model, rows).run(places, lambda name, x, states: x[:, : states.shape[1]])
+            for kind in (walking._PackedWalk, walking._StockWalk)
+        )
+    torch.testing.assert_close(packed, stock, atol=1e-4, rtol=1e-4)
+
+
+def test_a_reward_that_no_code_meets_is_met_by_a_draft(styles):
+    def begins(completions):
+        return [float(bool(re.match("Options", text))) for text in completions]
+
+    options = dict(subspace=styles, reward=begins, guard=False, budget=400, max_new_tokens=3, system="be brief")
+    tuned = bbt_ipt.tune(tiny.prompts(), wish='Begin with "Options".', **options)
+    assert tuned.record["test_score"] > 0.5
+    assert tuned.record["cost"]["backward_examples"] == 0
+    assert tuned.record["cost"]["answers"] <= 400
+    assert bbt_ipt.tune(tiny.prompts(), measure=False, **options).record["test_score"] == 0
