@@ -3,8 +3,10 @@
 import datetime
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import tiny
@@ -20,10 +22,13 @@ from sklearn.model_selection import cross_val_predict
 import bbt_ipt
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.wire import Limits
+from bbt_ipt.core.adaptation import Prompts
+from bbt_ipt.core.memory import PeakMemory
 from bbt_ipt.core.records import Example, Inputs
 from bbt_ipt.inference import endpoint
 from bbt_ipt.inference.answering import Answerer
 from bbt_ipt.measures.metrics import measure
+from bbt_ipt.models.places import hooked
 from bbt_ipt.models.sentences import SentenceEncoder
 from bbt_ipt.runner import reading
 from bbt_ipt.store.runs import read_run
@@ -144,3 +149,53 @@ def test_a_score_function_that_returns_nothing_gets_one_line(task, subspace):
 def test_a_test_file_loses_the_rows_that_are_training_rows():
     rows = tiny.reviews(30)
     assert [row.text for row in load_task(rows[:20], test=rows[15:]).test] == [row["text"] for row in rows[20:]]
+
+
+def test_a_test_file_of_nothing_but_training_rows_gives_way_to_rows_that_are_held_out():
+    task = load_task(tiny.reviews(30), test=tiny.reviews(30))
+    assert task.test
+    assert not set(task.test) & set(task.pool)
+
+
+def test_a_streamed_dataset_with_a_test_split_is_read():
+    rows = tiny.reviews(30)
+    parts = {name: datasets.Dataset.from_list(own) for name, own in (("train", rows[:20]), ("test", rows[20:]))}
+    task = load_task(datasets.IterableDatasetDict({name: own.to_iterable_dataset() for name, own in parts.items()}))
+    assert [sorted(row.text for row in side) for side in (task.pool, task.test)] == [
+        sorted(own["text"]) for own in parts.values()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "limit"),
+    [
+        ({"messages": [{"role": role, "content": "a"} for role in ("user", "assistant") * 5000]}, {}, "200"),
+        ({"input": "a", "output": "0", "options": list(map(str, range(50_000)))}, {}, "500"),
+        ({"prompt": "a", "completion": "b"}, {"max_new_tokens": 10**6}, "4,096"),
+    ],
+    ids=["turns", "options", "answer length"],
+)
+def test_past_a_limit_the_refusal_is_quick_and_small(row, options, limit):
+    path, began = tiny.write_jsonl(Path("rows.jsonl"), [row] * 4), time.process_time()
+    with PeakMemory() as memory, pytest.raises(bbt_ipt.BbtIptError, match=limit):
+        before = memory.megabytes()
+        bbt_ipt.tune(path, model="no/such-model", **options)
+    assert time.process_time() - began < 1
+    assert memory.megabytes() - before < 100
+
+
+@pytest.mark.parametrize("grown", ["rows", "options", "answer"])
+@pytest.mark.parametrize("name", ["flan", "llama-chat"])
+@torch.no_grad()
+def test_ten_times_the_size_is_about_ten_times_the_work(name, grown):
+    def tokens(times):
+        size = {"rows": 3, "options": 50, "answer": 8} | {grown: times * {"rows": 3, "options": 50, "answer": 8}[grown]}
+        answers = ("film " * size["answer"],) if grown == "answer" else tuple(map(str, range(size["options"])))
+        rows = tuple(Example(f"the trip {n}", answers) for n in range(size["rows"]))
+        model, seen = prompted(name), []
+        with hooked(model.places, lambda name, x, output: seen.append(x.shape[:-1].numel())):
+            kind = "generation" if grown == "answer" else "choice"
+            model.log_probs(Prompts.none(16), Inputs(kind, "{text} {options}", 64, rows))
+        return sum(seen)
+
+    assert tokens(10) <= 11 * tokens(1)

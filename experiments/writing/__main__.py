@@ -71,9 +71,11 @@ def _as_reward(part: Part) -> Callable[..., list[float]]:
     return lambda completions: [float(bool(part.check(answer))) for answer in completions]
 
 
-def _tuned(data: object, options: dict[str, Any], holds_out: bool) -> bbt_ipt.Tuned:
+def _tuned(data: object, options: dict[str, Any], holds_out: bool) -> tuple[bbt_ipt.Tuned, dict[str, float]]:
     method = options.pop("optimizer", None) or options.get("method", "surrogate")
-    return plan(data, None, None, options | {"method": method}, holds_out=holds_out).run()
+    planned, began = plan(data, None, None, options | {"method": method}, holds_out=holds_out), time.process_time()
+    tuned = planned.run()
+    return tuned, {"seconds": time.process_time() - began}  # the processor's time, which another job does not stretch
 
 
 def _on_questions(kind: str, case: str, options: dict[str, Any]) -> tuple[bbt_ipt.Tuned, dict[str, float]]:
@@ -91,27 +93,28 @@ def _on_questions(kind: str, case: str, options: dict[str, Any]) -> tuple[bbt_ip
     else:
         data = [{"prompt": asked} for asked in others]
         options["reward"] = list(map(_as_reward, parts))
-    tuned = _tuned(data, options | {"max_new_tokens": _NEW_TOKENS + 16}, holds_out=False)
+    tuned, spent = _tuned(data, options | {"max_new_tokens": _NEW_TOKENS + 16}, holds_out=False)
     answers = list(map(str, tuned.predict(test)))
     credits = [credit(answer, asked, untuned[asked]) for answer, asked in zip(answers, test, strict=True)]
     passes = [
         kept > 0 and all(part.check(answer) for part in parts) for answer, kept in zip(answers, credits, strict=True)
     ]
     print(*map(repr, answers[:3]), sep="\n")
-    return tuned, {"score": 100 * fmean(passes), "content": fmean(credits)}
+    return tuned, spent | {"score": 100 * fmean(passes), "content": fmean(credits)}
 
 
 def _on_task(case: str, options: dict[str, Any]) -> tuple[bbt_ipt.Tuned, dict[str, float]]:
     data = GYM / "tasks" / case if (GYM / "tasks" / case).is_dir() else case
-    tuned = _tuned(data, options | {"test_rows": 2 * _TEST_ROWS, "max_new_tokens": _NEW_TOKENS}, holds_out=True)
+    tuned, spent = _tuned(data, options | {"test_rows": 2 * _TEST_ROWS, "max_new_tokens": _NEW_TOKENS}, holds_out=True)
     print(*tuned.summary(), sep="\n")
-    return tuned, {"score": tuned.record["test_score"], **{k: tuned.record["ladder"][k] for k in ("untuned", "start")}}
+    rungs = {rung: tuned.record["ladder"][rung] for rung in ("untuned", "start")}
+    return tuned, spent | rungs | {"score": tuned.record["test_score"]}
 
 
 def measure(kind: str, case: str, arm: str, options: dict[str, Any]) -> dict[str, Any]:
     options = options | ARMS[arm]
     tuned, figures = _on_task(case, options) if kind == "task" else _on_questions(kind, case, options)
-    cost = {name: tuned.record["cost"][name] for name in ("answers", "backward_examples", "seconds", "peak_memory_mb")}
+    cost = {name: tuned.record["cost"][name] for name in ("answers", "backward_examples", "peak_memory_mb")}
     rounded = {name: round(value, 2) for name, value in (figures | cost).items()}
     return {
         "kind": kind,
@@ -137,8 +140,12 @@ def _table(runs: list[dict[str, Any]]) -> str:
     rows.append(
         ["Mean", *(f"{fmean(found.values()):.1f}" if len(found) == len(cases) else "" for found in scores.values())]
     )
-    for title, name in (("Seconds a run", "seconds"), ("Most memory, MB", "peak_memory_mb")):
-        summary = fmean if name == "seconds" else max
+    for title, name in (
+        ("Answers a run", "answers"),
+        ("Core-seconds a run", "seconds"),
+        ("Most memory, MB", "peak_memory_mb"),
+    ):
+        summary = max if name == "peak_memory_mb" else fmean
         rows.append(
             [
                 title,

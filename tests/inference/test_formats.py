@@ -102,3 +102,20 @@ def test_a_model_with_an_adapter_of_its_own_is_told_to_merge(task):
     for given in ({"model": carrying, "tokenizer": words}, {"model": "lora"}):
         with pytest.raises(bbt_ipt.BbtIptError, match="merge_and_unload"):
             bbt_ipt.tune(task, **given)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [("mamba", dict(hidden_size=16, num_hidden_layers=2, state_size=4)), ("opt", tiny.ARCHITECTURES["opt"][2])],
+)
+def test_an_odd_architecture_gets_an_export_that_works(kind, sizes, monkeypatch):
+    words = tiny.tokenizer("$A")
+    for part in (tiny._seeded(kind, kind, "causal", words, sizes), words):
+        part.save_pretrained("model")
+    tuned = tuned_by("surrogate", str(Path("model").resolve()))
+    try:
+        folder = tuned.export("adapter")
+    except bbt_ipt.BbtIptError as refusal:
+        assert not Path("adapter").exists()
+        folder = tuned.export("other", format=re.search(r'format="(\w+)"', str(refusal))[1])
+    assert as_the_card_says(folder, monkeypatch) == tuned.predict(TEXTS)
