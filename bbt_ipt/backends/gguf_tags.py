@@ -9,14 +9,14 @@ from bbt_ipt.core import templates
 from bbt_ipt.core.records import ChatFrame, Example, Inputs
 from bbt_ipt.core.validation import Validated
 
-_PROBES = ("Name a colour.", "How do I boil an egg?", "Write one line about the sea.")
+PROBES = ("Name a colour.", "How do I boil an egg?", "Write one line about the sea.")
 LIKELIEST = 5
 _LEAST_OVERLAP = 0.4
 """Low, so that quantizing a model does not make it another."""
 
 
 def probes(frame: ChatFrame | None) -> Inputs:
-    return Inputs("generation", templates.TEXT, 64, tuple(map(Example, _PROBES)), frame)
+    return Inputs("generation", templates.TEXT, 64, tuple(map(Example, PROBES)), frame)
 
 
 class Tag(Validated):

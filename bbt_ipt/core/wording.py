@@ -8,7 +8,8 @@ _OTHER_NAMES = {"text-column": "text_columns", "task": "tasks"}
 _OF_OTHER_PROGRAMS = re.compile(r"--(lora|enable-lora|max-lora-rank|max-model-len|served-model-name|max-body-mb)\b")
 _VALUES = (
     "all|auto|random|none|prompt|adapter|lora|metric|generation|classification|choice|float32|bfloat16|int4|int8|"
-    "peft|merged|gguf|cpu|zero-shot|prompt-tuning|grpo|cma|readout"
+    "peft|merged|gguf|cpu|zero-shot|prompt-tuning|grpo|cma|readout|"
+    r"[\w-]+/[\w.-]*\w"
 )
 _FLAG_OR_QUOTE = re.compile(rf"`[^`]*`|(?<!\w)'[^']*'|(?<![\w-])--(no-)?([a-z][a-z-]*[a-z])(?: ({_VALUES})\b(?!-))?")
 _SWITCHES = ("resume", "keep_weights", "cuda_graphs")

@@ -69,7 +69,7 @@ class Tuned:
         """
         given = list(map(self._answerer.fields(abstain=abstain), self._answers(inputs)))
         if cut := sum(bool(fields.get("cut")) for fields in given):
-            log.warning("%d answers were cut at the limit of tokens. load(..., max_new_tokens=N) allows more.", cut)
+            log.warning("The limit of tokens cut %d of the answers. load(..., max_new_tokens=N) allows more.", cut)
         return [fields["prediction"] for fields in given]
 
     def predict_proba(self, inputs: object) -> np.ndarray:
