@@ -11,6 +11,8 @@ from bbt_ipt.tasks.cells import is_blank
 
 HEAD_ROWS = 50
 MOST_LINE_CHARACTERS = 2_000_000
+_FENCE = re.compile(r"```\w*\s*")
+"""Around a table that was copied from a chat."""
 _SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;", ".txt": "\t"}
 
 
@@ -102,7 +104,8 @@ def read_rows(
         for cells in _unlimited(reader):
             if _swallowed_rows(cells, separator, width):
                 raise csv.Error("a quote opens here and closes rows later")
-            yield number, [] if declared and number == 1 else cells
+            is_no_row = (declared and number == 1) or (len(cells) == 1 and _FENCE.fullmatch(cells[0]))
+            yield number, [] if is_no_row else cells
             number, width = reader.line_num + 1, max(width, len(cells))
     except csv.Error as error:
         raise BbtIptError(

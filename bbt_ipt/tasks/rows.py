@@ -49,7 +49,7 @@ def labelled_rows(table: SourceTable, columns: Columns) -> list[tuple[int, Row]]
     if blank:
         log.warning("%s has no text in %s %s, left out.", table.name, table.unit, listed(blank))
     if not rows:
-        raise BbtIptError(f"{table.name} has a header and no rows. Add labelled rows.")
+        raise BbtIptError(f"{table.name} has no rows. Add {'prompts' if columns.for_reward else 'labelled rows'}.")
     return rows
 
 

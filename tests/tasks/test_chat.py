@@ -105,3 +105,9 @@ def test_a_rare_slip_does_not_win(caplog):
 def test_prompts_need_no_answers():
     Path("a.txt").write_text("".join(f"{asked}\n" for asked, _ in PAIRS))
     assert {row.text for row in rows_of("a.txt", for_reward=True)} == {asked for asked, _ in PAIRS}
+
+
+def test_the_fences_around_a_copied_table_are_no_prompts():
+    Path("a.csv").write_text("```csv\nprompt,city\n" + "".join(f"Why {n}?,Graz\n" for n in range(5)) + "```\n")
+    task = load_task("a.csv", options=ReadOptions(for_reward=True), holds_out=False)
+    assert [row.text for row in task.pool] == [f"Why {n}?" for n in range(5)]
