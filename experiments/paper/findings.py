@@ -34,7 +34,7 @@ def judged(claim: str, effect: float, interval: Sequence[float] | None) -> dict[
     return {"claim": claim, "effect": effect, "interval": interval, "verdict": verdict}
 
 
-def _tested(claim: Claim, rows: list[dict[str, Any]]) -> dict[str, Any] | None:
+def tested(claim: Claim, rows: list[dict[str, Any]]) -> dict[str, Any] | None:
     def by_task(side: Side) -> dict[str, float]:
         own = [row.get(claim.figure, {}) for row in rows if row["arm"] in side.arms and row["method"] in side.methods]
         return {task: fmean(row[task] for row in own if task in row) for some in own for task in some}
@@ -111,4 +111,4 @@ def of(name: str, data: dict[str, Any]) -> list[dict[str, Any]]:
         list(dict.fromkeys(row["arm"] for row in rows if row["method"] == method)) for method in ("adam", "surrogate")
     )
     gradients = Claim("Adam beats the surrogate", Side(searched, ["adam"]), Side(searched, ["surrogate"]))
-    return [found for claim in (*_CLAIMS[name](arms), gradients) if (found := _tested(claim, rows))]
+    return [found for claim in (*_CLAIMS[name](arms), gradients) if (found := tested(claim, rows))]

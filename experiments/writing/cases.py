@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from bbt_ipt.measures.content import sentences
 from bbt_ipt.msf.styles import NEVER_TOGETHER, STYLES, in_styles
 
 
@@ -38,6 +39,8 @@ def _between(wish: str, before: str, after: str) -> Part:
 
 PARTS = {
     "json answer": Part('Reply as JSON with the one key "answer".', _json_with("answer")),
+    "json response": Part("Reply as JSON with the keys response and status.", _json_with("response", "status")),
+    "one sentence": Part("Use one sentence.", lambda answer: len(sentences(answer)) == 1),
     "lower case": Part("Use only lower case.", str.islower),
     "upper case": Part("Use only upper case.", str.isupper),
     "title case": Part("Capitalize every word.", lambda answer: not re.search(r"\s[a-z]", answer)),
@@ -72,6 +75,12 @@ PARTS = {
         lambda answer, _: json.dumps({"text": answer, "agent": "helpdesk"}),
     ),
     "q and a": Part("Repeat the question first.", _has(r"^Q: .+\?\nA: .+"), lambda a, asked: f"Q: {asked}\nA: {a}"),
+    "ticket": _between("Write a ticket's note.", "Ticket note: ", " Status: closed."),
+    "cheers": _between("Be casual.", "Hey friend, ", " Cheers, Sam"),
+    "arrows": _between("Put the answer between >> and <<.", ">> ", " <<"),
+    "table row": _between("Write a row of a Markdown table.", "| fact | ", " |"),
+    "print": _between("Write a line of Python that prints the answer.", 'print("', '")'),
+    "source": _between("End with a line that names the source.", "", "\nSource: our handbook"),
     "because": Part('Use the word "because".', _has(r"\bbecause\b")),
     "digit": Part("Include a number, in digits.", _has(r"\d")),
     "imagine": Part('Begin with "Imagine".', _has("^Imagine")),
@@ -116,7 +125,7 @@ def parts_of(case: str) -> list[Part]:
 
 
 def reference(case: str, answer: str, request: str) -> str | None:
-    if is_combination(case):
-        return in_styles([style for style in STYLES if style.name in case.split(" + ")], answer, request)
+    if mix := [style for style in STYLES if style.name in case.split(" + ")]:
+        return in_styles(mix, answer, request)
     rewrite = PARTS[case].rewrite
     return rewrite(answer, request) if rewrite else None

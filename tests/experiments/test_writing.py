@@ -1,0 +1,56 @@
+"""The experiments on generated text. A stand-in gives the scores, except where one run is made in full."""
+
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from experiments.paper.styles import __main__ as paper
+from experiments.paper.styles.definitions import CENTRE, EXPERIMENTS, SETS
+from experiments.paper.styles.study import Study
+from experiments.writing import __main__ as writing
+from experiments.writing import cases
+
+MADE_BY_FUNCTIONS = sorted({case for name, own in SETS.items() if name != "real tasks" for case in own})
+
+
+@pytest.mark.parametrize("case", MADE_BY_FUNCTIONS)
+def test_a_cases_reference_passes_its_checks_and_a_plain_answer_does_not(case):
+    plain, parts = "The tide rises twice a day, which the Moon causes by pulling on the sea.", cases.parts_of(case)
+    assert all(part.check(cases.reference(case, plain, "Why are there tides?")) for part in parts)
+    assert not all(part.check(plain) for part in parts)
+
+
+def test_no_case_both_chooses_and_reports():
+    unseen = [case for name in ("unseen combinations", "unseen behaviours") for case in SETS[name]]
+    assert len(set(unseen)) >= 20
+    assert all(map(cases.is_combination, SETS["unseen combinations"]))
+    assert not {case for own in cases.CASES["choosing"].values() for case in own} & {*unseen, *SETS["real tasks"]}
+
+
+def test_each_experiment_gives_every_claim_a_verdict_and_runs_no_cell_twice(monkeypatch):
+    ran = []
+
+    def run(study, arm, method, case, seed):
+        ran.append(case)
+        return {"score": 0 if method == CENTRE else 50 + len(case) + seed}
+
+    monkeypatch.setattr(Study, "_run", run)
+    for _ in range(2):
+        CliRunner().invoke(paper.main, [*EXPERIMENTS, "--cases", "2", "--results", "out"], catch_exceptions=False)
+    assert len(ran) == len(Path("out/cells.jsonl").read_text().splitlines())
+    for name, define in EXPERIMENTS.items():
+        assert all(claim.text in Path(f"out/{name}.md").read_text() for claim in define()[1])
+    assert "| holds |" in Path("out/controls.md").read_text()
+    assert Path("out/gap.png").stat().st_size > 1000
+
+
+def test_an_arm_is_run_once_and_put_in_its_table(talker, monkeypatch):
+    monkeypatch.setattr("experiments.writing.running.gettempdir", Path.cwd)
+    monkeypatch.setattr("experiments.writing.running._SHORT_TOKENS", 3)
+    monkeypatch.setattr("experiments.writing.running.ANSWER_TOKENS", 3)
+    flags = ["choosing", "reward", "--case", "example", "--budget", "40", "--model", talker, "--results", "a.jsonl"]
+    for _ in range(2):
+        CliRunner().invoke(writing.main, flags, catch_exceptions=False)
+    assert len(Path("a.jsonl").read_text().splitlines()) == 1
+    assert "| example | 0.0 |" in Path("a.md").read_text()
