@@ -23,8 +23,8 @@ from bbt_ipt.models.paths.packing import id_tensor
 
 _GROWTH = 32
 _USUAL_ANSWER_TOKENS = 96
-_CACHE_BYTES_PER_BUDGET_TOKEN = 300_000
-"""On a CPU that makes about 460 MB. Like the budget, it follows a GPU's free memory and halves when that runs out."""
+_CACHE_BYTES_PER_BUDGET_TOKEN = 200_000
+"""On a CPU that makes about 300 MB. Like the budget, it follows a GPU's free memory and halves when that runs out."""
 _BUDGET_TOKENS_PER_SLOT = 12
 _UNITS_PER_BATCH = 4
 

@@ -40,7 +40,7 @@ from bbt_ipt.tuning.search import MOST_JUDGED_ROWS
 from bbt_ipt.tuning.trial import EncoderTrial, ForwardTrial, GradientTrial, Trial
 
 _SPELLED_ROWS = 256
-_USUAL_DEV_ROWS, _MOST_WEIGHING_ROWS, _MOST_MEASURING_ROWS = 8, 16, 128
+_USUAL_DEV_ROWS, _MOST_WEIGHING_ROWS, _MOST_MEASURING_ROWS = 8, 8, 128
 _MOST_ANSWERED_ROWS, _BUDGET_PER_ANSWERED_ROW = 32, 8
 
 
