@@ -151,9 +151,10 @@ def test_a_test_file_loses_the_rows_that_are_training_rows():
     assert [row.text for row in load_task(rows[:20], test=rows[15:]).test] == [row["text"] for row in rows[20:]]
 
 
-def test_a_test_file_of_nothing_but_training_rows_gives_way_to_rows_that_are_held_out():
-    task = load_task(tiny.reviews(30), test=tiny.reviews(30))
-    assert task.test
+@pytest.mark.parametrize(("named", "tested"), [(30, 6), (8, 8)])
+def test_a_test_file_of_nothing_but_training_rows_tests_none_that_is_trained_on(named, tested):
+    task = load_task(tiny.reviews(30), test=tiny.reviews(named))
+    assert (len(task.pool), len(task.test)) == (30 - tested, tested)
     assert not set(task.test) & set(task.pool)
 
 

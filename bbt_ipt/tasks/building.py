@@ -35,7 +35,7 @@ def build_task(name: str, facts: TaskFacts, read: ReadRows, options: ReadOptions
             f"{name} has the kind {kind!r} and the metric {metric!r}. "
             f"Kinds are {listed(get_args(Kind))}; metrics are {listed(METRICS)}."
         )
-    tests = _unseen(name, tests, pool + dev)
+    pool, dev, tests = _apart(name, pool, dev, tests)
     labels: tuple[str, ...] = ()
     if kind != "generation":
         pool, tests, dev = map(as_labels, (pool, tests, dev))
@@ -68,14 +68,22 @@ def build_task(name: str, facts: TaskFacts, read: ReadRows, options: ReadOptions
     )
 
 
-def _unseen(name: str, tests: Located, training: Located) -> Located:
-    known = {(row.text, row.earlier, row.options) for _, row in training}
-    unseen = [(where, row) for where, row in tests if (row.text, row.earlier, row.options) not in known]
-    if tests and not unseen:
-        log.warning("Every test text of %s is among its training rows, so the test file is not used.", name)
-    elif leaked := len(tests) - len(unseen):
-        log.warning("%d test rows of %s are among its training rows, and are left out of the test.", leaked, name)
-    return unseen
+def _apart(name: str, pool: Located, dev: Located, tests: Located) -> tuple[Located, Located, Located]:
+    """No row may be on both sides. Test rows give way, unless none would be left."""
+
+    def without(rows: Located, others: Located) -> Located:
+        known = {(row.text, row.earlier, row.options) for _, row in others}
+        return [(where, row) for where, row in rows if (row.text, row.earlier, row.options) not in known]
+
+    unseen = without(tests, pool + dev)
+    if unseen or not tests:
+        if leaked := len(tests) - len(unseen):
+            log.warning("%d test rows of %s are among its training rows, and are left out of the test.", leaked, name)
+        return pool, dev, unseen
+    spares_them = 2 * len(rest := without(pool, tests)) >= len(pool)
+    then = "they are left out of training" if spares_them else "the test file is not used"
+    log.warning("Every test text of %s is among its training rows, so %s.", name, then)
+    return (rest, without(dev, tests), tests) if spares_them else (pool, dev, [])
 
 
 def _kind(name: str, facts: TaskFacts, columns: Columns, pool: Located, others: Located, options: ReadOptions) -> Kind:

@@ -58,6 +58,11 @@ class SearchRules(NamedTuple):
         return {"classification": self.reach, "choice": self.choice_reach, "generation": self.generation_reach}[kind]
 
 
+def _has_long_labels(evaluator: Evaluator) -> bool:
+    words = evaluator.train.framing.words
+    return bool(words) and max(evaluator.backend.spell(words).tokens) > 1
+
+
 class Search:
     def __init__(
         self,
@@ -83,7 +88,8 @@ class Search:
         self.prior_weight = strength / len(self._train) if has_prior else 0.0
         self.prior_weight = self._rules.lora_prior if self._in_styles else self.prior_weight
         is_causal_adapter = subspace.kind == "adapter" and subspace.model.family == "causal"
-        self.rough = self._rules.rough_adapters or is_causal_adapter or subspace.kind != "adapter"
+        cuts_labels = self._rules.rough_adapters and subspace.model.family == "seq2seq"
+        self.rough = subspace.kind != "adapter" or is_causal_adapter or (cuts_labels and _has_long_labels(evaluator))
         is_costly = self._in_styles or is_causal_adapter
         self._dev_checks = min(self._rules.dev_checks, _COSTLY_DEV_CHECKS) if is_costly else self._rules.dev_checks
         self.free = np.arange(subspace.dim)

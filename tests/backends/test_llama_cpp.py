@@ -122,7 +122,7 @@ def test_an_exported_lora_answers_on_the_server_as_the_run_does(method, talker, 
     """A search's has measured directions. The baseline's changes queries and keys too."""
     options = dict(model=talker, shots=8, max_new_tokens=5, out="run")
     if method == "lora":
-        tuned = bbt_ipt.baseline(tiny.rewrites(), method="lora", steps=30, learning_rate=0.01, **options)
+        tuned = bbt_ipt.baseline(tiny.rewrites(), method="lora", steps=50, learning_rate=0.01, **options)
     else:
         tuned = bbt_ipt.tune(tiny.rewrites(), budget=12, **options)
     tuned.export("tuned.gguf", format="gguf")

@@ -58,8 +58,9 @@ def test_bad_input_is_refused_before_the_model_runs(run, task, cli):
 
 @pytest.mark.parametrize("name", ["questions.jsonl", "rewrites.jsonl"])
 def test_other_kinds_have_a_score_and_wrong_rows(name, suite, model):
-    tuned = bbt_ipt.baseline(suite / name, test=suite / name, method="zero-shot", model=model, shots=1)
-    evaluation = tuned.evaluate(suite / name)
+    rows = list(map(json.loads, (suite / name).read_text().splitlines()))
+    tuned = bbt_ipt.baseline(rows[:10], test=rows[10:], method="zero-shot", model=model, shots=1)
+    evaluation = tuned.evaluate(rows[10:])
     assert (evaluation.score, evaluation.data["labels"]) == (tuned.record["test_score"], [])
     assert evaluation.wrong_rows[0]["text"] in evaluation.html()
 

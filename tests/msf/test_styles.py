@@ -93,7 +93,7 @@ def test_answers_that_the_model_can_not_spell_are_refused(talker, monkeypatch):
     monkeypatch.setattr(
         TextEncoder, "spell", lambda self, texts: spell(self, texts)._replace(writable=[False] * len(texts))
     )
-    with pytest.raises(bbt_ipt.BbtIptError, match=r"can't write .* HuggingFaceTB"):
+    with pytest.raises(bbt_ipt.BbtIptError, match=r"""can't write .* model="HuggingFaceTB"""):
         bbt_ipt.tune(Path(__file__).parents[1] / "tasks/samples/unspellable_answers.jsonl", model=talker)
 
 

@@ -159,7 +159,7 @@ def test_a_hub_data_set_with_hidden_test_labels(monkeypatch, address, expected):
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     task = load_task(address)
-    assert (task.labels, len(task.pool), len(task.test)) == (("neg", "pos"), 8, 2)
+    assert (task.labels, len(task.pool), len(task.test)) == (("neg", "pos"), 6, 2)
     with pytest.raises(BbtIptError, match="Cannot load the data set"):
         load_task("hf:no/such/thing")
 
@@ -305,9 +305,9 @@ def test_held_out_rows_share_no_text_with_the_pool():
 @given(shots=st.integers(1, 20), seed=st.integers(0, 99), rare=st.integers(2, 40))
 def test_shots_are_seeded_balanced_and_disjoint(shots, seed, rare):
     rows = [{"text": f"t{n}", "label": "rare" if n < rare else "common"} for n in range(rare + 50)]
-    task = load_task(rows, rows[:1])
+    task = load_task(rows, test := [{"text": "new", "label": "rare"}])
     train, dev, _ = draw_shots(task, shots, seed)
-    assert (train, dev) == draw_shots(load_task(rows[::-1], rows[:1]), shots, seed)[:2]
+    assert (train, dev) == draw_shots(load_task(rows[::-1], test), shots, seed)[:2]
     assert not set(train) & set(dev)
     assert [sum(row.outputs == (label,) for row in train) for label in ("rare", "common")] == [
         min(shots, rare),
