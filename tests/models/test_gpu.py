@@ -143,7 +143,7 @@ def test_running_out_of_memory_halves_the_batch_and_goes_on(work):
     expected = backend.generate(loras, inputs, Decoding(4))
 
     def scarce(layer, given):
-        if given[0].shape[:-1].numel() > 40:
+        if given[0].shape[:-1].numel() > (40 if work == "generate" else 60):
             raise torch.OutOfMemoryError
 
     frozen.model.model.layers[0].mlp.up_proj.register_forward_pre_hook(scarce)

@@ -13,6 +13,8 @@ from bbt_ipt.core.records import Generated
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.msf import restyling
 from bbt_ipt.msf.styles import NEVER_TOGETHER, STYLES, in_styles
+from bbt_ipt.store.folders import SHIPPED
+from bbt_ipt.store.subspaces import shipped_for, shipped_styles
 
 BY_NAME = {style.name: style for style in STYLES}
 BLUE = [{"prompt": row["prompt"], "completion": "blue"} for row in tiny.prompts()]
@@ -103,3 +105,11 @@ def test_the_evaluation_page_sets_answers_side_by_side_as_text(styles):
     page = evaluation.html()
     assert ("<script>good" in page, "&lt;script&gt;good" in page, ">blue<" in page) == (False, True, True)
     assert np.isfinite(tuned.record["content_kept"])
+
+
+@pytest.mark.parametrize("size", ["135M", "360M"])
+def test_the_shipped_styles_are_small_and_picked_without_a_flag(size):
+    subspace = shipped_styles(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+    assert sum(path.stat().st_size for path in (SHIPPED / subspace.name).iterdir()) < 5e6
+    assert shipped_for(subspace.model, "lora").checksum == subspace.checksum
+    assert [task.name for task in subspace.tasks] == [style.name for style in STYLES]
