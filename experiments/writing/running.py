@@ -1,8 +1,10 @@
 """Runs one method on one case, and keeps the figures in a small file."""
 
 import json
+import multiprocessing
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -104,11 +106,19 @@ def kept_runs(results: Path) -> list[Figures]:
     return list(map(json.loads, results.read_text().splitlines())) if results.is_file() else []
 
 
+def _in_own_process(run: Callable[[], Figures]) -> Figures:
+    """What an earlier run left in memory would count towards this one's peak. The imports are paid for once."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "peft", "transformers.models.llama.modeling_llama"])
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(run).result()
+
+
 def kept(results: Path, key: dict[str, Any], run: Callable[[], Figures]) -> Figures:
     """The figures under this key, which are measured only if the file lacks them."""
     if found := next((own for own in kept_runs(results) if key.items() <= own.items()), None):
         return found
-    figures = key | {name: round(value, 2) for name, value in run().items()}
+    figures = key | {name: round(value, 2) for name, value in _in_own_process(run).items()}
     figures |= {"threads": torch.get_num_threads(), "processor": processor()}
     print(time.strftime("%X"), figures, flush=True)
     results.parent.mkdir(parents=True, exist_ok=True)
