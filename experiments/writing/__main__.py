@@ -11,11 +11,10 @@ from bbt_ipt.core import files
 from bbt_ipt.core.markup import markdown_table
 from bbt_ipt.core.settings import CHAT_MODEL
 from experiments.writing.cases import CASES, is_combination
-from experiments.writing.running import kept, kept_runs, measure
+from experiments.writing.running import RIVALS_DTYPE, kept, kept_runs, measure
 
 RESULTS = Path(__file__).parent / "results"
-_RIVAL = {"dtype": "bfloat16"}
-"""It halves their time and memory, and the checkpoint's weights are in that precision."""
+_RIVAL = {"dtype": RIVALS_DTYPE}
 _GRPO_ANSWERS = 384
 """About what our searches take."""
 _RANDOM = {"subspace": "random", "measure": False}

@@ -18,12 +18,15 @@ import bbt_ipt
 from bbt_ipt.api.planning import plan
 from bbt_ipt.core import files
 from bbt_ipt.measures.content import credit, sentences
+from bbt_ipt.models.products import has_bfloat16
 from experiments.benchmarks.workload import processor
 from experiments.gym import GYM
 from experiments.writing.cases import Part, parts_of, reference
 
 Figures = dict[str, Any]
 ANSWER_TOKENS = 64
+RIVALS_DTYPE = "bfloat16" if has_bfloat16() else "float32"
+"""The precision that our searches steer by on this processor."""
 _TEST_ROWS, _STYLE_ROWS, _SHORT_TOKENS = 32, 16, 48
 
 

@@ -1,5 +1,6 @@
 """The experiments on generated text. A stand-in gives the scores, except where one run is made in full."""
 
+import operator
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,12 @@ from experiments.writing import __main__ as writing
 from experiments.writing import cases
 
 MADE_BY_FUNCTIONS = sorted({case for name, own in SETS.items() if name != "real tasks" for case in own})
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Another process would not see what a test has patched."""
+    monkeypatch.setattr("experiments.writing.running._in_own_process", operator.call)
 
 
 @pytest.mark.parametrize("case", MADE_BY_FUNCTIONS)
@@ -28,7 +35,7 @@ def test_no_case_both_chooses_and_reports():
     assert not {case for own in cases.CASES["choosing"].values() for case in own} & {*unseen, *SETS["real tasks"]}
 
 
-def test_each_experiment_gives_every_claim_a_verdict_and_runs_no_cell_twice(monkeypatch):
+def test_each_experiment_gives_every_claim_a_verdict_and_runs_no_cell_twice(in_this_process, monkeypatch):
     ran = []
 
     def run(study, arm, method, case, seed):
@@ -45,7 +52,7 @@ def test_each_experiment_gives_every_claim_a_verdict_and_runs_no_cell_twice(monk
     assert Path("out/gap.png").stat().st_size > 1000
 
 
-def test_an_arm_is_run_once_and_put_in_its_table(talker, monkeypatch):
+def test_an_arm_is_run_once_and_put_in_its_table(in_this_process, talker, monkeypatch):
     monkeypatch.setattr("experiments.writing.running.gettempdir", Path.cwd)
     monkeypatch.setattr("experiments.writing.running._SHORT_TOKENS", 3)
     monkeypatch.setattr("experiments.writing.running.ANSWER_TOKENS", 3)

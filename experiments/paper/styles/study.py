@@ -16,6 +16,7 @@ from bbt_ipt.msf.styles import STYLES
 from bbt_ipt.store.subspaces import load_subspace, shipped_styles
 from experiments.paper.styles.definitions import ADAM, CENTRE, CODE, LORA, SEARCH, SETS, Arm, Space
 from experiments.writing import running
+from experiments.writing.running import RIVALS_DTYPE
 
 _ADAMS_RATE, _LORAS_STEPS = 0.1, 30
 
@@ -66,13 +67,13 @@ class Study:
             return (
                 {"method": "zero-shot"}
                 if method == CENTRE
-                else {"method": LORA, "steps": _LORAS_STEPS, "dtype": "bfloat16"}
+                else {"method": LORA, "steps": _LORAS_STEPS, "dtype": RIVALS_DTYPE}
             )
         step = arm.space.random_step
         options = {"subspace": "random" if step else self.subspace(arm.space), "measure": False, "budget": arm.budget}
         if method == ADAM:
             rate = _ADAMS_RATE * (step or 1)
-            return options | {"optimizer": ADAM, "start": "centre", "learning_rate": rate, "dtype": "bfloat16"}
+            return options | {"optimizer": ADAM, "start": "centre", "learning_rate": rate, "dtype": RIVALS_DTYPE}
         return (
             options
             | ({"step_size": step} if step else {})
