@@ -1,85 +1,66 @@
-"""Times whole commands, each in a process of its own: against an earlier release, and against merely starting up."""
+"""Times whole commands, each in a process of its own: the README's three jobs, and long labels beside a release."""
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import time
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import click
 import torch
 
 from bbt_ipt.core import files
-from bbt_ipt.core.settings import DEFAULT_MODEL
+from bbt_ipt.core.markup import markdown_table
 from experiments.benchmarks import workload
 from experiments.gym import GYM
 
 ROOT = Path(__file__).parents[2]
-_LOADING = f"""import torch, transformers
-transformers.AutoTokenizer.from_pretrained({DEFAULT_MODEL!r})
-transformers.AutoModelForSeq2SeqLM.from_pretrained({DEFAULT_MODEL!r})"""
-_CLI, _FIRST = ("-m", "bbt_ipt_cli"), ("ist", "--optimizer", "cma", "--json")
+JOBS = (
+    "ist support-tickets",
+    "ist orders",
+    "ist questions --reward json --reward max-words=20 --max-new-tokens 48",
+)
+LONG_LABELS = ("clinc-auto_and_commute", "glue-qnli")
+"""The unseen classification tasks whose labels have several tokens."""
+_FIGURES = ["Seconds", "Of those, in the run", "Peak MB", "Score"]
 
 
-def timed(arguments: tuple[str, ...], folder: Path, code: Path = ROOT) -> tuple[float, str]:
-    environment = os.environ | {
-        "PYTHONPATH": f"{code}{os.pathsep}{code / 'cli'}",
-        "BBT_IPT_CACHE": str(folder / "kept"),
-    }
-    began = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, *arguments],
-        input="Where is my parcel?\n",
-        cwd=folder,
-        env=environment,
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    return round(time.perf_counter() - began, 2), done.stdout
+def timed(arguments: list[str], code: Path = ROOT) -> list[str]:
+    with TemporaryDirectory() as folder:
+        environment = os.environ | {"PYTHONPATH": f"{code}{os.pathsep}{code / 'cli'}", "BBT_IPT_CACHE": folder}
+        command, began = [sys.executable, "-m", "bbt_ipt_cli", *arguments, "--out", "run"], time.perf_counter()
+        subprocess.run(command, cwd=folder, env=environment, check=True)
+        seconds, record = time.perf_counter() - began, json.loads(Path(folder, "run/run.json").read_text())
+    cost = record["cost"]
+    return [f"{seconds:.0f}", f"{cost['seconds']:.1f}", f"{cost['peak_memory_mb']:,.0f}", f"{record['test_score']:.1f}"]
 
 
-def searched(flags: tuple[str, ...], folder: Path, code: Path = ROOT) -> dict[str, Any]:
-    seconds, printed = timed((*_CLI, *_FIRST, *flags), folder, code)
-    record = json.loads(printed)
-    scores = {key: record.get(key) for key in ("start_dev_score", "dev_score", "start_score", "test_score", "ladder")}
-    return {"seconds": seconds, "peak_memory_mb": record["cost"]["peak_memory_mb"], **scores}
+def long_labels(release: str) -> list[list[str]]:
+    with TemporaryDirectory() as old:
+        archive = subprocess.run(["git", "archive", release], cwd=ROOT, check=True, capture_output=True).stdout
+        subprocess.run(["tar", "-x"], cwd=old, input=archive, check=True)
+        flags = ["--tune", "adapter", "--test-rows", "250"]
+        return [
+            [task, name, *timed(["ist", str((GYM / "tasks" / task).resolve()), *flags], code)]
+            for task in LONG_LABELS
+            for name, code in ((release, Path(old)), ("This checkout", ROOT))
+        ]
 
 
 @click.command(help=__doc__)
-@click.option("--release", default="14656f2", show_default=True, help="The commit to time the first command of.")
-@click.option("--msf", is_flag=True, help="Time msf --tune adapter on the quick split instead.")
-@click.option("--results", type=Path, default=Path(__file__).parent / "results" / "commands.json")
-def main(release: str, msf: bool, results: Path) -> None:
-    done = json.loads(results.read_text()) if results.is_file() else {}
-    done["hardware"] = workload.hardware(torch.device("cpu"))
-    with TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        if msf:
-            flags = ("msf", str(GYM / "tasks"), "--split", str(GYM / "splits/quick.json"), "--tune", "adapter")
-            done["msf --tune adapter"] = {"seconds": timed((*_CLI, *flags), folder)[0]}
-        else:
-            done |= _searches_and_predictions(release, folder)
-    files.write_json(results, done)
+@click.option("--release", default="14656f2", show_default=True, help="The commit to set long labels beside.")
+@click.option("--results", type=Path, default=Path(__file__).parent / "results" / "commands.md")
+def main(release: str, results: Path) -> None:
+    parts = [
+        f"# Whole commands\n\n{workload.hardware(torch.device('cpu'))}.",
+        markdown_table(["Command", *_FIGURES], [[f"`bbt-ipt {job}`", *timed(shlex.split(job))] for job in JOBS]),
+        markdown_table(["Task", "Code", *_FIGURES], long_labels(release)),
+    ]
+    files.write_text(results, "\n\n".join(parts) + "\n")
     click.echo(results.read_text())
-
-
-def _searches_and_predictions(release: str, folder: Path) -> dict[str, Any]:
-    subprocess.run(["git", "archive", "-o", folder / "release.tar", release], cwd=ROOT, check=True)
-    (folder / "release").mkdir()
-    subprocess.run(["tar", "-xf", "../release.tar"], cwd=folder / "release", check=True)
-    timed(("-c", _LOADING), folder)  # so that no command is the first to read the files
-    starts = {"importing and loading": ("-c", _LOADING), "predict": (*_CLI, "predict", "first")}
-    return {
-        release: searched((), folder, folder / "release"),
-        "today": searched(("--out", "first"), folder),
-        "--tune prompt": searched(("--tune", "prompt"), folder),
-        **{name: {"seconds": median(timed(own, folder)[0] for _ in range(3))} for name, own in starts.items()},
-    }
 
 
 if __name__ == "__main__":
