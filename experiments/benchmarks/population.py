@@ -84,7 +84,7 @@ def generation(work: Work, stock: Any, repeats: int) -> dict[str, float]:
     peer = peft_population.Peer(stock, work.candidates, rows, model.encoder.stops(True), work.decoding.max_new_tokens)
     untuned = replace(Prompts(torch.zeros(len(work.candidates), 0, model.info.hidden_size)), rough=True)
     _ours(work._replace(decoding=Decoding(2)))
-    contestants = {
+    contestants: dict[str, Callable[[], int]] = {
         "Ours": partial(_ours, work),
         "PEFT's mixed batch": peer.mixed,
         "Our decoder with no adapter": partial(_ours, work._replace(candidates=untuned)),
@@ -133,7 +133,7 @@ def learning(work: Work, stock: Any, repeats: int) -> dict[str, float]:
     )
     peer = peft_population.Peer(stock, work.candidates[0], rows, [0], 1)
     untuned = replace(Prompts.none(model.info.hidden_size), rough=True)
-    contestants = {
+    contestants: dict[str, Callable[[], object]] = {
         "A step of `msf styles`, with a code for each row": partial(training.backward, 0),
         "A step of one LoRA of that shape, by PEFT": peer.step,
         "Measuring directions from errors": partial(LocalBackend(model).measure, untuned, inputs, "errors", 0),
