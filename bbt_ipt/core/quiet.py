@@ -11,6 +11,7 @@ from functools import cache, partial
 
 import numpy as np
 import torch
+from huggingface_hub import constants
 from huggingface_hub import utils as hub
 
 
@@ -58,7 +59,16 @@ def _without_printing() -> Iterator[None]:
         yield
 
 
-_QUIET = SharedChange(_without_printing)
+@contextmanager
+def _without_telemetry() -> Iterator[None]:
+    before, constants.HF_HUB_DISABLE_TELEMETRY = constants.HF_HUB_DISABLE_TELEMETRY, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_DISABLE_TELEMETRY = before
+
+
+_QUIET, _UNREPORTED = SharedChange(_without_printing), SharedChange(_without_telemetry)
 _quiet_logger = cache(lambda name: SharedChange(partial(_silenced, name)))
 
 
@@ -72,10 +82,10 @@ def quietly(*other_loggers: str) -> Iterator[None]:
 
 @contextmanager
 def contained(*loggers: str) -> Iterator[None]:
-    """For another library's trainer, which prints, and seeds every global generator."""
+    """For another library's trainer, which prints, reports its use to the hub, and seeds every global generator."""
     of_python, of_numpy = random.getstate(), np.random.get_state()
     try:
-        with quietly(*loggers), torch.random.fork_rng(), redirect_stdout(io.StringIO()):
+        with quietly(*loggers), _UNREPORTED, torch.random.fork_rng(), redirect_stdout(io.StringIO()):
             yield
     finally:
         random.setstate(of_python)

@@ -4,6 +4,7 @@ import json
 import math
 import time
 from pathlib import Path
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -137,6 +138,21 @@ def test_a_rival_spends_the_same_answers(method, talker):
     ).record
     assert (record["cost"]["answers"], bool(record["cost"]["backward_examples"])) == (48, method == "grpo")
     assert method == "grpo" or record["test_score"] > record["start_score"]
+
+
+def test_grpo_reports_nothing_to_the_hub(talker, monkeypatch):
+    from huggingface_hub import constants
+    from huggingface_hub.utils import _telemetry
+
+    reports = SimpleQueue()
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
+    monkeypatch.setattr(constants, "is_offline_mode", lambda: False)
+    monkeypatch.setattr(_telemetry, "_start_telemetry_thread", lambda: None)
+    monkeypatch.setattr(_telemetry, "_TELEMETRY_QUEUE", reports)
+    bbt_ipt.baseline(tiny.prompts(), method="grpo", reward="max-words=1", model=talker, **SMALL | {"budget": 2})
+    assert reports.empty()
+    assert not constants.HF_HUB_DISABLE_TELEMETRY
 
 
 def test_a_wish_adds_measured_directions(styles):
