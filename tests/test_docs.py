@@ -1,15 +1,17 @@
-"""The README's commands and the docs' Python examples, on the real default model.
+"""The README's commands and the Python examples run on the real default models, and the manual's commands on tiny ones.
 
-Only sizes are cut, so that they take seconds.
+Sizes are cut, so that they take seconds.
 """
 
 import json
 import re
 import shlex
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import tiny
 
 from bbt_ipt.core.records import Example, Inputs
 from bbt_ipt.core.settings import DEFAULT_MODEL
@@ -20,6 +22,7 @@ from bbt_ipt_cli.main import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ENCODERS = ("all-MiniLM-L6-v2", "paraphrase-multilingual-MiniLM-L12-v2")
 
 
 def blocks(page, language):
@@ -57,6 +60,47 @@ def test_the_readmes_commands(small, cli):
     ran = [cli(*words) for words in commands(ROOT / "README.md")]
     assert len(ran) >= 7
     assert re.search("billing|delivery|technical", Path("labelled.csv").read_text())
+
+
+@pytest.fixture
+def readers_files(model_folder, talker, suite, run, rewarded):
+    """What the manual takes its reader to have. A folder that is named like a hub model stands in for it."""
+    stand_ins = {f"google/flan-t5-{size}": model_folder("flan") for size in ("small", "base", "large")}
+    stand_ins |= {f"HuggingFaceTB/SmolLM2-{size}-Instruct": talker for size in ("135M", "360M")}
+    stand_ins |= {f"sentence-transformers/{name}": model_folder("bert") for name in ENCODERS}
+    stand_ins |= {"facebook/bart-base": model_folder("bart"), "my-tasks": suite, "gym/tasks": suite}
+    for name, folder in stand_ins.items():
+        shutil.copytree(folder, name)
+    for name in ("gym/splits/random.json", "experiments/choosing/held_out.json"):
+        Path(name).parent.mkdir(parents=True)
+        Path(name).write_text(json.dumps({"train": ["moods", "colours"], "test": ["questions"]}))
+    for seed, name in enumerate(("tickets", "more-tickets", "reviews", "checked", "new")):
+        tiny.write_csv(Path(f"{name}.csv"), tiny.reviews(60, ("yes", "no"), seed))
+    tiny.write_jsonl(Path("prompts.jsonl"), [row | {"city": "red"} for row in tiny.prompts()])
+    for name in ("new", "checked"):
+        tiny.write_jsonl(Path(f"{name}.jsonl"), [row | {"completion": "red"} for row in tiny.prompts(4)])
+    signed = "def signed(completions):\n    return [float(text.endswith('Team')) for text in completions]\n"
+    Path("checks.py").write_text(blocks(ROOT / "docs/rewards.md", "py")[0] + signed)
+    return {"runs/tickets": run, "runs/orders": rewarded}
+
+
+def needs_more(words):
+    """Servers, clusters, downloads and the reports' sweeps have tests of their own."""
+    is_served = {"serve", "--backend", "--workers", "runs/served", "basis"}.intersection(words)
+    return bool(is_served) or any(word.startswith(("get-tasks", "experiments/reports/", "runs/base")) for word in words)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES[1:] if not all(map(needs_more, commands(page)))], ids=lambda page: page.name
+)
+def test_the_manuals_commands(small, readers_files, page, cli):
+    runnable = [words for words in commands(page) if not needs_more(words)]
+    written = {words[words.index("--out") + 1] for words in runnable if "--out" in words}
+    for name in readers_files.keys() - written:
+        shutil.copytree(readers_files[name], name)
+    for words in runnable:
+        cli(*words, stdin="Where is my parcel?\n")
+    assert all(Path(name).exists() for name in written)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)

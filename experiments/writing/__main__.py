@@ -34,7 +34,7 @@ ARMS: dict[str, dict[str, Any]] = {
     | _RIVAL,
     "in-context": {"method": "in-context"} | _RIVAL,
     "lora": {"method": "lora", "steps": 40} | _RIVAL,
-    "lora, rate 0.0003": {"method": "lora", "steps": 40, "learning_rate": 3e-4} | _RIVAL,
+    **{f"lora, rate {rate}": {"method": "lora", "steps": 40, "learning_rate": rate} | _RIVAL for rate in (3e-4, 3e-3)},
     "wish in the prompt": {"method": "zero-shot", "system": True},
     "best-of-n": {"method": "best-of-n", "samples": 12} | _RIVAL,
     "grpo": {"method": "grpo", "budget": _GRPO_ANSWERS} | _RIVAL,
