@@ -28,9 +28,11 @@ def test_a_saved_baseline_predicts_what_its_run_reported(task, model_folder, met
     assert bool(loaded.record["calibration"]) == (method not in ("zero-shot", "embedding-probe"))
 
 
-def test_prompt_tuning_from_an_ist_run(task, run):
-    first = bbt_ipt.load(run).record
-    second = bbt_ipt.baseline(task, method="prompt-tuning", init=run, steps=2, learning_rate=0.01).record
+def test_prompt_tuning_from_an_ist_run(task, subspace):
+    # A readout would fit the dev rows, and the second run would then calibrate on those too.
+    first = bbt_ipt.tune(task, subspace=subspace, budget=20, readout=False, out="first").record
+    second = bbt_ipt.baseline(task, method="prompt-tuning", init="first", steps=2, learning_rate=0.01).record
+    assert second["rows"]["train"] == first["rows"]["train"]
     assert second["start_score"] == first["ladder"]["tuned"]
     assert second["cost"]["evaluations"] > first["cost"]["evaluations"]
 

@@ -269,6 +269,6 @@ def test_a_label_too_rare_for_dev_still_counts_in_the_choice(subspace, monkeypat
     rows = [{"text": f"the film {n}", "label": "bad" if n < 3 else "good"} for n in range(30)]
     checked, check = [], Evaluator.check
     monkeypatch.setattr(Evaluator, "check", lambda self, *rest: checked.append(self.dev) or check(self, *rest))
-    record = bbt_ipt.tune(rows, test=rows[:4], subspace=subspace, budget=2, shots=8).record
+    record = bbt_ipt.tune(rows, test=tiny.reviews(4), subspace=subspace, budget=2, shots=8).record
     assert record["rows"]["dev"] == 8
     assert checked[0].targets.tolist() == [1] * 8 + [0] * (record["rows"]["train"] - 8)
