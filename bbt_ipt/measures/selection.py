@@ -23,6 +23,8 @@ class DevCheck:
     z: list[float] | None = None
     rate: float | None = None
     step: int | None = None
+    sets_a_floor: bool = True
+    """As the start: whether the result must score as well."""
 
 
 def dev_loss(loss: Loss, scores: np.ndarray, targets: np.ndarray) -> float:
@@ -40,5 +42,6 @@ def chosen(history: Sequence[DevCheck]) -> int:
 
     On a few dozen rows the score moves in coarse steps, so the loss ranks and the score only guards.
     """
-    allowed = (n for n, check in enumerate(history) if check.dev_score >= history[0].dev_score)
+    floor = history[0].dev_score if history[0].sets_a_floor else -np.inf
+    allowed = (n for n, check in enumerate(history) if check.dev_score >= floor)
     return min(allowed, key=lambda n: history[n].dev_loss)

@@ -63,7 +63,9 @@ class Evaluator:
         if not math.isfinite(loss := self.objective.dev_loss(self.backend, candidate, self.dev, logits)):
             raise BbtIptError(NOT_FINITE)
         train_loss = float(on_train.losses[0]) if on_train else None
-        return DevCheck(loss, score, train_loss, calibration, self.meter.spent())
+        # Untuned answers can share more characters with the examples than reworded ones in the right form do.
+        misleads = self.objective.scores_by_characters and candidate.changes_nothing
+        return DevCheck(loss, score, train_loss, calibration, self.meter.spent(), sets_a_floor=not misleads)
 
     def evaluate_and_check(self, candidate: Adaptation) -> DevCheck:
         return self.check(candidate, self.evaluate(candidate, self.train))

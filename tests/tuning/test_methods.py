@@ -13,8 +13,10 @@ from scipy.special import log_softmax
 import bbt_ipt
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.measures.selection import DevCheck, chosen
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.tuning.evaluation import Evaluator
+from bbt_ipt.tuning.objectives.base import Objective
 
 METHODS = ["surrogate", "cma", "ng:TwoPointsDE", "adam"]
 
@@ -263,6 +265,21 @@ def test_bad_input_gets_one_line_and_leaves_nothing(task, suite, subspace, model
         cli("ist", task, *flags, "--out", "run", fails=message)
         assert not Path("run").exists()
     cli("ist", suite / "rewrites.jsonl", "--model", model_folder("bert"), fails="cannot generate")
+
+
+@pytest.mark.parametrize("method", ["surrogate", "lora"])
+@pytest.mark.parametrize(("metric", "keeps_the_start"), [("chrf", False), ("exact_match", True)])
+def test_the_untuned_models_shared_characters_veto_no_style(
+    styles, talker, monkeypatch, method, metric, keeps_the_start
+):
+    scores = iter([50.0])
+    monkeypatch.setattr(Objective, "score_generated", lambda *_: next(scores, 40.0))
+    rows = [row | {"completion": "red"} for row in tiny.prompts()]
+    if method == "lora":
+        tuned = bbt_ipt.baseline(rows, method=method, model=talker, metric=metric, steps=4)
+    else:
+        tuned = bbt_ipt.tune(rows, subspace=styles, metric=metric, measure=False, budget=20)
+    assert (chosen([DevCheck(**check) for check in tuned.record["history"]]) == 0) == keeps_the_start
 
 
 def test_a_label_too_rare_for_dev_still_counts_in_the_choice(subspace, monkeypatch):

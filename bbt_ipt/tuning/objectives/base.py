@@ -54,6 +54,10 @@ class Objective(ABC):
         """Whether a search for generated text has nothing left to find."""
         return self.detail_is_log_probs and lowest_loss < _SOLVED_LOSS
 
+    @property
+    def scores_by_characters(self) -> bool:
+        return self.detail_is_log_probs and self.metric == "chrf" and self.user_metric is None
+
     def score_generated(self, answers: Sequence[Generated], rows: FramedRows) -> float:
         return self.score([answer.text for answer in answers], rows)
 
