@@ -269,9 +269,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(task, suite, subspace, model
 
 @pytest.mark.parametrize("method", ["surrogate", "lora"])
 @pytest.mark.parametrize(("metric", "keeps_the_start"), [("chrf", False), ("exact_match", True)])
-def test_the_untuned_models_shared_characters_veto_no_style(
-    styles, talker, monkeypatch, method, metric, keeps_the_start
-):
+def test_shared_characters_veto_no_style(styles, talker, monkeypatch, method, metric, keeps_the_start):
     scores = iter([50.0])
     monkeypatch.setattr(Objective, "score_generated", lambda *_: next(scores, 40.0))
     rows = [row | {"completion": "red"} for row in tiny.prompts()]

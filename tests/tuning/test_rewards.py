@@ -140,6 +140,15 @@ def test_a_rival_spends_the_same_answers(method, talker):
     assert method == "grpo" or record["test_score"] > record["start_score"]
 
 
+def test_grpo_learns_a_reward_that_its_samples_differ_on(talker):
+    def brief(completions):
+        return [-float(len(text)) for text in completions]
+
+    options = dict(guard=False, budget=320, learning_rate=0.03, max_new_tokens=4)
+    record = bbt_ipt.baseline(tiny.prompts(), method="grpo", reward=brief, model=talker, **options).record
+    assert record["test_score"] > record["start_score"]
+
+
 def test_grpo_reports_nothing_to_the_hub(talker, monkeypatch):
     from huggingface_hub import constants
     from huggingface_hub.utils import _telemetry
