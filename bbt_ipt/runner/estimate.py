@@ -68,7 +68,7 @@ class Estimate:
 
     def announce(self) -> None:
         if unused := self.rows["unused"]:
-            log.info("%s labelled rows go unused. --shots all uses every row.", f"{unused:,}")
+            log.info("%s rows go unused. --shots all uses every row.", f"{unused:,}")
         log.info("Estimated time: %s.", in_words(self.seconds))
         if self.quicker:
             log.warning("That is long. %s", self.quicker)

@@ -72,5 +72,5 @@ def _show_estimate(as_json: bool, resume: bool, optimizer: str | None = None, **
         return console.print_json(estimate)
     console.say("{train:,} training, {dev:,} dev and {test:,} test rows.".format(**estimate["rows"]))
     if unused := estimate["rows"]["unused"]:
-        console.say(f"{unused:,} labelled rows go unused. --shots all uses every row.")
+        console.say(f"{unused:,} rows go unused. --shots all uses every row.")
     console.say(f"Estimated time: {in_words(estimate['seconds'])}. {estimate['quicker'] or ''}".strip())

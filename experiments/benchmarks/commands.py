@@ -56,7 +56,7 @@ def long_labels(release: str) -> list[list[str]]:
 def main(release: str, results: Path) -> None:
     parts = [
         f"# Whole commands\n\n{workload.hardware(torch.device('cpu'))}.",
-        markdown_table(["Command", *_FIGURES], [[f"`bbt-ipt {job}`", *timed(shlex.split(job))] for job in JOBS]),
+        markdown_table(["Command", *_FIGURES], [[f"bbt-ipt {job}", *timed(shlex.split(job))] for job in JOBS]),
         markdown_table(["Task", "Code", *_FIGURES], long_labels(release)),
     ]
     files.write_text(results, "\n\n".join(parts) + "\n")

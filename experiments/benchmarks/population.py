@@ -134,7 +134,7 @@ def learning(work: Work, stock: Any, repeats: int) -> dict[str, float]:
     peer = peft_population.Peer(stock, work.candidates[0], rows, [0], 1)
     untuned = replace(Prompts.none(model.info.hidden_size), rough=True)
     contestants: dict[str, Callable[[], object]] = {
-        "A step of `msf styles`, with a code for each row": partial(training.backward, 0),
+        "A step of msf styles, with a code for each row": partial(training.backward, 0),
         "A step of one LoRA of that shape, by PEFT": peer.step,
         "Measuring directions from errors": partial(LocalBackend(model).measure, untuned, inputs, "errors", 0),
         "One forward pass in transformers": peer.forward,

@@ -68,10 +68,10 @@ def test_an_instruction_stays_text(task, model, cli):
 
 def test_the_estimate_comes_first_and_a_dry_run_stops_there(task, subspace, cli):
     command = ["ist", task, "--subspace", subspace, "--shots", 4]
-    assert "32 labelled rows go unused" in cli(*command, "--dry-run").stdout
+    assert "32 rows go unused" in cli(*command, "--dry-run").stdout
     assert not list(Path().iterdir())
     said = cli(*command, "--budget", 2)
-    assert "32 labelled rows go unused" in said.stderr
+    assert "32 rows go unused" in said.stderr
     assert "Estimated time" in said.stderr
     assert "Weakest labels" in said.stdout
     assert "--tune adapter" in cli(*command, "--budget", 10**7, "--dry-run").stdout
