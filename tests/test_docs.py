@@ -71,8 +71,8 @@ def readers_files(model_folder, talker, suite, run, rewarded):
     stand_ins |= {"facebook/bart-base": model_folder("bart"), "my-tasks": suite, "gym/tasks": suite}
     for name, folder in stand_ins.items():
         shutil.copytree(folder, name)
-    for name in ("gym/splits/random.json", "experiments/choosing/held_out.json"):
-        Path(name).parent.mkdir(parents=True)
+    for name in ("gym/splits/random.json", "gym/splits/quick.json", "experiments/choosing/held_out.json"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(json.dumps({"train": ["moods", "colours"], "test": ["questions"]}))
     for seed, name in enumerate(("tickets", "more-tickets", "reviews", "checked", "new")):
         tiny.write_csv(Path(f"{name}.csv"), tiny.reviews(60, ("yes", "no"), seed))
