@@ -38,7 +38,10 @@ ARMS: dict[str, dict[str, Any]] = {
     "wish in the prompt": {"method": "zero-shot", "system": True},
     "best-of-n": {"method": "best-of-n", "samples": 12} | _RIVAL,
     "grpo": {"method": "grpo", "budget": _GRPO_ANSWERS} | _RIVAL,
-    "grpo, rate 0.003": {"method": "grpo", "budget": _GRPO_ANSWERS, "learning_rate": 3e-3} | _RIVAL,
+    **{
+        f"grpo, rate {rate}": {"method": "grpo", "budget": _GRPO_ANSWERS, "learning_rate": rate} | _RIVAL
+        for rate in (3e-3, 1e-2)
+    },
 }
 
 
