@@ -20,6 +20,7 @@ from bbt_ipt.core.records import Decoding
 from bbt_ipt.models.encoding import Encoded
 from bbt_ipt.models.paths.causal import CausalPath, Prefix
 from bbt_ipt.models.paths.packing import id_tensor
+from bbt_ipt.models.products import spare_rows
 
 _GROWTH = 32
 _USUAL_ANSWER_TOKENS = 96
@@ -54,8 +55,8 @@ class _Cache:
         for tensor in self._tensors.values():
             tensor[targets] = tensor[sources]
 
-    def attention(self, positions: Tensor, length: int) -> Callable[..., Tensor]:
-        """For one step, in which each slot in use writes at its position."""
+    def attention(self, positions: Tensor, length: int, spare: int) -> Callable[..., Tensor]:
+        """For one step, in which each slot in use writes at its position. `spare` rows follow, which have no slot."""
         slots = torch.arange(len(positions), device=positions.device)
         visible = (torch.arange(length, device=positions.device) <= positions[:, None])[:, None, None]
 
@@ -67,7 +68,10 @@ class _Cache:
             keys, values = (cached[: len(slots), :, :length] for cached in (keys, values))
             return F.scaled_dot_product_attention(queries.reshape(shape), keys, values, visible).reshape(queries.shape)
 
-        return attend
+        def attend_without_spares(layer: int, *qkv: Tensor) -> Tensor:
+            return F.pad(attend(layer, *(side[:, :-spare] for side in qkv)), (0, 0, 0, spare))
+
+        return attend_without_spares if spare else attend
 
     def _reaching(self, layer: int, side: int, length: int) -> Tensor:
         if (missing := length - self._tensors[layer, side].shape[2]) > 0:
@@ -123,9 +127,12 @@ class Decoder:
 
     def _step(self, active: list[_Answer], cache: _Cache) -> Tensor:
         ends = [answer.first_position + len(answer.tokens) - 1 for answer in active]
-        tokens, positions = id_tensor([[answer.tokens[-1] for answer in active], ends], self._path.device)
-        with self._acting(self._chosen([answer.candidate for answer in active])):
-            return self._path.step(tokens, positions, cache.attention(positions, max(ends) + 1))
+        spare = spare_rows(len(active), self._path.device, self._path.model.dtype)
+        rows = active + active[-1:] * spare
+        tokens, positions = id_tensor([[answer.tokens[-1] for answer in rows], ends + [0] * spare], self._path.device)
+        with self._acting(self._chosen([answer.candidate for answer in rows])):
+            attend = cache.attention(positions[: len(active)], max(ends) + 1, spare)
+            return self._path.step(tokens, positions, attend)[: len(active)]
 
     def _chosen(self, numbers: Sequence[int]) -> Adaptation:
         values = self._candidates.values

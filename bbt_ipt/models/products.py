@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 _FEWEST_ROWS = 8
+_SLOW_IN_MKL = range(7, 16)
 
 
 @cache
@@ -25,6 +26,12 @@ def has_bfloat16() -> bool:
 def prefers_onednn() -> bool:
     """torch's own routine, MKL, leaves AVX-512 unused on AMD's processors. Timing them would make runs unrepeatable."""
     return bool(_processor().get("avx512_f")) and "AMD" in _processor().get("cpu_name", "")
+
+
+def spare_rows(rows: int, device: torch.device, dtype: torch.dtype) -> int:
+    """How many to add. On Intel's processors, MKL takes up to half as long again for these rows as for sixteen."""
+    is_mkls = device.type == "cpu" and dtype == torch.float32 and "Intel" in _processor().get("cpu_name", "")
+    return _SLOW_IN_MKL.stop - rows if is_mkls and rows in _SLOW_IN_MKL else 0
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

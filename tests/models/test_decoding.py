@@ -64,3 +64,15 @@ def test_a_reference_that_is_cut_gets_no_end_token(talker):
     encoder = load_model(talker).encoder
     (row,) = encoder.encode(Inputs("generation", "{text}", 64, (Example("a", ("film " * 2000,)),)), 0)
     assert (len(row.answers[0]), 2 in row.answers[0]) == (encoder.limit // 2, False)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama-chat"])
+def test_spare_rows_change_no_answer(name, monkeypatch):
+    model = prompted(name)
+    loras, inputs = random_loras(model, 3), inputs_for(model, "reference")
+
+    def answers(spare):
+        monkeypatch.setattr("bbt_ipt.models.decoding.spare_rows", lambda *_: spare)
+        return model.generate(loras, inputs, Decoding(6))
+
+    assert answers(3) == answers(0)
