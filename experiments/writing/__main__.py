@@ -11,7 +11,7 @@ from bbt_ipt.core import files
 from bbt_ipt.core.markup import markdown_table
 from bbt_ipt.core.settings import CHAT_MODEL
 from experiments.writing.cases import CASES, is_combination
-from experiments.writing.running import RIVALS_DTYPE, kept, kept_runs, measure
+from experiments.writing.running import RIVALS_DTYPE, in_own_process, kept, kept_runs, measure
 
 RESULTS = Path(__file__).parent / "results"
 _RIVAL = {"dtype": RIVALS_DTYPE}
@@ -99,7 +99,8 @@ def main(half: str, kind: str, arms: list[str], cases: list[str], results: Path 
     results, given = results or RESULTS / f"{half}.jsonl", {name: value for name, value in options.items() if value}
     for case in cases or CASES[half][kind]:
         for arm in arms:
-            kept(results, {"kind": kind, "case": case, "arm": arm}, partial(measure, kind, case, given | ARMS[arm]))
+            run = partial(in_own_process, partial(measure, kind, case, given | ARMS[arm]))
+            kept(results, {"kind": kind, "case": case, "arm": arm}, run)
             files.write_text(results.with_suffix(".md"), tables(kept_runs(results)))
 
 

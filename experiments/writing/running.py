@@ -36,7 +36,7 @@ def _questions() -> list[str]:
     return [json.loads(line)["prompt"] for line in lines]
 
 
-def new_prompts() -> list[str]:
+def _new_prompts() -> list[str]:
     return _questions()[:_TEST_ROWS]
 
 
@@ -61,9 +61,9 @@ def _tuned(data: object, options: dict[str, Any], holds_out: bool) -> tuple[bbt_
     return tuned, cost | {"seconds": time.process_time() - began}  # another job does not stretch the processor's time
 
 
-def judged(case: str, answers: Sequence[str], model: str) -> Figures:
+def _judged(case: str, answers: Sequence[str], model: str) -> Figures:
     """Of answers to the new prompts. A pass meets every check, and is still an answer."""
-    pairs = zip(answers, new_prompts(), strict=True)
+    pairs = zip(answers, _new_prompts(), strict=True)
     credits = [credit(answer, asked, _untuned(model)[asked]) for answer, asked in pairs]
     meets = [all(part.check(answer) for part in parts_of(case)) for answer in answers]
     print(*map(repr, answers[:3]), sep="\n")
@@ -81,15 +81,14 @@ def _on_questions(kind: str, case: str, options: dict[str, Any]) -> Figures:
     parts, model = parts_of(case), options["model"]
     options |= {name: " ".join(part.wish for part in parts) for name in ("wish", "system") if options.get(name)}
     if kind == "style":
-        count, seed = options.pop("examples", _STYLE_ROWS), options.get("seed", 0)
-        data, options["shots"] = (_examples(case, model) * 2)[seed * count :][:count], count // 4
+        data, options["shots"] = _examples(case, model)[:_STYLE_ROWS], _STYLE_ROWS // 4
     elif options.pop("references", False):
         data = _examples(case, model)
     else:
         data = [{"prompt": asked} for asked in _questions()[_TEST_ROWS:]]
         options["reward"] = list(map(_as_reward, parts))
     tuned, cost = _tuned(data, options | {"max_new_tokens": ANSWER_TOKENS}, holds_out=False)
-    return cost | judged(case, list(map(str, tuned.predict(new_prompts()))), model)
+    return cost | _judged(case, list(map(str, tuned.predict(_new_prompts()))), model)
 
 
 def _on_task(case: str, options: dict[str, Any]) -> Figures:
@@ -109,7 +108,7 @@ def kept_runs(results: Path) -> list[Figures]:
     return list(map(json.loads, results.read_text().splitlines())) if results.is_file() else []
 
 
-def _in_own_process(run: Callable[[], Figures]) -> Figures:
+def in_own_process(run: Callable[[], Figures]) -> Figures:
     """What an earlier run left in memory would count towards this one's peak. The imports are paid for once."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "peft", "transformers.models.llama.modeling_llama"])
@@ -121,7 +120,7 @@ def kept(results: Path, key: dict[str, Any], run: Callable[[], Figures]) -> Figu
     """The figures under this key, which are measured only if the file lacks them."""
     if found := next((own for own in kept_runs(results) if key.items() <= own.items()), None):
         return found
-    figures = key | {name: round(value, 2) for name, value in _in_own_process(run).items()}
+    figures = key | {name: round(value, 2) for name, value in run().items()}
     figures |= {"threads": torch.get_num_threads(), "processor": processor()}
     print(time.strftime("%X"), figures, flush=True)
     results.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,7 @@
-"""Runs the paper's experiments in the subspace of styles. Each resumes, and writes its tables."""
+"""Runs the paper's experiments in the subspace of styles. Each resumes, and writes its tables.
+
+Start it once for each core, with OMP_NUM_THREADS=1. The processes share the work.
+"""
 
 from pathlib import Path
 from statistics import fmean
@@ -11,11 +14,13 @@ from bbt_ipt.core import files
 from bbt_ipt.core.markup import markdown_table
 from bbt_ipt.core.settings import CHAT_MODEL
 from bbt_ipt.reports import drawing
+from bbt_ipt.store.subspaces import shipped_styles
 from experiments.paper import findings, neighbours, report
-from experiments.paper.styles.definitions import BUDGETS, CODE, DIMS, EXPERIMENTS, LORA, SEARCH, Space
+from experiments.paper.styles.definitions import ADAM, BUDGETS, CODE, EXPERIMENTS, LORA, SEARCH, SPACES
 from experiments.paper.styles.study import Study
 
 Rows = list[dict[str, Any]]
+_LEGEND = {ADAM: "Adam, with gradients", SEARCH: "ist: a race of codes,\nthen the surrogate"}
 
 
 def _scores_table(rows: Rows) -> str:
@@ -32,14 +37,16 @@ def _scores_table(rows: Rows) -> str:
 
 
 def _draw_gap(rows: Rows, path: Path) -> None:
-    with drawing.figure(7, 3.6) as figure:
+    (code,) = (fmean(row["scores"].values()) for row in rows if row["method"] == CODE)
+    with drawing.figure(7.5, 3.6) as figure:
         axes = figure.subplots()
-        for number, method in enumerate(dict.fromkeys(row["method"] for row in rows)):
+        axes.axhline(code, color="grey", ls="--", label="MSF's own codes")
+        for number, (method, budgets) in enumerate(BUDGETS.items()):
             scores = [fmean(row["scores"].values()) for row in rows if row["method"] == method]
-            style = {"color": "grey", "ls": "--"} if method == CODE else drawing.style(number - 1)
-            axes.plot(BUDGETS, scores, label="ist: a race, then the surrogate" if method == SEARCH else method, **style)
-        axes.set(xscale="log", xlabel="budget, in passes over the examples", ylabel="new prompts that pass, %")
-        axes.set_xticks(BUDGETS, list(map(str, BUDGETS)))
+            axes.plot(budgets, scores, label=_LEGEND.get(method, f"{method} alone"), **drawing.style(number))
+        axes.set(xscale="log", xlabel="passes over the training examples", ylabel="new prompts that pass, %")
+        ticks = sorted({budget for budgets in BUDGETS.values() for budget in budgets})
+        axes.set_xticks(ticks, list(map(str, ticks)))
         axes.set_ylim(-3, 103)
         axes.minorticks_off()
         figure.legend(loc="outside right upper")
@@ -48,7 +55,7 @@ def _draw_gap(rows: Rows, path: Path) -> None:
 
 def _of_map(study: Study, plot: Path) -> list[str]:
     """In the shipped subspace every style has a number of its own, so only a smaller one has a shape."""
-    tasks = bbt_ipt.inspect(study.subspace(Space(DIMS[1])), plot=plot)["tasks"]
+    tasks = bbt_ipt.inspect(study.subspace(SPACES[1]), plot=plot)["tasks"]
     alike = [
         {
             "sort": "kind of style",
@@ -60,23 +67,22 @@ def _of_map(study: Study, plot: Path) -> list[str]:
 
 def _of_arms(name: str, study: Study, plot: Path) -> list[str]:
     arms, claims = EXPERIMENTS[name]()
-    rows = [study.row(arm, method) for arm in arms for method in arm.methods]
+    rows = study.rows(arms)
     if name == "gap":
         _draw_gap(rows, plot)
-    return [
-        report.findings_table([own for claim in claims if (own := findings.tested(claim, rows))]),
-        _scores_table(rows),
-    ]
+    found = [own for claim in claims if (own := findings.tested(claim, rows))]
+    return [*([report.findings_table(found)] if found else []), _scores_table(rows)]
 
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice([*EXPERIMENTS, "map"]))
 @click.option("--model", default=CHAT_MODEL, show_default=True)
+@click.option("--subspace", help="The model's subspace of styles, if none is shipped.")
 @click.option("--cases", type=int, help="Only the first so many of each set.")
 @click.option("--work", type=Path, default="runs/paper/styles", show_default=True, help="For the further subspaces.")
 @click.option("--results", type=Path, default=Path(__file__).parents[1] / "results" / "styles")
-def main(names: tuple[str, ...], model: str, cases: int | None, work: Path, results: Path) -> None:
-    study = Study(model, work, results / "cells.jsonl", cases)
+def main(names: list[str], model: str, subspace: str | None, cases: int | None, work: Path, results: Path) -> None:
+    study = Study(model, subspace or shipped_styles(model).name, work, results / "cells.jsonl", cases)
     results.mkdir(parents=True, exist_ok=True)
     for name in names or (*EXPERIMENTS, "map"):
         plot = results / f"{name}.png"

@@ -1,54 +1,45 @@
 """Each experiment is some arms, and the claims that compare them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from bbt_ipt.msf.styles import SLOTS, STYLES
+from bbt_ipt.msf.styles import STYLES
 from experiments.paper.findings import Claim, Side
+from experiments.paper.styles.spaces import Space
 from experiments.writing.cases import CASES
 
 SEARCH, ADAM, LORA, CODE, CENTRE = "ist", "adam", "lora", "MSF's code", "centre"
 BOTH = (ADAM, SEARCH)
 OPTIMIZERS = ("surrogate", "cma", "ng:OnePlusOne")
-DIMS, BUDGETS = (5, 10, len(STYLES), 100), (10, 30, 100)
-_OF_WORDS = ("opening", "closing", "voice")
+BUDGETS = {ADAM: (10, 20, 40), SEARCH: (40, 80, 160)} | dict.fromkeys(OPTIMIZERS, (60, 120, 240))
+"""In passes over the training rows. Outside the gap's curve, a method has its middle one."""
+RATES, LORAS_STEPS = {ADAM: 0.1, LORA: 1e-3}, 16
+SEEN, PAIRS, NEW, REAL = "unseen data", "unseen combinations", "unseen behaviours", "real tasks"
 SETS = {
-    "unseen data": (
-        *("sure", "letter", "hope", "sign-off", "end mark"),
-        *("json answer", "bullets", "quotes", "html", "lower case"),
-    ),
-    "unseen combinations": (*CASES["report"]["reward"][:8], "html + title case", "json response + one sentence"),
-    "unseen behaviours": (*CASES["report"]["style"][4:], "ticket", "cheers", "arrows", "table row", "print", "source"),
-    "real tasks": CASES["report"]["task"],
+    "words": ("letter", "sign-off"),
+    "forms": ("json answer", "lower case"),
+    PAIRS: (*CASES["report"]["reward"][:8], "html + title case", "json response + one sentence"),
+    NEW: (*CASES["report"]["style"][4:], "ticket", "cheers", "arrows", "table row", "print", "source"),
+    REAL: ("active_to_passive", "negation", "kilt_trex", "lama-trex"),
+    "choosing": ("sure + hope", "yaml"),
 }
-_SEEN, _PAIRS, _NEW, _REAL = SETS
-SETS |= {"words": SETS[_SEEN][:5], "forms": SETS[_SEEN][5:]}
-
-
-class Space(NamedTuple):
-    """By default it is the shipped one."""
-
-    dim: int = len(STYLES)
-    every: int = 1
-    """MSF sees every so many of the styles."""
-    slots: tuple[str, ...] = SLOTS
-    random_step: float | None = None
-
-    @property
-    def name(self) -> str:
-        if self.random_step:
-            return f"random-step-{self.random_step:g}"
-        return f"d{self.dim}-every-{self.every}-{'all' if self.slots == SLOTS else self.slots[0]}"
+SETS |= {SEEN: SETS["words"] + SETS["forms"], "some pairs": SETS[PAIRS][:4]}
+_IN_PAIRS = tuple(name for pair in SETS[PAIRS] for name in pair.split(" + "))
+SPACES = (Space("d5", 5, _IN_PAIRS), Space("d10", 10, _IN_PAIRS), Space(), Space("d100", 100))
+"""The small ones learn only the styles that are asked for, which is to their advantage."""
+_OF_WORDS = ("opening", "closing", "voice")
 
 
 class Arm(NamedTuple):
     name: str
-    cases: str
+    cases: str = "some pairs"
     methods: tuple[str, ...] = BOTH
     space: Space = Space()
-    examples: int = 16
+    examples: int = 6
+    """A quarter of them, rounded up, are for dev."""
     seeds: tuple[int, ...] = (0,)
-    budget: int = BUDGETS[1]
+    budget: int | None = None
+    rate: float | None = None
 
 
 Experiment = tuple[list[Arm], list[Claim]]
@@ -63,17 +54,28 @@ def _beats(text: str, arms: list[Arm], higher: str, lower: str, figure: str = "s
     return Claim(text, Side(names, [higher]), Side(names, [lower]), figure)
 
 
+def _only(name: str, styles: Iterable[str]) -> Space:
+    return Space(name, len(kept := tuple(styles)), kept)
+
+
+def rates() -> Experiment:
+    """It chooses `RATES`, on cases that no other experiment has."""
+    grid = {ADAM: (0.03, 0.1, 0.3), LORA: (1e-3, 3e-3)}
+    return [Arm(f"rate {rate}", "choosing", (method,), rate=rate) for method in grid for rate in grid[method]], []
+
+
 def main_table() -> Experiment:
+    methods = (*BOTH, LORA, CENTRE)
     by_set = {
-        cases: [Arm(f"{cases}, d = {dim}", cases, (*BOTH, LORA, CENTRE), Space(dim)) for dim in DIMS]
-        for cases in (_SEEN, _PAIRS, _NEW, _REAL)
+        cases: [Arm(f"{cases}, d = {space.dim}", cases, methods, space, 8 if cases == REAL else 6) for space in SPACES]
+        for cases in (SEEN, PAIRS, NEW, REAL)
     }
     claims = [
         claim
         for cases, arms in by_set.items()
         for claim in (
             _beats(f"On {cases}, five numbers already gain", arms[:1], SEARCH, CENTRE),
-            _more(f"On {cases}, {DIMS[2]} numbers gain more than five", arms[2:3], arms[:1]),
+            _more(f"On {cases}, {len(STYLES)} numbers gain more than five", arms[2:3], arms[:1]),
             _beats(f"On {cases}, LoRA beats the search", arms[2:3], LORA, SEARCH),
             _beats(f"On {cases}, Adam beats the search", arms, ADAM, SEARCH),
         )
@@ -82,51 +84,58 @@ def main_table() -> Experiment:
 
 
 def gap() -> Experiment:
-    arms = [Arm(f"{budget} evaluations", _PAIRS, (CODE, *BOTH, *OPTIMIZERS), budget=budget) for budget in BUDGETS]
-    claims = [_beats(f"{method} falls short of MSF's code", arms[-1:], CODE, method) for method in (*BOTH, *OPTIMIZERS)]
-    return arms, [*claims, _beats("Adam beats the search", arms[-1:], ADAM, SEARCH)]
+    code = Arm(CODE, methods=(CODE,))
+    curves = {
+        method: [Arm(f"{method}, {budget} passes", methods=(method,), budget=budget) for budget in budgets]
+        for method, budgets in BUDGETS.items()
+    }
+    ends = {method: Side([arms[-1].name], [method]) for method, arms in curves.items()}
+    claims = [Claim(f"{method} falls short of MSF's code", Side([CODE], [CODE]), end) for method, end in ends.items()]
+    return [code, *(arm for arms in curves.values() for arm in arms)], claims
 
 
 def task_count() -> Experiment:
-    spaces = [Space(len(STYLES[::every]), every) for every in (4, 2, 1)]
-    arms = [Arm(f"{space.dim} styles in MSF", _PAIRS, space=space) for space in spaces]
-    return arms, [_more("More styles in MSF help", arms[-1:], arms[:1])]
+    spaces = [*(_only(f"every-{every}", Space().styles[::every]) for every in (4, 2)), Space()]
+    arms = [Arm(f"{space.dim} styles", space=space) for space in spaces]
+    return arms, [_more("More styles help", arms[-1:], arms[:1])]
 
 
 def shots() -> Experiment:
-    arms = [Arm(f"{count} examples", _PAIRS, examples=count) for count in (4, 16, 32)]
-    return arms, [_more("32 examples are better than 4", arms[-1:], arms[:1])]
+    arms = [Arm(f"{count} examples", examples=count) for count in (3, 6, 16)]
+    return arms, [_more("Sixteen examples are better than three", arms[-1:], arms[:1])]
 
 
 def stability() -> Experiment:
-    arms = [Arm(_PAIRS, _PAIRS, (*BOTH, LORA), seeds=(0, 1, 2))]
+    arms = [Arm("three seeds", methods=(*BOTH, LORA), seeds=(0, 1, 2))]
     return arms, [_beats(f"LoRA varies more than {method}", arms, LORA, method, "spreads") for method in BOTH]
 
 
 def transfer() -> Experiment:
-    kinds = {"words": _OF_WORDS, "forms": tuple(slot for slot in SLOTS if slot not in _OF_WORDS)}
-    spaces = {kind: Space(sum(style.slot in slots for style in STYLES), slots=slots) for kind, slots in kinds.items()}
-    arms = {
-        (source, target): Arm(f"{source} to {target}", target, space=spaces[source])
-        for source in kinds
-        for target in kinds
-    }
+    spaces = [
+        _only(kind, (style.name for style in STYLES if (style.slot in _OF_WORDS) == (kind == "words")))
+        for kind in ("words", "forms")
+    ]
     same, other = (
-        [arm for (source, target), arm in arms.items() if (source == target) == wanted] for wanted in (True, False)
+        [
+            Arm(f"{source.name} to {target.name}", target.name, (*BOTH, CENTRE), source)
+            for source, target in zip(spaces, targets, strict=True)
+        ]
+        for targets in (spaces, spaces[::-1])
     )
-    claims = [_more("A style needs a subspace of its own kind", same, other)]
-    centred = [arm._replace(methods=(*BOTH, CENTRE)) for arm in other]
-    return same + centred, [*claims, _beats("The other kind's subspace gains something", other, SEARCH, CENTRE)]
+    return same + other, [
+        _more("A style needs a subspace of its own kind", same, other),
+        _beats("The other kind's subspace gains something", other, SEARCH, CENTRE),
+    ]
 
 
 def controls() -> Experiment:
-    learned = [Arm("learned", _PAIRS, (*BOTH, CENTRE))]
-    randoms = [Arm(f"random, step {step:g}", _PAIRS, space=Space(random_step=step)) for step in (0.25, 1.0)]
+    learned = [Arm("learned", methods=(*BOTH, CENTRE))]
+    randoms = [Arm(f"random, step {step:g}", space=Space(f"random-{step:g}", random_step=step)) for step in (0.25, 1)]
     claims = [_more(f"The learned subspace beats one that is {arm.name}", learned, [arm]) for arm in randoms]
     return learned + randoms, [*claims, _beats("The search beats the centre", learned, SEARCH, CENTRE)]
 
 
 EXPERIMENTS: dict[str, Callable[[], Experiment]] = {
     define.__name__.replace("_", "-"): define
-    for define in (main_table, gap, task_count, shots, stability, transfer, controls)
+    for define in (rates, main_table, gap, task_count, shots, stability, transfer, controls)
 }

@@ -43,7 +43,7 @@ def _cut(space: Space, whole: Path, folder: Path) -> None:
     (record, _), (arrays, _) = read_subspace_record(whole), files.read_arrays(whole / WEIGHTS)
     tasks = [task for task in record.tasks if task.name in space.styles]
     kept = arrays["gates"][[int(np.argmax(task.code)) for task in tasks]]
-    spare = kept.astype(float).std() * np.random.default_rng(0).standard_normal((space.dim - len(kept), *kept.shape[1:]))
+    spare = np.random.default_rng(0).normal(0, kept.astype(float).std(), (space.dim - len(kept), *kept.shape[1:]))
     arrays["gates"] = np.concatenate([kept, spare.astype(kept.dtype)])
     codes = np.eye(space.dim)[: len(tasks)].tolist()
     changes = {

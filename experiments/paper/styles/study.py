@@ -1,43 +1,87 @@
-"""Learns the subspaces and runs the cells that arms ask for. Experiments share both."""
+"""Turns arms into cells, and runs each cell once. Experiments share them."""
 
-from dataclasses import dataclass
+import time
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
+from filelock import FileLock, Timeout
 
-from bbt_ipt.backends.compute import Compute
-from bbt_ipt.core.msf_settings import MsfSettings
-from bbt_ipt.core.records import Decoding, Example, Inputs
-from bbt_ipt.msf.learning import learn_subspace
-from bbt_ipt.msf.styles import STYLES
-from bbt_ipt.store.subspaces import load_subspace, shipped_styles
-from experiments.paper.styles.definitions import ADAM, CENTRE, CODE, LORA, SEARCH, SETS, Arm, Space
-from experiments.writing import running
-from experiments.writing.running import RIVALS_DTYPE
+from bbt_ipt.core import files
+from experiments.paper.styles import spaces
+from experiments.paper.styles.cells import Cells, training_rows
+from experiments.paper.styles.definitions import (
+    ADAM,
+    BUDGETS,
+    CENTRE,
+    CODE,
+    LORA,
+    LORAS_STEPS,
+    OPTIMIZERS,
+    RATES,
+    REAL,
+    SEARCH,
+    SETS,
+    Arm,
+)
+from experiments.writing.running import Figures, kept
 
-_ADAMS_RATE, _LORAS_STEPS = 0.1, 30
+_ROWS_IN_A_PASS = 4
 
 
-@dataclass
+class Cell(NamedTuple):
+    arm: Arm
+    method: str
+    case: str
+    seed: int
+
+    @property
+    def budget(self) -> int:
+        return self.arm.budget or BUDGETS[self.method][1]
+
+    @property
+    def rate(self) -> float:
+        return self.arm.rate or RATES[self.method]
+
+    @property
+    def space(self) -> spaces.Space:
+        """A race and its optimizer move only the numbers that a style uses, so spare ones change nothing."""
+        has_spares = self.arm.space.dim > spaces.Space().dim
+        return spaces.Space() if has_spares and self.method == SEARCH else self.arm.space
+
+    @property
+    def key(self) -> dict[str, Any]:
+        """What a method has no use for is left out, so that one run serves every arm."""
+        key: dict[str, Any] = {"case": self.case, "method": self.method}
+        key |= {} if self.method in (CENTRE, LORA) else {"space": self.space.name}
+        key |= {} if self.method in (CENTRE, CODE) else {"examples": self.arm.examples, "seed": self.seed}
+        key |= {"budget": self.budget} if self.method in (ADAM, SEARCH) else {}
+        return key | ({"rate": self.rate} if self.method in RATES else {})
+
+
 class Study:
-    model: str
-    work: Path
-    cells: Path
-    most_cases: int | None = None
+    def __init__(self, model: str, whole: str, work: Path, records: Path, most_cases: int | None = None) -> None:
+        self._cells, self._whole = Cells(model), whole
+        self._work, self._records, self._most_cases = work, records, most_cases
+        work.mkdir(parents=True, exist_ok=True)
 
-    def subspace(self, space: Space) -> str:
-        if space == Space():
-            return shipped_styles(self.model).name
-        styles = [style for style in STYLES if style.slot in space.slots][:: space.every]
-        settings, folder = MsfSettings.given(dim=space.dim), self.work / space.name
-        return str(learn_subspace([], settings, Compute(self.model), out=folder, resume=True, styles=styles))
+    def subspace(self, space: spaces.Space) -> str:
+        with FileLock(self._work / f"{space.name}.lock"):
+            return spaces.made(space, self._whole, self._cells.compute, self._work)
 
-    def row(self, arm: Arm, method: str) -> dict[str, Any]:
-        cases = SETS[arm.cases][: self.most_cases]
-        scores = {case: [self._score(arm, method, case, seed) for seed in arm.seeds] for case in cases}
+    def rows(self, arms: Sequence[Arm]) -> list[dict[str, Any]]:
+        """One for each arm and method. A cell that another process is running is left until last."""
+        wanted = [(arm, method, SETS[arm.cases][: self._most_cases]) for arm in arms for method in arm.methods]
+        for cell in (Cell(arm, method, case, n) for arm, method, cases in wanted for case in cases for n in arm.seeds):
+            with suppress(Timeout):
+                self._score(cell, patience=0)
+        return [self._row(*each) for each in wanted]
+
+    def _row(self, arm: Arm, method: str, cases: Sequence[str]) -> dict[str, Any]:
+        scores = {case: [self._score(Cell(arm, method, case, seed)) for seed in arm.seeds] for case in cases}
         return {
             "arm": arm.name,
             "method": method,
@@ -45,46 +89,38 @@ class Study:
             "spreads": {case: stdev(own) for case, own in scores.items() if len(own) > 1},
         }
 
-    def _score(self, arm: Arm, method: str, case: str, seed: int) -> float:
-        """What a method has no use for is left out of its key, so that one run serves every arm."""
-        key: dict[str, Any] = {"case": case, "method": method}
-        if method not in (CENTRE, LORA):
-            key["space"] = arm.space.name
-        if method not in (CENTRE, CODE):
-            key |= {"examples": arm.examples, "seed": seed} | ({} if method == LORA else {"budget": arm.budget})
-        return running.kept(self.cells, key, partial(self._run, arm, method, case, seed))["score"]
+    def _score(self, cell: Cell, patience: float = -1) -> float:
+        with FileLock(self._work / f"{files.digest(cell.key)}.lock", timeout=patience):
+            figures = kept(self._records, cell.key, partial(self._timed, cell))
+        return figures[f"score at {cell.budget}" if cell.method in OPTIMIZERS else "score"]
 
-    def _run(self, arm: Arm, method: str, case: str, seed: int) -> running.Figures:
-        kind = "task" if arm.cases == "real tasks" else "style"
-        if method == CODE:
-            return self._with_its_code(arm.space, case)
-        options = {"model": self.model, "seed": seed} | ({"examples": arm.examples} if kind == "style" else {})
-        return running.measure(kind, case, options | self._options(arm, method))
+    def _timed(self, cell: Cell) -> Figures:
+        options, began = self._options(cell), time.process_time()
+        return self._run(cell, options) | {"seconds": time.process_time() - began}
 
-    def _options(self, arm: Arm, method: str) -> dict[str, Any]:
-        """The paper's IST has no measured directions. Gradients are taken in the precision that searches steer by."""
-        if method in (CENTRE, LORA):
-            return (
-                {"method": "zero-shot"}
-                if method == CENTRE
-                else {"method": LORA, "steps": _LORAS_STEPS, "dtype": RIVALS_DTYPE}
-            )
-        step = arm.space.random_step
-        options = {"subspace": "random" if step else self.subspace(arm.space), "measure": False, "budget": arm.budget}
-        if method == ADAM:
-            rate = _ADAMS_RATE * (step or 1)
-            return options | {"optimizer": ADAM, "start": "centre", "learning_rate": rate, "dtype": RIVALS_DTYPE}
-        return (
-            options
-            | ({"step_size": step} if step else {})
-            | ({} if method == SEARCH else {"optimizer": method, "start": "centre"})
-        )
+    def _run(self, cell: Cell, options: dict[str, Any]) -> Figures:
+        if cell.arm.cases == REAL:
+            return self._cells.on_task(cell.case, cell.arm.examples, options)
+        if cell.method == CENTRE:
+            return self._cells.at_the_centre(cell.case)
+        if cell.method == CODE:
+            return self._cells.with_its_code(cell.case, self.subspace(cell.space))
+        if cell.method in OPTIMIZERS:
+            return self._cells.along_a_search(cell.case, cell.arm.examples, options, BUDGETS[cell.method])
+        return self._cells.on_style(cell.case, cell.arm.examples, options)
 
-    def _with_its_code(self, space: Space, case: str) -> running.Figures:
-        """The sum of its styles' codes, which no search has touched."""
-        subspace = load_subspace(self.subspace(space))
-        z = np.sum([task.code for task in subspace.tasks if task.name in case.split(" + ")], 0)
-        backend, prompts = Compute(self.model).forward_only(), tuple(map(Example, running.new_prompts()))
-        inputs = Inputs("generation", "{text}", 256, prompts, backend.info.chat_frame, multiline=True)
-        (answers,) = backend.generate(subspace.decode(z[None]), inputs, Decoding(running.ANSWER_TOKENS))
-        return running.judged(case, [answer.text for answer in answers], self.model)
+    def _options(self, cell: Cell) -> dict[str, Any]:
+        """The paper's IST has no measured directions. More examples get fewer passes, so that all cost the same."""
+        if cell.method in (CENTRE, CODE):
+            return {"method": "zero-shot"}
+        options: dict[str, Any] = {"seed": cell.seed, "method": cell.method}
+        if cell.method == LORA:
+            return options | {"steps": LORAS_STEPS, "learning_rate": cell.rate, "batch_rows": _ROWS_IN_A_PASS}
+        step, passes = cell.space.random_step, BUDGETS[cell.method][-1] if cell.method in OPTIMIZERS else cell.budget
+        budget = passes * _ROWS_IN_A_PASS // training_rows(cell.arm.examples)
+        options |= {"subspace": self.subspace(cell.space), "measure": False, "budget": budget}
+        if cell.method == ADAM:
+            rate = cell.rate * (step or 1)
+            return options | {"start": "centre", "learning_rate": rate, "batch_rows": _ROWS_IN_A_PASS}
+        options |= {"step_size": step} if step else {}
+        return options | ({"method": "surrogate"} if cell.method == SEARCH else {"start": "centre"})
