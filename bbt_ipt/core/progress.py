@@ -49,3 +49,7 @@ def in_words(seconds: float) -> str:
     if seconds < 90:
         return f"{max(1, round(seconds))} s"
     return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
+
+
+def unused_rows(count: int) -> str:
+    return f"{count:,} rows go unused. --shots all uses every row."

@@ -13,7 +13,7 @@ from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation, Prompts
 from bbt_ipt.core.meter import Meter
-from bbt_ipt.core.progress import in_words, log
+from bbt_ipt.core.progress import in_words, log, unused_rows
 from bbt_ipt.core.templates import MOST_LISTED_LABELS
 from bbt_ipt.runner.job import Job
 from bbt_ipt.runner.reading import (
@@ -68,7 +68,7 @@ class Estimate:
 
     def announce(self) -> None:
         if unused := self.rows["unused"]:
-            log.info("%s rows go unused. --shots all uses every row.", f"{unused:,}")
+            log.info("%s", unused_rows(unused))
         log.info("Estimated time: %s.", in_words(self.seconds))
         if self.quicker:
             log.warning("That is long. %s", self.quicker)

@@ -96,7 +96,8 @@ def _kind(name: str, facts: TaskFacts, columns: Columns, pool: Located, others: 
     is_one_reply = columns.is_chat and len({row.outputs for row in rows}) == 1
     kind = "generation" if is_one_reply else evident_kind(rows, other_rows, options)
     kind = kind or guess_kind(name, rows, other_rows, str(columns.label))
-    read = f"text from {listed(columns.texts)} and labels from {columns.label!r}"
+    outputs = "answers" if kind == "generation" else "labels"
+    read = f"text from {listed(columns.texts)} and {outputs} from {columns.label!r}"
     log.info("%s is a %s task, with %s; --kind overrides that.", name, kind, read)
     return kind
 

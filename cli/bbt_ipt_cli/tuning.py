@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import bbt_ipt
-from bbt_ipt.core.progress import in_words
+from bbt_ipt.core.progress import in_words, unused_rows
 from bbt_ipt.tuning.methods import baseline_names, optimizer_names, setting_fields
 from bbt_ipt_cli import console, options
 
@@ -72,5 +72,5 @@ def _show_estimate(as_json: bool, resume: bool, optimizer: str | None = None, **
         return console.print_json(estimate)
     console.say("{train:,} training, {dev:,} dev and {test:,} test rows.".format(**estimate["rows"]))
     if unused := estimate["rows"]["unused"]:
-        console.say(f"{unused:,} rows go unused. --shots all uses every row.")
+        console.say(unused_rows(unused))
     console.say(f"Estimated time: {in_words(estimate['seconds'])}. {estimate['quicker'] or ''}".strip())
