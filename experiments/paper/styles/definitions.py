@@ -11,9 +11,9 @@ from experiments.writing.cases import CASES
 SEARCH, ADAM, LORA, CODE, CENTRE = "ist", "adam", "lora", "MSF's code", "centre"
 BOTH = (ADAM, SEARCH)
 OPTIMIZERS = ("surrogate", "cma", "ng:OnePlusOne")
-BUDGETS = {ADAM: (10, 20, 40), SEARCH: (40, 80, 160)} | dict.fromkeys(OPTIMIZERS, (60, 120, 240))
+BUDGETS = {ADAM: (10, 20, 40)} | dict.fromkeys((SEARCH, *OPTIMIZERS), (40, 80, 160))
 """In passes over the training rows. Outside the gap's curve, a method has its middle one."""
-RATES, LORAS_STEPS = {ADAM: 0.1, LORA: 1e-3}, 16
+RATES, SMALL_SPACES_RATE, LORAS_STEPS = {ADAM: 0.03, LORA: 1e-3}, 0.1, 16
 SEEN, PAIRS, NEW, REAL = "unseen data", "unseen combinations", "unseen behaviours", "real tasks"
 SETS = {
     "words": ("letter", "sign-off"),
@@ -22,6 +22,7 @@ SETS = {
     NEW: (*CASES["report"]["style"][4:], "ticket", "cheers", "arrows", "table row", "print", "source"),
     REAL: ("active_to_passive", "negation", "kilt_trex", "lama-trex"),
     "choosing": ("sure + hope", "yaml"),
+    "choosing in a small subspace": ("quotes", "emoji"),
 }
 SETS |= {SEEN: SETS["words"] + SETS["forms"], "some pairs": SETS[PAIRS][:4]}
 _IN_PAIRS = tuple(name for pair in SETS[PAIRS] for name in pair.split(" + "))
@@ -59,17 +60,19 @@ def _only(name: str, styles: Iterable[str]) -> Space:
 
 
 def rates() -> Experiment:
-    """It chooses `RATES`, on cases that no other experiment has."""
+    """It chooses the learning rates, on cases that no other experiment has."""
     grid = {ADAM: (0.03, 0.1, 0.3), LORA: (1e-3, 3e-3)}
-    return [Arm(f"rate {rate}", "choosing", (method,), rate=rate) for method in grid for rate in grid[method]], []
+    arms = [Arm(f"rate {rate}", "choosing", (method,), rate=rate) for method in grid for rate in grid[method]]
+    small = Arm("", "choosing in a small subspace", (ADAM,), SPACES[1])
+    return [*arms, *(small._replace(name=f"d = 10, rate {rate}", rate=rate) for rate in grid[ADAM])], []
 
 
 def main_table() -> Experiment:
-    methods = (*BOTH, LORA, CENTRE)
-    by_set = {
-        cases: [Arm(f"{cases}, d = {space.dim}", cases, methods, space, 8 if cases == REAL else 6) for space in SPACES]
-        for cases in (SEEN, PAIRS, NEW, REAL)
-    }
+    def arm(cases: str, space: Space) -> Arm:
+        return Arm(f"{cases}, d = {space.dim}", cases, (*BOTH, LORA, CENTRE), space)
+
+    by_set = {cases: [arm(cases, space) for space in SPACES] for cases in (SEEN, PAIRS, NEW)}
+    real = [arm(REAL, Space())._replace(examples=8)]
     claims = [
         claim
         for cases, arms in by_set.items()
@@ -80,7 +83,8 @@ def main_table() -> Experiment:
             _beats(f"On {cases}, Adam beats the search", arms, ADAM, SEARCH),
         )
     ]
-    return [arm for arms in by_set.values() for arm in arms], claims
+    claims += [_beats(f"On {REAL}, {name} beats the search", real, name.lower(), SEARCH) for name in ("LoRA", "Adam")]
+    return [*(own for arms in by_set.values() for own in arms), *real], claims
 
 
 def gap() -> Experiment:

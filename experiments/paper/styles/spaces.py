@@ -12,16 +12,21 @@ from bbt_ipt.msf.learning import learn_subspace
 from bbt_ipt.msf.styles import STYLES
 from bbt_ipt.store.subspaces import WEIGHTS, find_subspace, read_subspace_record, save_subspace
 
-_BATCH_ROWS = 12
+_STEPS, _BATCH_ROWS = 180, 12
 
 
 class Space(NamedTuple):
-    """By default it is the shipped one. With fewer numbers than styles, MSF has to learn it."""
+    """By default it is the shipped one."""
 
     name: str = "shipped"
     dim: int = len(STYLES)
     styles: tuple[str, ...] = tuple(style.name for style in STYLES)
     random_step: float | None = None
+
+    @property
+    def is_small(self) -> bool:
+        """With fewer numbers than styles, MSF has to learn it."""
+        return self.dim < len(self.styles)
 
 
 def made(space: Space, whole: str, compute: Compute, work: Path) -> str:
@@ -29,9 +34,9 @@ def made(space: Space, whole: str, compute: Compute, work: Path) -> str:
     if space.random_step or space == Space():
         return "random" if space.random_step else whole
     folder = work / space.name
-    if space.dim < len(space.styles):
+    if space.is_small:
         styles = [style for style in STYLES if style.name in space.styles]
-        settings = MsfSettings.given(dim=space.dim, batch_size=_BATCH_ROWS)
+        settings = MsfSettings.given(dim=space.dim, steps=_STEPS, batch_size=_BATCH_ROWS)
         learn_subspace([], settings, compute, out=folder, resume=True, styles=styles)
     elif not (folder / WEIGHTS).is_file():
         _cut(space, find_subspace(whole), folder)

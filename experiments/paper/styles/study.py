@@ -25,6 +25,7 @@ from experiments.paper.styles.definitions import (
     REAL,
     SEARCH,
     SETS,
+    SMALL_SPACES_RATE,
     Arm,
 )
 from experiments.writing.running import Figures, kept
@@ -40,11 +41,13 @@ class Cell(NamedTuple):
 
     @property
     def budget(self) -> int:
-        return self.arm.budget or BUDGETS[self.method][1]
+        """A small subspace has fewer codes to race."""
+        return self.arm.budget or BUDGETS[self.method][0 if self.method == SEARCH and self.space.is_small else 1]
 
     @property
     def rate(self) -> float:
-        return self.arm.rate or RATES[self.method]
+        is_small = self.method == ADAM and self.space.is_small
+        return self.arm.rate or (SMALL_SPACES_RATE if is_small else RATES[self.method])
 
     @property
     def space(self) -> spaces.Space:
