@@ -37,14 +37,14 @@ def _scores_table(rows: Rows) -> str:
 
 
 def _draw_gap(rows: Rows, path: Path) -> None:
-    (code,) = (fmean(row["scores"].values()) for row in rows if row["method"] == CODE)
+    (code,) = (fmean(row["scores"].values()) for row in rows if row["arm"] == CODE)
     with drawing.figure(7.5, 3.6) as figure:
         axes = figure.subplots()
         axes.axhline(code, color="grey", ls="--", label="MSF's own codes")
         for number, (method, budgets) in enumerate(BUDGETS.items()):
-            scores = [fmean(row["scores"].values()) for row in rows if row["method"] == method]
+            scores = [fmean(row["scores"].values()) for row in rows if row["arm"].startswith(f"{method},")]
             axes.plot(budgets, scores, label=_LEGEND.get(method, f"{method} alone"), **drawing.style(number))
-        axes.set(xscale="log", xlabel="passes over the training examples", ylabel="new prompts that pass, %")
+        axes.set(xscale="log", xlabel="passes over four training examples", ylabel="new prompts that pass, %")
         ticks = sorted({budget for budgets in BUDGETS.values() for budget in budgets})
         axes.set_xticks(ticks, list(map(str, ticks)))
         axes.set_ylim(-3, 103)

@@ -95,7 +95,9 @@ def gap() -> Experiment:
     }
     ends = {method: Side([arms[-1].name], [method]) for method, arms in curves.items()}
     claims = [Claim(f"{method} falls short of MSF's code", Side([CODE], [CODE]), end) for method, end in ends.items()]
-    return [code, *(arm for arms in curves.values() for arm in arms)], claims
+    wider = [Arm("all pairs", PAIRS, (CODE, *BOTH))]
+    claims += [_beats(f"On all pairs, at its usual budget, {own} falls short", wider, CODE, own) for own in BOTH]
+    return [code, *(arm for arms in curves.values() for arm in arms), *wider], claims
 
 
 def task_count() -> Experiment:
