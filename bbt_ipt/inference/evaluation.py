@@ -77,10 +77,11 @@ class Evaluation:
         ]
         confusion = Counter(zip(metrics.truths(predictions, accepted), predictions, strict=True) if labels else ())
         confused = [(*pair, count) for pair, count in confusion.most_common() if pair[0] != pair[1]]
+        resamples = metrics.resampled(record.metric, predictions, accepted)
         data = about | {
             "metric": record.metric,
             "score": metrics.measure(record.metric, predictions, accepted),
-            "interval": np.percentile(metrics.resampled(record.metric, predictions, accepted), [2.5, 97.5]).tolist(),
+            "interval": metrics.interval(record.metric, resamples, len(predictions)),
             "wrong": len(wrong),
             "labels": [own._asdict() for own in metrics.by_label(predictions, accepted, labels)] if labels else [],
             "confused": [
@@ -132,7 +133,7 @@ def _by_reward(rewards: Rewards, rows: Sequence[Row], answers: Sequence[Generate
     figures = {
         "metric": metrics.REWARD,
         "score": float(totals.mean()),
-        "interval": np.percentile(resamples, [2.5, 97.5]).tolist(),
+        "interval": metrics.interval(metrics.REWARD, resamples, len(rows)),
         "rewards": dict(zip(rewards.names, np.ma.masked_invalid(apart).mean(0).tolist(), strict=True)),
     }
     return figures, [int(n) for n in totals.argsort(kind="stable") if totals[n] < totals.max() or not totals.any()]

@@ -138,6 +138,15 @@ def bootstrap(on_rows: _OnRows, rows: int) -> list[float]:
     return [float(on_rows(generator.randint(rows, size=rows))) for _ in range(_RESAMPLES)]
 
 
+def interval(metric: str, resamples: Sequence[float], rows: int) -> list[float]:
+    """95%. A bootstrap has no width if all rows score alike, so it then allows for rows that the sample has missed."""
+    low, high = np.percentile(resamples, [2.5, 97.5]).tolist()
+    if low < high:
+        return [low, high]
+    missed, best = 1 - 0.025 ** (1 / rows), 1.0 if metric == REWARD else 100.0
+    return [low - missed * max(low, 0), high + missed * max(best - high, 0)]
+
+
 class LabelScores(NamedTuple):
     label: str
     precision: float

@@ -1,7 +1,6 @@
 """A run in a few plain lines. They claim no gain that the test rows can't tell from noise."""
 
-import numpy as np
-
+from bbt_ipt.measures.metrics import interval
 from bbt_ipt.store.run_record import Ladder, RunRecord
 from bbt_ipt.store.runs import Run
 
@@ -12,7 +11,7 @@ def summary_of(run: Run) -> list[str]:
     record, lines = run.record, []
     rows, cost, shown = record.rows, record.cost, record.shown
     if record.ladder and record.test_score is not None:
-        low, high = np.percentile(record.test_resamples or [record.test_score], [2.5, 97.5])
+        low, high = interval(record.metric, record.test_resamples or [record.test_score], max(1, rows.test))
         lines.append(
             f"{record.task}: {record.metric} {shown(record.test_score)} on {rows.test} test rows "
             f"(95% interval {shown(low)} to {shown(high)}), by {record.method} with {record.model.name}."

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import binomtest
 from sklearn.metrics import f1_score, matthews_corrcoef
 
 from bbt_ipt.measures import metrics
@@ -91,3 +92,11 @@ def test_the_choice_is_never_worse_than_the_start_on_dev(points):
     best = history[chosen(history)]
     assert best.dev_loss <= history[0].dev_loss
     assert best.dev_score >= history[0].dev_score
+
+
+@given(st.integers(1, 500), st.booleans())
+def test_rows_that_all_score_alike_get_the_exact_binomial_interval(rows, are_right):
+    resamples = metrics.resampled("accuracy", ["a" if are_right else "b"] * rows, [["a"]] * rows)
+    exact = binomtest(rows * are_right, rows).proportion_ci()
+    assert metrics.interval("accuracy", resamples, rows) == pytest.approx([100 * exact.low, 100 * exact.high])
+    assert metrics.interval(metrics.REWARD, [float(are_right)] * 9, rows) == pytest.approx(exact, abs=1e-9)

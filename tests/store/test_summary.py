@@ -17,6 +17,7 @@ def test_a_gain_is_claimed_only_if_the_test_rows_can_tell(tested, verdict, adapt
     monkeypatch.setattr(LocalBackend, "log_probs", right_unless_untuned)
     rows = [{"text": f"{label} {number}", "label": label} for number, label in enumerate(["no", "yes"] * 40)]
     summary = bbt_ipt.tune(rows[:40], test=rows[-tested:], subspace=adapters, budget=20, calibrate=False).summary()
+    assert f"(95% interval {({4: 39.8, 40: 91.2})[tested]} to 100.0)" in summary[0]
     assert summary[1:3] == ["The untuned model scores 0.0.", summary[2]]
     assert summary[2].startswith("The search scores 100.0: +100.0")
     assert summary[2].endswith(f"{verdict}.")
