@@ -59,6 +59,7 @@ def figures_of(run: ComparedRun) -> dict[str, Any]:
         "processor": processor(),
         **{name: round(value, 4) for name, value in own.items() if value is not None},
         **run.cost.model_dump(),
+        "search_seconds": json.loads((run.folder / "run.json").read_text())["cost"].get("search_seconds"),
         "kept_start": run.kept_start,
         "loss_curve": [[spent, round(loss, 4)] for spent, loss in steps],
     }
@@ -129,10 +130,12 @@ def _methods(runs: Runs) -> str:
         own = [run for run in runs.values() if run["method"] == method and run["kind"] == "classification"]
         errors = [run["calibration_error"] for run in own if "calibration_error" in run]
         # Later seeds find an adapter's rows read already, which flatters their time.
-        seconds = fmean(run["seconds"] for run in own if run["seed"] == 0)
+        times = ([run.get(name) for run in own if run["seed"] == 0] for name in ("seconds", "search_seconds"))
+        seconds = [f"{fmean(each):.1f}" if None not in each else "" for each in times]
         kept = sum(bool(run["kept_start"]) for run in own)
-        rows.append([method, f"{kept} of {len(own)}", f"{fmean(errors):.3f}" if errors else "", f"{seconds:.0f}"])
-    return markdown_table(["Method", "Kept its start", "Expected calibration error", "Seconds, seed 0"], rows)
+        rows.append([method, f"{kept} of {len(own)}", f"{fmean(errors):.3f}" if errors else "", *seconds])
+    titles = ["Method", "Kept its start", "Expected calibration error", "Seconds, seed 0", "Of those, before testing"]
+    return markdown_table(titles, rows)
 
 
 def tables(runs: Runs) -> str:

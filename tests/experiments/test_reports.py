@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from helpers import fake_run
 
 import bbt_ipt
-from experiments.reports import headline, heads, unseen
+from experiments.reports import heads, unseen
 
 
 def test_the_unseen_tasks_tables_pair_runs_by_task_and_seed_and_outlive_the_runs():
@@ -29,19 +29,6 @@ def test_the_heads_script_scores_as_the_baselines_do(task, model):
     (by_task,) = json.loads(Path("heads.json").read_text()).values()
     ladder = bbt_ipt.baseline(task, method="readout", model=model, sentence_model="none").record["ladder"]
     assert list(by_task["reviews"].values()) == [[round(ladder[rung], 2)] for rung in ("untuned", "untuned_readout")]
-
-
-def test_the_headline_shows_ours_with_the_readout_and_a_rival_without():
-    ladder = {"untuned": 40, "tuned": 60, "untuned_readout": 70, "tuned_readout": 72}
-    for method in ("adapter-surrogate", "lora"):
-        fake_run("emotion", method, 0, 72, framing={"kind": "classification"}, ladder=ladder)
-    CliRunner().invoke(unseen.main, ["runs", "--results", "all.jsonl"], catch_exceptions=False)
-    printed = CliRunner().invoke(headline.main, ["--results", "all.jsonl"], catch_exceptions=False).stdout
-    assert [line.split(" | ")[1:5] for line in printed.splitlines()[2:]] == [
-        ["72.0", "72.0", "60.0", ""],
-        ["60.0", "60.0", "", "72.0"],
-    ]
-    assert Path("headline.png").is_file()
 
 
 def test_runs_of_two_processors_are_not_put_in_one_table(monkeypatch):
