@@ -41,7 +41,8 @@ def small(monkeypatch):
 
     def small_job(task, settings, *rest, **more):
         small = dict(budget=min(settings.get("budget") or 9, 9), shots=1, steps=1, learning_rate=0.01)
-        settings = settings.changed(**{name: small[name] for name in small if hasattr(settings, name)})
+        small["max_new_tokens"] = 3 if task.kind == "generation" else None
+        settings = settings.changed(**{name: small[name] for name in small if small[name] and hasattr(settings, name)})
         return plan(replace(task, test=task.test[:6]), settings, *rest, **more)
 
     def small_msf(tasks, settings, *rest, **more):

@@ -131,7 +131,7 @@ def _methods(runs: Runs) -> str:
         errors = [run["calibration_error"] for run in own if "calibration_error" in run]
         # Later seeds find an adapter's rows read already, which flatters their time.
         times = ([run.get(name) for run in own if run["seed"] == 0] for name in ("seconds", "search_seconds"))
-        seconds = [f"{fmean(each):.1f}" if None not in each else "" for each in times]
+        seconds = ["" if None in each else f"{np.mean(np.array(each)):.1f}" for each in times]
         kept = sum(bool(run["kept_start"]) for run in own)
         rows.append([method, f"{kept} of {len(own)}", f"{fmean(errors):.3f}" if errors else "", *seconds])
     titles = ["Method", "Kept its start", "Expected calibration error", "Seconds, seed 0", "Of those, before testing"]

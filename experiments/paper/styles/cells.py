@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -53,6 +53,7 @@ class Cells:
     def along_a_search(self, case: str, examples: int, options: dict[str, Any], marks: Sequence[int]) -> Figures:
         """One run gives a whole curve: what the optimizer recommended when it had last spent no more than each mark."""
         job, optimizers, points = self._job(case, examples, options), list[Optimizer](), dict[int, np.ndarray]()
+        trial = cast(ForwardTrial, reading.read(job, reading.draw(job), self.compute, None).trial)
 
         def watched(problem: Problem) -> Optimizer:
             optimizers.append(trial.make_optimizer(problem))
@@ -61,8 +62,6 @@ class Cells:
         def note(report: dict[str, Any]) -> None:
             points.update({mark: optimizers[0].recommend().copy() for mark in marks if report["evaluations"] <= mark})
 
-        trial = reading.read(job, reading.draw(job), self.compute, None).trial
-        assert isinstance(trial, ForwardTrial)
         search = begin_search(replace(trial, callback=note))
         search.run(watched)
         reached = search.subspace.decode(np.array([points.get(mark, 0 * search.best) for mark in marks]))

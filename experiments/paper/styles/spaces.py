@@ -13,6 +13,7 @@ from bbt_ipt.msf.styles import STYLES
 from bbt_ipt.store.subspaces import WEIGHTS, find_subspace, read_subspace_record, save_subspace
 
 _STEPS, _BATCH_ROWS = 180, 12
+_ALL = tuple(style.name for style in STYLES)
 
 
 class Space(NamedTuple):
@@ -20,7 +21,7 @@ class Space(NamedTuple):
 
     name: str = "shipped"
     dim: int = len(STYLES)
-    styles: tuple[str, ...] = tuple(style.name for style in STYLES)
+    styles: tuple[str, ...] = _ALL
     random_step: float | None = None
 
     @property
