@@ -15,6 +15,7 @@ from bbt_ipt.core.markup import markdown_table
 from bbt_ipt.core.settings import CHAT_MODEL
 from bbt_ipt.reports import drawing
 from bbt_ipt.store.subspaces import shipped_styles
+from experiments.benchmarks.workload import processor
 from experiments.paper import findings, neighbours, report
 from experiments.paper.styles.definitions import ADAM, BUDGETS, CODE, EXPERIMENTS, LORA, SEARCH, SPACES
 from experiments.paper.styles.study import Study
@@ -87,7 +88,7 @@ def main(names: list[str], model: str, subspace: str | None, cases: int | None, 
     for name in names or (*EXPERIMENTS, "map"):
         plot = results / f"{name}.png"
         tables = _of_map(study, plot) if name == "map" else _of_arms(name, study, plot)
-        files.write_text(plot.with_suffix(".md"), "\n".join([f"# {name}\n\n{model}.\n", *tables]))
+        files.write_text(plot.with_suffix(".md"), "\n".join([f"# {name}\n\n{model}, on {processor()}.\n", *tables]))
         click.echo(f"Wrote {plot.with_suffix('.md')}")
 
 

@@ -24,7 +24,7 @@ SETS = {
     "choosing": ("sure + hope", "yaml"),
     "choosing in a small subspace": ("quotes", "emoji"),
 }
-SETS |= {SEEN: SETS["words"] + SETS["forms"], "some pairs": SETS[PAIRS][:4]}
+SETS |= {SEEN: SETS["words"] + SETS["forms"], "some pairs": SETS[PAIRS][:4], "most pairs": SETS[PAIRS][:8]}
 _IN_PAIRS = tuple(name for pair in SETS[PAIRS] for name in pair.split(" + "))
 SPACES = (Space("d5", 5, _IN_PAIRS), Space("d10", 10, _IN_PAIRS), Space(), Space("d100", 100))
 """The small ones learn only the styles that are asked for, which is to their advantage."""
@@ -88,9 +88,9 @@ def main_table() -> Experiment:
 
 
 def gap() -> Experiment:
-    code = Arm(CODE, methods=(CODE,))
+    code = Arm(CODE, "most pairs", (CODE,))
     curves = {
-        method: [Arm(f"{method}, {budget} passes", methods=(method,), budget=budget) for budget in budgets]
+        method: [Arm(f"{method}, {budget} passes", "most pairs", (method,), budget=budget) for budget in budgets]
         for method, budgets in BUDGETS.items()
     }
     ends = {method: Side([arms[-1].name], [method]) for method, arms in curves.items()}
@@ -135,10 +135,11 @@ def transfer() -> Experiment:
 
 
 def controls() -> Experiment:
-    learned = [Arm("learned", methods=(*BOTH, CENTRE))]
+    learned = [Arm("learned")]
     randoms = [Arm(f"random, step {step:g}", space=Space(f"random-{step:g}", random_step=step)) for step in (0.25, 1)]
     claims = [_more(f"The learned subspace beats one that is {arm.name}", learned, [arm]) for arm in randoms]
-    return learned + randoms, [*claims, _beats("The search beats the centre", learned, SEARCH, CENTRE)]
+    wider = [Arm("learned, all pairs", PAIRS, (SEARCH, CENTRE))]
+    return learned + randoms + wider, [*claims, _beats("The search beats the centre", wider, SEARCH, CENTRE)]
 
 
 EXPERIMENTS: dict[str, Callable[[], Experiment]] = {

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from bbt_ipt.core import files
+from experiments.benchmarks.workload import processor
 from experiments.paper.styles import spaces
 from experiments.paper.styles.cells import Cells, training_rows
 from experiments.paper.styles.definitions import (
@@ -94,7 +95,8 @@ class Study:
 
     def _score(self, cell: Cell, patience: float = -1) -> float:
         with FileLock(self._work / f"{files.digest(cell.key)}.lock", timeout=patience):
-            figures = kept(self._records, cell.key, partial(self._timed, cell))
+            # Arms are compared only on one processor, so another's records are not reused.
+            figures = kept(self._records, cell.key | {"processor": processor()}, partial(self._timed, cell))
         return figures[f"score at {cell.budget}" if cell.method in OPTIMIZERS else "score"]
 
     def _timed(self, cell: Cell) -> Figures:
