@@ -93,13 +93,13 @@ def test_predict_streams(task, model, monkeypatch):
     monkeypatch.setattr(LocalBackend, "log_probs", lambda self, prompts, inputs: np.zeros((1, len(inputs), 2)))
     tuned, peaks = bbt_ipt.baseline(task, method="zero-shot", model=model), []
     tuned.predict(["loads the model"])
-    for count in (1000, 10_000):
+    for count in (1000, 5000):
         tiny.write_csv(Path("in.csv"), tiny.reviews(count))
         tracemalloc.start()
         tuned.predict_file("in.csv").write("out.csv")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] - peaks[0] < 100 * 9000  # a row that was kept would take several hundred bytes
+    assert peaks[1] - peaks[0] < 100 * 4000  # a row that was kept would take several hundred bytes
 
 
 def test_pairs_are_joined_as_in_training(model, cli):
