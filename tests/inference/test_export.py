@@ -114,7 +114,7 @@ def test_the_card_scores_pefts_ordinary_generate(name, tune, model_folder, monke
 
 def test_a_saved_run_finds_its_test_rows_again_or_says_that_it_can_not(subspace, cli):
     cli("ist", tiny.write_csv(Path("a.csv"), tiny.reviews(20)), "--subspace", subspace, "--budget", 1, "--out", "run")
-    cli("export", "run", "--out", "found")
+    assert "held out" not in cli("export", "run", "--out", "found").stderr
     Path("a.csv").rename("b.csv")
     cli("export", "run", "--out", "lost")
     cli("export", "run", "--out", "told", "--test", "b.csv")

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core import files, templates
 from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.progress import log
+from bbt_ipt.core.quiet import quietly
 from bbt_ipt.core.records import ChatFrame, Decoding, Example, Framing, Inputs
 from bbt_ipt.inference.answering import Answerer
 from bbt_ipt.measures import metrics
@@ -53,14 +55,14 @@ def new_tokens(framing: Framing, encoder: TextEncoder) -> int:
 def test_rows_of(run: Run) -> tuple[Row, ...]:
     """None, if they have moved or changed."""
     record = run.record
+    if not record.rows.source:
+        return ()
     try:
-        rows = (
-            sample_of(load_again(record.rows.source, record.seed).test, record.config.get("test_rows"))
-            if record.rows.source
-            else ()
-        )
+        with quietly(log.name):  # how the file is read was told when the run was made
+            task = load_again(record.rows.source, record.seed)
     except BbtIptError:
         return ()
+    rows = sample_of(task.test, record.config.get("test_rows"))
     return rows if files.digest(keys(rows)) == record.rows.test_digest else ()
 
 
