@@ -11,7 +11,18 @@ from click.testing import CliRunner
 import bbt_ipt
 from bbt_ipt.store.subspaces import load_subspace
 from experiments.paper.styles import __main__ as paper
-from experiments.paper.styles.definitions import ADAM, BUDGETS, CENTRE, CODE, EXPERIMENTS, LORA, SEARCH, SETS, Arm
+from experiments.paper.styles.definitions import (
+    ADAM,
+    BUDGETS,
+    CENTRE,
+    CODE,
+    EXPERIMENTS,
+    LORA,
+    MEASURED,
+    SEARCH,
+    SETS,
+    Arm,
+)
 from experiments.paper.styles.spaces import Space, made
 from experiments.paper.styles.study import Study
 from experiments.writing import __main__ as writing
@@ -64,9 +75,10 @@ def test_every_method_runs_a_real_cell(talker, styles, monkeypatch):
     monkeypatch.setattr("experiments.paper.styles.cells.reference", lambda case, answer, asked: "red")
     monkeypatch.setattr("experiments.paper.styles.cells.parts_of", lambda case: [cases.Part("", "red".__eq__)])
     monkeypatch.setitem(SETS, "colours", ("red",))
-    methods, study = (CENTRE, CODE, SEARCH, ADAM, LORA, "cma"), Study(talker, styles, Path("work"), Path("cells.jsonl"))
+    methods = (CENTRE, CODE, SEARCH, MEASURED, ADAM, LORA, "cma")
+    study = Study(talker, styles, Path("work"), Path("cells.jsonl"))
     scores = {row["method"]: row["scores"]["red"] for row in study.rows([Arm("red", "colours", methods)])}
-    assert min(scores[CODE], scores[SEARCH], scores[ADAM], scores["cma"]) > scores[CENTRE] + 25
+    assert min(scores[CODE], scores[SEARCH], scores[MEASURED], scores[ADAM], scores["cma"]) > scores[CENTRE] + 25
 
 
 def test_a_cut_subspace_keeps_its_styles_and_spare_numbers_change_no_search(talker, styles):

@@ -9,6 +9,8 @@ from experiments.paper.styles.spaces import Space
 from experiments.writing.cases import CASES
 
 SEARCH, ADAM, LORA, CODE, CENTRE = "ist", "adam", "lora", "MSF's code", "centre"
+MEASURED = "ist with measured directions"
+"""What `ist` does by default, and the paper does not."""
 BOTH = (ADAM, SEARCH)
 OPTIMIZERS = ("surrogate", "cma", "ng:OnePlusOne")
 BUDGETS = {ADAM: (10, 20, 40)} | dict.fromkeys((SEARCH, *OPTIMIZERS), (40, 80, 160))
@@ -84,7 +86,9 @@ def main_table() -> Experiment:
         )
     ]
     claims += [_beats(f"On {REAL}, {name} beats the search", real, name.lower(), SEARCH) for name in ("LoRA", "Adam")]
-    return [*(own for arms in by_set.values() for own in arms), *real], claims
+    beyond = [own._replace(name=f"{own.cases}, measured", methods=(MEASURED, LORA)) for own in (by_set[NEW][2], *real)]
+    claims += [_beats(f"On {own.cases}, LoRA beats measured directions", [own], LORA, MEASURED) for own in beyond]
+    return [*(own for arms in by_set.values() for own in arms), *real, *beyond], claims
 
 
 def gap() -> Experiment:

@@ -21,6 +21,7 @@ from experiments.paper.styles.definitions import (
     CODE,
     LORA,
     LORAS_STEPS,
+    MEASURED,
     OPTIMIZERS,
     RATES,
     REAL,
@@ -119,6 +120,8 @@ class Study:
         if cell.method in (CENTRE, CODE):
             return {"method": "zero-shot"}
         options: dict[str, Any] = {"seed": cell.seed, "method": cell.method}
+        if cell.method == MEASURED:
+            return self._options(cell._replace(method=SEARCH)) | {"measure": True}
         if cell.method == LORA:
             return options | {"steps": LORAS_STEPS, "learning_rate": cell.rate, "batch_rows": _ROWS_IN_A_PASS}
         step, passes = cell.space.random_step, BUDGETS[cell.method][-1] if cell.method in OPTIMIZERS else cell.budget
