@@ -140,7 +140,8 @@ def transfer() -> Experiment:
 
 def controls() -> Experiment:
     learned = [Arm("learned")]
-    randoms = [Arm(f"random, step {step:g}", space=Space(f"random-{step:g}", random_step=step)) for step in (0.25, 1)]
+    steps = (0.25, 1, 4)
+    randoms = [Arm(f"random, step {step:g}", space=Space(f"random-{step:g}", random_step=step)) for step in steps]
     claims = [_more(f"The learned subspace beats one that is {arm.name}", learned, [arm]) for arm in randoms]
     wider = [Arm("learned, all pairs", PAIRS, (SEARCH, CENTRE))]
     return learned + randoms + wider, [*claims, _beats("The search beats the centre", wider, SEARCH, CENTRE)]
