@@ -26,7 +26,7 @@ SETS = {
     "choosing": ("sure + hope", "yaml"),
     "choosing in a small subspace": ("quotes", "emoji"),
 }
-SETS |= {SEEN: SETS["words"] + SETS["forms"], "some pairs": SETS[PAIRS][:4], "most pairs": SETS[PAIRS][:8]}
+SETS |= {SEEN: SETS["words"] + SETS["forms"], "some pairs": SETS[PAIRS][:4], "most pairs": SETS[PAIRS][:6]}
 _IN_PAIRS = tuple(name for pair in SETS[PAIRS] for name in pair.split(" + "))
 SPACES = (Space("d5", 5, _IN_PAIRS), Space("d10", 10, _IN_PAIRS), Space(), Space("d100", 100))
 """The small ones learn only the styles that are asked for, which is to their advantage."""
