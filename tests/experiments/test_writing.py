@@ -78,7 +78,8 @@ def test_every_method_runs_a_real_cell(talker, styles, monkeypatch):
     methods = (CENTRE, CODE, SEARCH, MEASURED, ADAM, LORA, "cma")
     study = Study(talker, styles, Path("work"), Path("cells.jsonl"))
     scores = {row["method"]: row["scores"]["red"] for row in study.rows([Arm("red", "colours", methods)])}
-    assert min(scores[CODE], scores[SEARCH], scores[MEASURED], scores[ADAM], scores["cma"]) > scores[CENTRE] + 25
+    assert min(scores[CODE], scores[SEARCH], scores[MEASURED], scores["cma"]) > scores[CENTRE] + 50
+    assert scores[ADAM] > scores[CENTRE] + 25  # its few steps end near 50, on either side by processor
 
 
 def test_a_cut_subspace_keeps_its_styles_and_spare_numbers_change_no_search(talker, styles):
