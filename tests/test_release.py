@@ -23,20 +23,25 @@ from bbt_ipt.store.subspaces import load_subspace
 from bbt_ipt_cli.main import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
-FIRST, SECOND = (json.loads((FIXTURES / f"release-{name}/expected.json").read_text()) for name in ("0.1", "14656f2"))
+FIRST, SECOND, THIRD = (
+    json.loads((FIXTURES / f"release-{name}/expected.json").read_text()) for name in ("0.1", "14656f2", "c2c3ad8")
+)
 FORMAT_1 = json.loads((FIXTURES / "expected.json").read_text())
 FORMAT_2 = json.loads((FIXTURES / "expected-2.json").read_text())
 TEXTS = FIRST["texts"]
-each_surface = pytest.mark.parametrize("surface", [FIRST["surface"], SECOND["surface"]], ids=["first", "second"])
+each_surface = pytest.mark.parametrize(
+    "surface", [release["surface"] for release in (FIRST, SECOND, THIRD)], ids=["first", "second", "third"]
+)
 
 
 @pytest.fixture
-def left_behind(model_folder, monkeypatch):
+def left_behind(model_folder, talker, monkeypatch):
     """Makes the working folder as a release left it. Its files name the models without a path."""
     for module in (loading, sentences):
         monkeypatch.setattr(module, "model_name", str)
     for name in ("flan", "bert", "llama-chat"):
         shutil.copytree(model_folder(name), name)
+    shutil.copytree(talker, "talker")
     return lambda release: shutil.copytree(FIXTURES / f"release-{release}", ".", dirs_exist_ok=True)
 
 
@@ -118,6 +123,16 @@ def test_finished_work_opens_whole_and_is_saved_in_todays_format(name, left_behi
         assert_holds(bbt_ipt.load(name).record, json.loads(Path(name, "run.json").read_text()))
         assert_is_the_releases(bbt_ipt.load(name).save("again"), SECOND["finished"][name])
         assert json.loads(Path("again/run.json").read_text())["format"] == 3
+
+
+@pytest.mark.parametrize("name", THIRD["finished"])
+def test_each_job_and_each_kind_of_subspace_opens_whole_and_answers_the_same(name, left_behind, cli):
+    left_behind("c2c3ad8")
+    assert_is_the_releases(name, THIRD["finished"][name])
+    cli("inspect", name, "--no-plot")
+    (written,) = (path for path in Path(name).iterdir() if path.name in ("run.json", "subspace.json"))
+    opened = bbt_ipt.load(name).record if written.name == "run.json" else bbt_ipt.inspect(name)
+    assert_holds(opened, json.loads(written.read_text()))
 
 
 def resume(work, out):
