@@ -37,10 +37,10 @@ def commands(page):
 
 @pytest.fixture
 def small(monkeypatch):
-    plan, learn = planning.plan_job, learning.learn_subspace
+    plan, learn = planning.make_plan, learning.learn_subspace
 
     def small_job(task, settings, *rest, **more):
-        small = dict(budget=min(settings.get("budget") or 9, 9), shots=1, steps=1, learning_rate=0.01)
+        small = dict(budget=min(getattr(settings, "budget", None) or 9, 9), shots=1, steps=1, learning_rate=0.01)
         small["max_new_tokens"] = 3 if task.kind == "generation" else None
         settings = settings.changed(**{name: small[name] for name in small if small[name] and hasattr(settings, name)})
         return plan(replace(task, test=task.test[:6]), settings, *rest, **more)
@@ -49,7 +49,7 @@ def small(monkeypatch):
         return learn(tasks, settings.changed(shots=1, steps=1), *rest, **more)
 
     for module in (planning, sweep):
-        monkeypatch.setattr(module, "plan_job", small_job)
+        monkeypatch.setattr(module, "make_plan", small_job)
     monkeypatch.setattr(learning, "learn_subspace", small_msf)
 
 

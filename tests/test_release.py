@@ -29,6 +29,8 @@ FIRST, SECOND, THIRD = (
 FORMAT_1 = json.loads((FIXTURES / "expected.json").read_text())
 FORMAT_2 = json.loads((FIXTURES / "expected-2.json").read_text())
 TEXTS = FIRST["texts"]
+REMOVED = {"cuda_graphs", "--cuda-graphs", "recipe_changes", "derived", "msf --sentence-model"}
+"""Each has its upgrade step in the changelog, if the docs ever showed it."""
 each_surface = pytest.mark.parametrize(
     "surface", [release["surface"] for release in (FIRST, SECOND, THIRD)], ids=["first", "second", "third"]
 )
@@ -69,10 +71,11 @@ def test_exported_names_keep_their_arguments(surface):
 
 
 def test_functions_keep_their_keywords():
-    keywords = SECOND["surface"]["keywords"]
-    assert split_keywords(dict.fromkeys(keywords["Tuning"])).settings == {}
-    assert split_keywords(dict.fromkeys(keywords["Learning"]), MsfSettings.model_fields).settings == {}
-    assert set(SECOND["surface"]["classifier"]) <= set(bbt_ipt.Classifier().get_params())
+    keywords = THIRD["surface"]["keywords"]
+    assert split_keywords(dict.fromkeys(set(keywords["Tuning"]) - REMOVED)).settings == {}
+    of_msf = set(keywords["Learning"]) - REMOVED - {"sentence_model"}
+    assert split_keywords(dict.fromkeys(of_msf), MsfSettings.model_fields).settings == {}
+    assert set(THIRD["surface"]["classifier"]) - REMOVED <= set(bbt_ipt.Classifier().get_params())
 
 
 @each_surface
@@ -82,7 +85,8 @@ def test_commands_keep_their_flags_and_choices(surface):
             flag: option for option in main.commands[name].params for flag in option.opts + option.secondary_opts
         }
         for flag, choices in flags.items():
-            assert set(choices) <= set(getattr(options[flag].type, "choices", ()))
+            if not REMOVED & {flag, f"{name} {flag}"}:
+                assert set(choices) - REMOVED <= set(getattr(options[flag].type, "choices", ()))
 
 
 @each_surface

@@ -30,7 +30,7 @@ from bbt_ipt.inference.answering import Answerer
 from bbt_ipt.measures.metrics import measure
 from bbt_ipt.models.places import hooked
 from bbt_ipt.models.sentences import SentenceEncoder
-from bbt_ipt.runner import reading
+from bbt_ipt.runner import prepare
 from bbt_ipt.store.runs import read_run
 from bbt_ipt.tasks.loading import load_task
 from bbt_ipt.tasks.shots import row_id
@@ -48,8 +48,8 @@ def test_no_row_that_fitted_anything_is_ever_a_dev_or_test_row(subspace, before,
     with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
         first = bbt_ipt.tune(tiny.reviews(before), subspace=subspace, shots=4, budget=2, out=Path(scratch, "run"))
         init = first.export(Path(scratch, "export")) if from_export else first.folder
-        drawn, draw = [], reading.draw
-        patch.setattr(reading, "draw", lambda job: drawn.append(draw(job)) or drawn[-1])
+        drawn, draw = [], prepare.draw
+        patch.setattr(prepare, "draw", lambda job: drawn.append(draw(job)) or drawn[-1])
         second = bbt_ipt.tune(tiny.reviews(before + added), init=init, subspace=subspace, budget=2, seed=seed)
     assert not set(first._run.trained_on) & set(map(row_id, drawn[0].dev + tuple(second._test_rows)))
     assert not set(second._run.trained_on) & set(map(row_id, second._test_rows))
@@ -57,7 +57,7 @@ def test_no_row_that_fitted_anything_is_ever_a_dev_or_test_row(subspace, before,
 
 @settings(max_examples=25)
 @given(
-    st.sampled_from([("predict", "--out"), ("evaluate", "--errors"), ("evaluate", "--html"), ("evaluate", "--json")]),
+    st.sampled_from([("predict", "--out"), ("evaluate", "--errors"), ("evaluate", "--html")]),
     st.sampled_from(["train.csv", "new.csv", "run/run.json", "run/predictions.json", "run/prompt.safetensors"]),
     st.sampled_from(["", "./", "run/../"]),
 )
@@ -66,7 +66,7 @@ def test_no_command_writes_over_its_input_or_a_runs_files(cli, task, subspace, c
         shutil.copy(shutil.copy(task, "train.csv"), "new.csv")
         cli("ist", "train.csv", "--subspace", subspace, "--budget", 1, "--out", "run")
     kept = Path(target).read_bytes()
-    cli(command[0], "run", "new.csv", command[1], detour + target, fails="")
+    cli(command[0], "run", "new.csv", command[1], detour + target, fails="Choose another name")
     assert Path(target).read_bytes() == kept
 
 

@@ -10,7 +10,7 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted
 
 from bbt_ipt.api.keywords import PLACEMENT, READING
-from bbt_ipt.api.planning import plan
+from bbt_ipt.api.planning import plan_call
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.settings import check_choice
@@ -66,7 +66,9 @@ class Classifier(ClassifierMixin, BaseEstimator, _Parameters):
             check_choice("method", method, (*methods.optimizer_names(), *methods.baseline_names()))
         _check_not_encoded(labels, self.label_words)
         options |= {"method": method, "kind": "classification"}
-        self.tuned_ = plan(X, labels, None, options, holds_out=False, user_code=UserCode(own, None, callback)).run()
+        self.tuned_ = plan_call(
+            X, labels, None, options, holds_out=False, user_code=UserCode(own, None, callback)
+        ).run()
         given = {as_label(label): label for label in reversed(labels) if not isinstance(label, list)}
         classes = [given[label] for label in self.tuned_.labels]
         is_mixed = len({isinstance(own, str) for own in classes}) > 1

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from bbt_ipt.api.keywords import PLACEMENT, PathLike, split_keywords
-from bbt_ipt.api.planning import plan
+from bbt_ipt.api.planning import plan_call
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.msf_settings import MsfSettings
@@ -65,7 +65,7 @@ def tune(
         log.warning("Your score function is what the search follows, so loss has no effect.")
     method, own = (optimizer, None) if isinstance(optimizer, str) else (method_table.OWN_OPTIMIZER, optimizer)
     settings = {**options, "method": method} | ({"loss": "metric"} if score else {})
-    return plan(data, labels, test, settings, user_code=UserCode(own, score, callback)).run(out, resume)
+    return plan_call(data, labels, test, settings, user_code=UserCode(own, score, callback)).run(out, resume)
 
 
 def baseline(
@@ -87,7 +87,7 @@ def baseline(
         )
     if {row.reads_out, options.get("readout")} == {True, False}:
         raise BbtIptError(f"{method} {'is the' if row.reads_out else 'has no'} readout. Choose with --method alone.")
-    return plan(data, labels, test, {**options, "method": method}).run(out, resume)
+    return plan_call(data, labels, test, {**options, "method": method}).run(out, resume)
 
 
 def estimate(
@@ -100,7 +100,7 @@ def estimate(
 ) -> dict[str, Any]:
     """How long an optimizer or baseline would take here, from timing a few rows. Nothing is tuned or written."""
     check_choice("method", method, (*method_table.optimizer_names(), *method_table.baseline_names()))
-    planned = plan(data, labels, test, {**options, "method": method})
+    planned = plan_call(data, labels, test, {**options, "method": method})
     with planned.compute:
         return asdict(planned.estimate())
 

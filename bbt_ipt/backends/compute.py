@@ -40,7 +40,6 @@ class Compute:
         asked, name = self.placement, self.placement.name(default)
         if name not in self._models:
             model = load_model(name, asked.loading) if asked.is_by_name else wrap_model(asked.model, asked.tokenizer)
-            model.cuda_graphs = asked.cuda_graphs
             self._models[name] = model
         return self._models[name]
 

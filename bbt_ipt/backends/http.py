@@ -73,7 +73,9 @@ class HttpBackend(Backend):
         return wire.unpack(self._send("survey", body).content)[0]
 
     def measure(self, candidate: Adaptation, inputs: Inputs, what: str, seed: int) -> Arrays:
-        body = wire.pack(candidate.arrays(), asdict(inputs) | {"what": what, "seed": seed, "rough": candidate.rough})
+        body = wire.pack(
+            candidate.arrays(), asdict(inputs) | {"what": what, "seed": seed, "approximate": candidate.approximate}
+        )
         return wire.unpack(self._send("measure", body).content)[0]
 
     def spell(self, texts: Sequence[str]) -> Spelling:
@@ -100,7 +102,7 @@ class HttpBackend(Backend):
         rows = len(inputs)
         if rows == 1 or rows <= min(self._limits.rows, _MOST_PASSES_PER_REQUEST // len(candidates)):
             known_by = {"fingerprint": self.info.fingerprint, "weights": self.info.weights}
-            request = asdict(inputs) | {"rough": candidates.rough} | known_by | more
+            request = asdict(inputs) | {"approximate": candidates.approximate} | known_by | more
             body = wire.pack(candidates.arrays(), request)
             if len(body) <= self._limits.body_bytes:
                 return [read(self._send(route, body))]

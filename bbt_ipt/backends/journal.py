@@ -47,12 +47,12 @@ class Journal(Backend):
         def ask() -> _Reply:
             return {"scores": self._inner.log_probs(candidates, inputs)}, []
 
-        return self._recall((candidates.digest(), inputs.key, 0), ask, candidates.rough)[0]["scores"]
+        return self._recall((candidates.digest(), inputs.key, 0), ask, candidates.approximate)[0]["scores"]
 
     def generate(self, candidates: Adaptation, inputs: Inputs, decoding: Decoding) -> list[list[Generated]]:
         question = candidates.digest(), inputs.key, decoding
         _, made = self._recall(
-            question, lambda: ({}, self._inner.generate(candidates, inputs, decoding)), candidates.rough
+            question, lambda: ({}, self._inner.generate(candidates, inputs, decoding)), candidates.approximate
         )
         return [[Generated(*answer) for answer in answers] for answers in made]
 
@@ -67,7 +67,7 @@ class Journal(Backend):
         return self._recall(
             (candidate.digest(), inputs.key, what, seed),
             lambda: (self._inner.measure(candidate, inputs, what, seed), []),
-            candidate.rough,
+            candidate.approximate,
         )[0]
 
     def spell(self, texts: Sequence[str]) -> Spelling:
@@ -81,10 +81,10 @@ class Journal(Backend):
         """The earlier entries that this run has had no use for."""
         return list(self._unread.values())
 
-    def _recall(self, question: tuple, ask: Callable[[], _Reply], rough: bool = False) -> _Reply:
+    def _recall(self, question: tuple, ask: Callable[[], _Reply], approximate: bool = False) -> _Reply:
         key, dtype = (
             files.digest([self.info.fingerprint, *question]) if self._folder else "",
-            self.info.precision(rough),
+            self.info.precision(approximate),
         )
         path = self._unread.pop(key, None)
         if path and (entry := _read_entry(path)):

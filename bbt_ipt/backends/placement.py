@@ -19,7 +19,6 @@ class Placement:
     dtype: str = "auto"
     backend: str | None = None
     workers: int | None = None
-    cuda_graphs: bool = False
     quantize: str | None = None
     revision: str | None = None
     device_map: str | None = None
@@ -45,10 +44,6 @@ class Placement:
             log.warning("--dtype has no effect: a loaded model, or a server's, stays in its own precision.")
         if (self.quantize or self.revision or self.device_map) and not self._loads_the_model:
             raise BbtIptError("--quantize, --revision and --device-map act when a model is loaded. Give them there.")
-        if self.cuda_graphs and (self.quantize or self.device_map):
-            raise BbtIptError("--cuda-graphs can't capture a model under --quantize or --device-map. Leave one out.")
-        if self.cuda_graphs and not self.can("weights"):
-            log.warning("--cuda-graphs has no effect on a server. Give it to `bbt-ipt serve`.")
 
     def as_for(self, info: ModelInfo) -> Self:
         """Loads the model as a run did, unless told otherwise."""

@@ -132,7 +132,7 @@ class _Service:
         info = self._backend.info
         if question.fingerprint not in (None, info.fingerprint) or question.weights not in (None, info.weights):
             raise HTTPException(409, f"The server now holds another model, {info.name}. Serve the right one.")
-        candidates = replace(_candidates(arrays, info.hidden_size), rough=question.rough)
+        candidates = replace(_candidates(arrays, info.hidden_size), approximate=question.approximate)
         self._gate.within("population", len(candidates))
         self._gate.within("prompt_length", candidates.prompt_length)
         self._gate.within("rows", len(question.examples))

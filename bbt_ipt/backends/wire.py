@@ -58,7 +58,7 @@ class Question(BaseModel):
     seed: int = Field(0, ge=0, lt=2**63)
     what: Literal["context", "errors", "contrast", "random"] = "errors"
     layers: int | None = Field(None, ge=1)
-    rough: bool = False
+    approximate: bool = False
     """The scores only steer a search, and may be in the model's `search_dtype`."""
     weights: str | None = None
     fingerprint: str | None = None

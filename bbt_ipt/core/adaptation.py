@@ -21,7 +21,7 @@ class Adaptation:
     """[K, ...]: the numbers in which the candidates differ. Gradients flow through them."""
     origin: str | None = field(default=None, kw_only=True)
     """Names the subspace and the codes that gave these, which is the same on any device; their bytes are not."""
-    rough: bool = field(default=False, kw_only=True)
+    approximate: bool = field(default=False, kw_only=True)
     """The replies only steer a search, so a backend may trade precision for speed."""
 
     def __len__(self) -> int:
@@ -58,7 +58,7 @@ class Adaptation:
         raise NotImplementedError
 
     def digest(self) -> str:
-        return (self.origin or self._digest_of_bytes()) + "~" * self.rough
+        return (self.origin or self._digest_of_bytes()) + "~" * self.approximate
 
     def _digest_of_bytes(self) -> str:
         return files.digest([files.digest_arrays(self.arrays()), list(self.values.shape)])

@@ -1,12 +1,9 @@
 """The settings of MSF."""
 
-from typing import Any, NamedTuple
-
-from pydantic import Field
+from typing import NamedTuple
 
 from bbt_ipt.core.settings import (
     DEFAULT_PROMPT_LENGTH,
-    SENTENCE_MODEL,
     TEMPLATE_HELP,
     TUNED_KINDS,
     Settings,
@@ -18,26 +15,22 @@ from bbt_ipt.core.settings import (
 
 
 class Recipe(NamedTuple):
-    """What MSF adds to the paper's method."""
+    """What MSF for soft prompts adds to the paper's method."""
 
-    rate: float = 0.05
     noise: float = 0.0
     centre_share: float = 0.0
     """How often a task is trained at a random point between the centre and its code."""
     varies_labels: bool = False
     centring: float = 0.0
     """The share of each label's bias that the loss overlooks."""
-    whitens: bool = False
     tokens_per_row: int | None = None
     """A batch of longer rows is cut to this many tokens times the batch size."""
-    splits: bool = False
-    """Whether half of the batches are tasks derived from sentence embeddings."""
 
 
-_SMOOTH = Recipe(
-    rate=0.25, noise=0.3, centre_share=0.3, varies_labels=True, centring=0.7, whitens=True, tokens_per_row=40
-)
-RECIPES = {"smooth": _SMOOTH, "derived": _SMOOTH._replace(splits=True), "plain": Recipe()}
+RECIPES = {
+    "smooth": Recipe(noise=0.3, centre_share=0.3, varies_labels=True, centring=0.7, tokens_per_row=40),
+    "plain": Recipe(),
+}
 
 
 class MsfSettings(Settings):
@@ -45,8 +38,7 @@ class MsfSettings(Settings):
     dim: int = number(32, "Dimensions of the subspace.  [default: 100; 32 for prompts; one a style]", 1, 10_000)
     shots: int = number(64, "At most this many rows for each label; twice that without labels.", 1, 1_000_000)
     steps: int | None = number(None, "Steps for the decoder.  [default: 10 a task, or 30 for prompts]", 1, 10**7)
-    recipe: str = choice("smooth", "plain is the paper's; derived pays in long runs.", RECIPES)
-    sentence_model: str = text(SENTENCE_MODEL, "The embedding model that the derived recipe makes new tasks with.")
+    recipe: str = choice("smooth", "For prompts. plain is the paper's.", RECIPES)
     alpha: float = number(0.1, "Weight of the reconstruction loss.", 0.0, 1e6)
     template: Template | None = text(None, TEMPLATE_HELP, "TEXT")
     max_tokens: int = number(128, "Longer texts lose their middle.", 8, 32_768)
@@ -56,9 +48,7 @@ class MsfSettings(Settings):
     prompt_steps: int = number(30, "Steps for each task's own prompt.", 1, 10**7)
     centre_steps: int | None = number(None, "Steps at the prompts' centre.  [default: a sixth of --steps]", 0, 10**7)
     batch_size: int = number(8, "Rows in one step.  [default: 8 for prompts, 16 for LoRAs]", 1, 4_096)
-    recipe_changes: dict[str, Any] = Field(default={}, exclude_if=lambda changes: not changes)
-    """Fields of `Recipe` to replace, for ablations."""
 
     @property
     def recipe_parts(self) -> Recipe:
-        return RECIPES[self.recipe]._replace(**self.recipe_changes)
+        return RECIPES[self.recipe]

@@ -106,7 +106,7 @@ class ModelInfo:
     """Quantizing keeps these, and changes the layers so much that a quantized model has no `weights`."""
     quantized: str | None = None
     search_dtype: str | None = None
-    """For rough scores, if that is not `dtype`."""
+    """For approximate scores, if that is not `dtype`."""
     revision: str | None = None
 
     def same_weights(self, other: "ModelInfo") -> bool:
@@ -114,8 +114,8 @@ class ModelInfo:
         marks = ((getattr(self, name), getattr(other, name)) for name in ("weights", "embedding_signs", "fingerprint"))
         return next((ours == theirs for ours, theirs in marks if ours and theirs), False)
 
-    def precision(self, rough: bool = False) -> str | None:
-        return self.quantized or (rough and self.search_dtype) or self.dtype
+    def precision(self, approximate: bool = False) -> str | None:
+        return self.quantized or (approximate and self.search_dtype) or self.dtype
 
 
 class Decoding(NamedTuple):

@@ -30,7 +30,7 @@ class RunSettings(Settings):
     test_rows: int | None = number(None, "Test on at most this many rows, the same for every method.", 1, 10**6)
 
 
-class _Shortening(RunSettings):
+class Shortening(RunSettings):
     max_tokens: int = number(256, "Longer texts lose their middle.", 8, 32_768)
 
 
@@ -43,16 +43,19 @@ class Descending(_Batching):
     learning_rate: float | None = number(None, "For gradient methods, in place of the grid.", 1e-12, 1e3)
 
 
-class _Prompting(RunSettings):
+class Prompting(RunSettings):
     prompt_length: int | None = number(None, "Tokens in the soft prompt.", 1, 1_000)
 
 
-class _GoingOn(RunSettings):
+class WarmStarting(RunSettings):
     init: str | None = text(None, "Go on from this run's result.", "RUN")
 
 
-class _Budgeted(RunSettings):
+class Budgeted(RunSettings):
     budget: int | None = number(None, "Most evaluations; with a reward, most generated answers.", 1, 10**7)
+
+
+class _Projecting(Budgeted):
     dim: int | None = number(None, "Dimensions of a random subspace.  [default: 100, or 500 for prompts]", 1, 10_000)
 
 
@@ -65,11 +68,11 @@ class ProbeSettings(RunSettings):
     probe_model: str = text(SENTENCE_MODEL, "The encoder of the embedding probe or SetFit.")
 
 
-class SetFitSettings(ProbeSettings, Descending, _Shortening):
+class SetFitSettings(ProbeSettings, Descending, Shortening):
     pass
 
 
-class ModelSettings(_Shortening):
+class ModelSettings(Shortening):
     """For every method that asks a language model."""
 
     instruction: str | None = text(
@@ -104,15 +107,15 @@ class WeightSettings(TuningSettings, Descending):
     pass
 
 
-class PromptTuningSettings(WeightSettings, _Prompting, _GoingOn):
+class PromptTuningSettings(WeightSettings, Prompting, WarmStarting):
     pass
 
 
-class BbtSettings(TuningSettings, _Budgeted, _Sampling, _Prompting):
+class BbtSettings(TuningSettings, _Projecting, _Sampling, Prompting):
     pass
 
 
-class SubspaceSettings(TuningSettings, _Budgeted, _Prompting, _GoingOn):
+class SubspaceSettings(TuningSettings, _Projecting, Prompting, WarmStarting):
     """For IST, with any optimizer."""
 
     tune: str | None = choice(None, "What a code becomes.  [default: adapter, or a named subspace's kind]", TUNED_KINDS)
@@ -134,11 +137,14 @@ class AdamSettings(SubspaceSettings, Descending):
     pass
 
 
-class BestOfNSettings(ModelSettings):
-    budget: int | None = _Budgeted.model_fields["budget"]  # type: ignore[assignment]
+class BestOfNSettings(ModelSettings, Budgeted):
     samples: int | None = number(None, "Answers for each prompt in best-of-n.  [default: 8, or the budget's]", 1, 1_000)
 
 
-class GrpoSettings(ModelSettings):
-    budget: int | None = _Budgeted.model_fields["budget"]  # type: ignore[assignment]
+class GrpoSettings(ModelSettings, Budgeted):
     learning_rate: float | None = Descending.model_fields["learning_rate"]  # type: ignore[assignment]
+
+
+def warm_start_of(settings: RunSettings) -> str | None:
+    """The run that `--init` names."""
+    return settings.init if isinstance(settings, WarmStarting) else None

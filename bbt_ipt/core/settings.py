@@ -39,7 +39,6 @@ class Loading(NamedTuple):
     quantize: str | None = None
     revision: str | None = None
     device_map: str | None = None
-    cuda_graphs: bool = False
 
 
 def flag(name: str) -> str:
@@ -96,10 +95,6 @@ class Settings(Validated):
 
     def changed(self, **values: object) -> Self:
         return self.given(**self.model_dump(exclude_unset=True) | values)
-
-    def get(self, name: str) -> Any:
-        """None if this method has no such setting."""
-        return getattr(self, name, None)
 
 
 def default_encoder() -> str:

@@ -12,7 +12,7 @@ _VALUES = (
     r"[\w-]+/[\w.-]*\w"
 )
 _FLAG_OR_QUOTE = re.compile(rf"`[^`]*`|(?<!\w)'[^']*'|(?<![\w-])--(no-)?([a-z][a-z-]*[a-z])(?: ({_VALUES})\b(?!-))?")
-_SWITCHES = ("resume", "keep_weights", "cuda_graphs")
+_SWITCHES = ("resume", "keep_weights")
 _on_the_command_line: list[bool] = []
 
 

@@ -1,13 +1,14 @@
 """A tuned model, as users hold it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
 from bbt_ipt.backends.compute import Compute
+from bbt_ipt.backends.placement import Placement
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.files import Arrays
 from bbt_ipt.core.progress import log
@@ -68,9 +69,9 @@ class Tuned:
         An empty text gives None. So do the least sure rows with `abstain`, the share of ordinary rows to decline.
         """
         given = list(map(self._answerer.fields(abstain=abstain), self._answers(inputs)))
-        if cut := sum(bool(fields.get("cut")) for fields in given):
+        if cut := sum(bool(answer.get("cut")) for answer in given):
             log.warning("The limit of tokens cut %d of the answers. load(..., max_new_tokens=N) allows more.", cut)
-        return [fields["prediction"] for fields in given]
+        return [answer["prediction"] for answer in given]
 
     def predict_proba(self, inputs: object) -> np.ndarray:
         """[rows, labels], or [rows, most options] for multiple choice. An empty text gives NaN."""
@@ -187,4 +188,5 @@ class Tuned:
     @classmethod
     def _unpickle(cls, written: dict[str, Any], arrays: Arrays, placement: dict[str, Any], folder: Path) -> "Tuned":
         record, document = read_document(Path("The pickled run"), written)
-        return cls(Run(record, document, Solution.read(record, arrays)), Compute(**placement), folder)
+        known = {field.name: placement[field.name] for field in fields(Placement) if field.name in placement}
+        return cls(Run(record, document, Solution.read(record, arrays)), Compute(**known), folder)

@@ -22,7 +22,6 @@ _WORD = regex.compile(
 _THOUSANDS = regex.compile(r"(?<=(?<![\d.])[1-9]\d{0,2}(?:,\d{3})*),(?=\d{3}(?!\d))")
 _WITHIN_A_WORD = regex.compile(r"(?<=\p{L})\p{P}+(?=\w)|(?<=\w)\p{P}+(?=\p{L})")
 _RESAMPLES = 200
-_LONGEST_NGRAM = 6
 _CONFIDENCE_BINS = 10
 
 
@@ -58,13 +57,10 @@ def _rouge_l(prediction: str, answer: str) -> float:
 
 
 def _chrf(prediction: str, answer: str) -> float:
-    """The mean F1 of character n-grams (after Popović, 2015), as typed: case, punctuation and line breaks count."""
-    scores = []
-    for n in range(1, _LONGEST_NGRAM + 1):
-        ours, theirs = (Counter(text[i : i + n] for i in range(len(text) - n + 1)) for text in (prediction, answer))
-        if ours or theirs:
-            scores.append(2 * (ours & theirs).total() / (ours.total() + theirs.total()))
-    return sum(scores) / len(scores) if scores else 1.0
+    """chrF (Popović, 2015) by sacrebleu, on the text as typed: case, punctuation and white space count."""
+    from sacrebleu.metrics import CHRF
+
+    return 1.0 if prediction == answer else CHRF(whitespace=True).sentence_score(prediction, [answer]).score / 100
 
 
 def _mean_of_best(match: Callable[[str, str], float]) -> _Prepare:

@@ -67,8 +67,8 @@ class AdapterEngine:
         self._rests: LRUCache[Inputs, Tensor] = LRUCache(4)
 
     def score(self, candidates: Adapters, inputs: Inputs, budget: int) -> Scored:
-        """A rough score follows only the tokens that tell labels apart. The others count as in the untuned model."""
-        if not (candidates.rough and self._has_long_labels(inputs)):
+        """An approximate score follows only the tokens that tell labels apart. The others count as when untuned."""
+        if not (candidates.approximate and self._has_long_labels(inputs)):
             return self._score(candidates, inputs, budget, False)
         if (rest := self._rests.get(inputs)) is None:
             whole, begun = (self._score(candidates.untouched(), inputs, budget, cut).scores for cut in (False, True))

@@ -49,7 +49,7 @@ def measure(model: FrozenModel, candidate: Adaptation, inputs: Inputs, what: str
     row twice. With "context" the second half has more in front, and the model is made to read the first as it does
     those. With "contrast" the second half has worse answers, and the words that tell the halves apart are moved.
     """
-    model = model.rounded if candidate.rough and model.info.search_dtype else model
+    model = model.rounded if candidate.approximate and model.info.search_dtype else model
     return model.budget.fit(partial(_measure, model, candidate, inputs, what, seed))
 
 

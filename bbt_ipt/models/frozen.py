@@ -11,11 +11,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bbt_ipt.core.adaptation import Adaptation, Adapters, Prompts
+from bbt_ipt.core.adaptation import Adaptation, Adapters
 from bbt_ipt.core.quiet import SharedChange, quietly
 from bbt_ipt.core.records import Decoding, Family, Generated, Inputs
 from bbt_ipt.models.adapting import AdapterEngine
-from bbt_ipt.models.cuda_graphs import GraphedCall
 from bbt_ipt.models.decoding import Decoder
 from bbt_ipt.models.encoding import Encoded, TextEncoder
 from bbt_ipt.models.generation import generate_batch
@@ -47,8 +46,6 @@ class _Plan:
     shared: Tensor
     batches: list[Any]
     original_order: Tensor
-    graph: GraphedCall | None = None
-    uses: int = 0
 
 
 def _acts_on_answers(candidates: Adaptation) -> bool:
@@ -69,7 +66,6 @@ class FrozenModel:
         with self.evaluating(), quietly():
             self.path = path_type(model, lead) if path_type else choose_path(model, family, lead)
         self.info = describe(model, name, family, self.encoder.chat_frame)
-        self.cuda_graphs = False
         self._plan = lru_cache(maxsize=4)(self._make_plan)
         self.budget = TokenBudget(self.device, self.info.hidden_size, self._plan.cache_clear)
 
@@ -88,16 +84,12 @@ class FrozenModel:
         An entry is the log-probability of an answer among its row's candidates (-inf where a row
         has fewer than C). For generation it is the reference's mean log-probability per token.
         """
-        if candidates.rough and type(candidates) is Adapters:
+        if candidates.approximate and type(candidates) is Adapters:
             # The top layers change little in how the text is read, and leaving that out saves nearly all the work.
             return self.read(replace(candidates, everywhere=False), inputs).scores
-        if candidates.rough and self.info.search_dtype:
-            return self.rounded.log_probs(replace(candidates, rough=False), inputs)
-        if isinstance(candidates, Adapters) or not self.cuda_graphs:
-            return self.read(candidates, inputs).scores
-        prompts = candidates.values.to(self.device, self.model.dtype)
-        with self.evaluating():
-            return self.budget.fit(lambda: self._replay(prompts, inputs))
+        if candidates.approximate and self.info.search_dtype:
+            return self.rounded.log_probs(replace(candidates, approximate=False), inputs)
+        return self.read(candidates, inputs).scores
 
     def read(self, candidates: Adaptation, inputs: Inputs) -> Scored:
         """The scores, with the states that they were read from."""
@@ -124,8 +116,8 @@ class FrozenModel:
 
     @torch.inference_mode()
     def generate(self, candidates: Adaptation, inputs: Inputs, decoding: Decoding) -> list[list[Generated]]:
-        if candidates.rough and self.info.search_dtype:
-            return self.rounded.generate(replace(candidates, rough=False), inputs, decoding)
+        if candidates.approximate and self.info.search_dtype:
+            return self.rounded.generate(replace(candidates, approximate=False), inputs, decoding)
         candidates, stops = candidates.to(self.device, self.model.dtype), self.encoder.stops(inputs.multiline)
         decoding = decoding._replace(max_new_tokens=self.encoder.most_new_tokens(decoding.max_new_tokens))
         rows = self.encoder.encode(inputs, candidates.prompt_length, decoding.max_new_tokens)
@@ -176,15 +168,6 @@ class FrozenModel:
         self._plan.cache_clear()
         if "adapters" in vars(self):
             self.adapters.forget()
-
-    def _replay(self, prompts: Tensor, inputs: Inputs) -> Tensor:
-        plan = self._plan(inputs, len(prompts), prompts.shape[1], self.budget.tokens)
-        plan.uses += 1
-        can_capture = prompts.is_cuda and not self.path.equal_lengths_only and torch.is_inference_mode_enabled()
-        if not (can_capture and plan.uses > 1):
-            return self._run(plan, Prompts(prompts)).scores
-        plan.graph = plan.graph or GraphedCall(lambda given: self._run(plan, Prompts(given)).scores, prompts)
-        return plan.graph(prompts)
 
     def _run(self, plan: _Plan, candidates: Adaptation) -> Scored:
         chunks, go_alone = [], isinstance(candidates, Adapters) and not self.path.mixes_adapters

@@ -14,7 +14,7 @@ from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file
 
 from bbt_ipt.core.errors import BbtIptError, first_line, hub_advice
-from bbt_ipt.core.progress import log, track
+from bbt_ipt.core.progress import track
 from bbt_ipt.core.quiet import quietly
 from bbt_ipt.core.records import Family
 from bbt_ipt.core.settings import Loading
@@ -153,11 +153,6 @@ def load_model(name: str, how: Loading | None = None) -> FrozenModel:
     frozen = FrozenModel(model.eval().requires_grad_(False), tokenizer, family, model_name(name))
     rounds = how.dtype == "auto" and not frozen.info.quantized and precision.searches_in_bfloat16(model)
     frozen.info = replace(frozen.info, revision=how.revision, search_dtype="bfloat16" if rounds else None)
-    frozen.cuda_graphs = how.cuda_graphs
-    if how.cuda_graphs and frozen.device.type != "cuda":
-        log.warning("--cuda-graphs has no effect without CUDA.")
-    elif how.cuda_graphs and (frozen.path.equal_lengths_only or frozen.info.quantized):
-        raise BbtIptError(f"--cuda-graphs can't capture {name}: it is quantized, or has no fast path. Leave that out.")
     return frozen
 
 

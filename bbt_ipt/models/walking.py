@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from bbt_ipt.models.encoding import Encoded
-from bbt_ipt.models.forcing import Forced
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.paths.causal import CausalPath
 from bbt_ipt.models.paths.packing import Ragged, id_tensor
 from bbt_ipt.models.places import Place, hooked
+from bbt_ipt.models.teacher_forcing import TeacherForcing
 
 AfterLayer = Callable[[str, Tensor, Tensor], Tensor | None]
 """(a place's name, what it read, the states after its layer) -> what to add to those. All are [tokens, width]."""
@@ -47,7 +47,7 @@ def walk(model: FrozenModel, rows: Sequence[Encoded]) -> Walk:
 class _StockWalk(Walk):
     def __init__(self, model: FrozenModel, rows: Sequence[Encoded]) -> None:
         super().__init__(model, rows)
-        self._batch = batch = Forced(model, rows)
+        self._batch = batch = TeacherForcing(model, rows)
         first = batch.answering.int().argmax(1, keepdim=True)
         self.offsets = (torch.arange(batch.real.shape[1], device=model.device) - first)[batch.real]
 

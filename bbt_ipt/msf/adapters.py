@@ -20,13 +20,12 @@ from bbt_ipt.core.records import ModelInfo
 from bbt_ipt.core.settings import ADAPTER_DIM
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.msf import slopes
-from bbt_ipt.msf.episodes import Episodes, learn_cores, two_stage_cores
+from bbt_ipt.msf.cores import learn_cores
 from bbt_ipt.msf.linearized import LinearTask, fit
 from bbt_ipt.msf.seen import Learned, SeenTask
 from bbt_ipt.subspaces.adapter import AdapterSubspace
 from bbt_ipt.subspaces.record import TrainingCheck
 from bbt_ipt.tasks.task import FramedRows
-from bbt_ipt.tuning.search import SearchRules
 
 MOST_LABELS = 4
 _ROWS_PER_SHOT = 1.5
@@ -44,11 +43,7 @@ def with_defaults(settings: MsfSettings, tasks: int) -> MsfSettings:
 def learn(seen: Sequence[SeenTask], settings: MsfSettings, compute: Compute, kept: Path) -> Learned:
     parts = framed_parts(seen, settings)
     basis, tasks = linearize(parts, settings, compute, kept)
-    size: dict[str, Any] = {"dim": settings.dim, "steps": settings.steps, "seed": settings.seed}
-    if settings.recipe == "plain":
-        cores = two_stage_cores(tasks, alpha=settings.alpha, **size)
-    else:
-        cores = learn_cores(tasks, episodes=Episodes(), rules=SearchRules(), **size)
+    cores = learn_cores(tasks, dim=settings.dim, steps=settings.steps or 1, seed=settings.seed, alpha=settings.alpha)
     model = compute.local()
     arrays = {name: as_saved(own) for name, own in {"cores": scaled(cores, tasks).numpy(), **basis.arrays()}.items()}
     subspace, by_task, losses = subspace_of(arrays, model.info), [], []
@@ -65,22 +60,16 @@ def learn(seen: Sequence[SeenTask], settings: MsfSettings, compute: Compute, kep
 def linearize(
     parts: Sequence[FramedRows], settings: MsfSettings, compute: Compute, kept: Path
 ) -> tuple[Basis, list[LinearTask]]:
-    encoder = compute.sentence_encoder(settings.sentence_model) if settings.recipe_parts.splits else None
     basis = kept_basis(parts, settings.layers, compute, kept)
     return basis, [
-        LinearTask.of(
-            part.framing.kind,
-            arrays,
-            part.targets,
-            encoder.embed(part.texts) if encoder and part.framing.labels else None,
-        )
+        LinearTask.of(part.framing.kind, arrays, part.targets)
         for part, arrays in zip(parts, kept_slopes(parts, basis, compute, kept), strict=True)
     ]
 
 
 def scaled(cores: Tensor, tasks: Sequence[LinearTask]) -> Tensor:
     """So that the probes which set a search's unit move the scores about as far as the search will."""
-    return cores * median(float(fit(task.within(cores), len(task), SearchRules()).unit) for task in tasks) / _USUAL_UNIT
+    return cores * median(float(fit(task.within(cores)).unit) for task in tasks) / _USUAL_UNIT
 
 
 def subspace_of(arrays: files.Arrays, info: ModelInfo) -> AdapterSubspace:
@@ -98,7 +87,7 @@ def _check(
     model: FrozenModel, subspace: AdapterSubspace, task: SeenTask, linear: LinearTask, settings: MsfSettings
 ) -> tuple[dict[str, Any], float]:
     """Fits the task's code on the linearized model, and judges it on the real one."""
-    found = fit(linear.within(subspace.weights["cores"]), len(linear), SearchRules())
+    found = fit(linear.within(subspace.weights["cores"]))
     evaluator, own = task.evaluator(model, settings.recipe_parts, Meter()), subspace.with_unit(float(found.unit))
     start, result = evaluator.check(own.centre), evaluator.check(own.decode(found.z[None]))
     scores = {"start_score": start.dev_score, "reconstructed_score": result.dev_score}

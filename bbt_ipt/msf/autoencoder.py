@@ -31,7 +31,7 @@ class AutoEncoder:
         hidden_weight = square[:dim, :hidden] * _HIDDEN_GAIN * (len(square) / dim) ** 0.5
         features = np.tanh(codes / (codes.std(0) + 1e-8) @ hidden_weight)
         output = generator.standard_normal((hidden, size)) * _SPARE_DIRECTIONS / hidden**0.5
-        # What the codes leave out is noise to the decoder, and fitting it would make the space rough.
+        # What the codes leave out is noise to the decoder, and fitting it would make the space approximate.
         left_out = np.square(singular[kept:]).sum() / (np.square(singular).sum() + 1e-12)
         gram = features @ features.T + (_RIDGE + _RIDGE_FOR_NOISE * left_out) * np.eye(len(flat))
         output += features.T @ np.linalg.solve(gram, flat - mean - features @ output)

@@ -49,11 +49,11 @@ def write_card(record: SubspaceRecord, settings: MsfSettings) -> str:
         columns = {"Untuned": "start_score", "With its code": "reconstructed_score"}
     else:
         kind, decoded, scoring = "An adapter", "low-rank updates of the model's top layers", _OF_ADAPTERS
+        origin = f"{len(tasks)} tasks"
         columns = {"Untuned": "start_score", "With its code": "reconstructed_score"}
     rows = [[t.name, t.kind, t.metric, *(f"{getattr(t, name):.1f}" for name in columns.values())] for t in tasks]
     skipped = "".join(f"\nSkipped: {markdown(name)}. {markdown(why)}\n" for name, why in record.skipped.items())
-    derived = f"More tasks were derived from their texts, labelled by {markdown(settings.sentence_model)}."
-    notes = "\n\n".join(filter(None, (licences, derived * settings.recipe_parts.splits, scoring)))
+    notes = "\n\n".join(filter(None, (licences, scoring)))
     return f"""# {kind} subspace for {markdown(record.model.name)}
 
 It decodes {record.dim} numbers into {decoded}. `bbt-ipt msf` learned it

@@ -20,7 +20,6 @@ from bbt_ipt.msf import adapters, mixes, prompts
 from bbt_ipt.msf.card import write_card
 from bbt_ipt.msf.seen import SeenTask, default_kept_folder
 from bbt_ipt.msf.styles import Style
-from bbt_ipt.msf.training import Training
 from bbt_ipt.store import folders
 from bbt_ipt.store.subspaces import save_subspace
 from bbt_ipt.subspaces.record import SubspaceRecord, TrainingTask
@@ -41,7 +40,6 @@ def learn_subspace(
     out: Path | None = None,
     resume: bool = False,
     prompt_folder: Path | None = None,
-    trainer: type[Training] = Training,
     styles: Sequence[Style] = (),
 ) -> Path:
     compute.placement.require("gradients", "MSF", "Use a Dask cluster")
@@ -71,7 +69,7 @@ def learn_subspace(
     with folders.working_in(folder, config, resume) as work:
         if not (folder / folders.SUBSPACE_RECORD).is_file():
             kept = prompt_folder or default_kept_folder()
-            record, arrays = _learn(tasks, styles, settings, compute, work=work, kept=kept, trainer=trainer)
+            record, arrays = _learn(tasks, styles, settings, compute, work=work, kept=kept)
             files.write_text(folder / "README.md", write_card(record, settings))
             save_subspace(folder, record, arrays)
             _warn_if_worse(record)
@@ -99,9 +97,10 @@ def _check_applies(settings: MsfSettings) -> None:
     kind = str(settings.tune)
     if idle := settings.model_fields_set & _NOT_FOR[kind]:
         raise BbtIptError(f"{flag(min(idle))} means nothing for --tune {kind}. Leave it out.")
-    uses = {"sentence_model": settings.recipe_parts.splits, "alpha": kind == "prompt" or settings.recipe == "plain"}
-    unused = {name for name, used in uses.items() if not used} & settings.model_fields_set
-    warn_of_idle(unused, f"The {settings.recipe} recipe")
+    if kind == "adapter":
+        warn_of_idle({"recipe"} & settings.model_fields_set, "A subspace of adapters")
+    if kind == "lora":
+        warn_of_idle({"alpha"} & settings.model_fields_set, "A subspace of LoRAs")
 
 
 def _check_enough(count: int, skipped: dict[str, str]) -> None:
@@ -118,7 +117,6 @@ def _learn(
     *,
     work: Path,
     kept: Path,
-    trainer: type[Training],
 ) -> tuple[SubspaceRecord, files.Arrays]:
     with PeakMemory() as memory:
         model = compute.local()
@@ -129,7 +127,7 @@ def _learn(
         elif settings.tune == "adapter":
             learned = adapters.learn(seen, settings, compute, kept)
         else:
-            learned = prompts.learn(seen, settings, compute, work=work, kept=kept, trainer=trainer)
+            learned = prompts.learn(seen, settings, compute, work=work, kept=kept)
     described = [*[{}] * (len(learned.by_task) - len(seen)), *map(_describe, seen)]  # styles describe themselves
     record = SubspaceRecord(
         kind=str(settings.tune),

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from bbt_ipt.core import files
 from bbt_ipt.core.records import Kind
-from bbt_ipt.tuning.search import SearchRules
+from bbt_ipt.tuning.jobs.labels import ADAPTER_PRIOR, REACH
 
 _ABSENT = -1e4
 _NEWTON_STEPS = 4
@@ -27,22 +27,14 @@ class LinearTask:
     slopes: Tensor
     """[N, C, ...]"""
     targets: Tensor
-    embeddings: Tensor | None = None
-    """Of the texts, if new labelings are to be derived."""
 
     @classmethod
-    def of(cls, kind: Kind, arrays: files.Arrays, targets: np.ndarray, embeddings: np.ndarray | None = None) -> Self:
+    def of(cls, kind: Kind, arrays: files.Arrays, targets: np.ndarray) -> Self:
         scores, slopes = torch.tensor(arrays["scores"]).clamp(min=_ABSENT), torch.from_numpy(arrays["slopes"])
-        return cls(
-            kind, scores, slopes, torch.tensor(targets), None if embeddings is None else torch.tensor(embeddings)
-        )
+        return cls(kind, scores, slopes, torch.tensor(targets))
 
     def __len__(self) -> int:
         return len(self.targets)
-
-    def take(self, rows: np.ndarray) -> Self:
-        index = torch.from_numpy(rows)
-        return type(self)(self.kind, self.scores[index], self.slopes[index], self.targets[index])
 
     def within(self, cores: Tensor) -> Self:
         """The task in a subspace: its slopes become [N, C, d]."""
@@ -53,34 +45,32 @@ class LinearTask:
 class LinearFit:
     z: Tensor
     unit: Tensor
-    logits: Tensor
-    """For all the rows, those that it was fitted on included."""
 
 
-def fit(task: LinearTask, shots: int, rules: SearchRules) -> LinearFit:
-    """Minimizes a search's objective on the first `shots` rows, by Newton's method. Differentiable."""
+def fit(task: LinearTask) -> LinearFit:
+    """Minimizes a search's objective, by Newton's method."""
     scores, slopes, real = task.scores, task.slopes, (task.scores > _ABSENT)[..., None]
     if task.kind != "generation":
         slopes = (slopes - slopes.sum(1, keepdim=True) / real.sum(1, keepdim=True)) * real
     if task.kind == "classification":
-        scores, slopes = scores - scores[:shots].mean(0), slopes - slopes[:shots].mean(0)
-    unit = rules.reach_for(task.kind) / (slopes[:shots].square().sum() / real[:shots].sum() + 1e-12).sqrt()
+        scores, slopes = scores - scores.mean(0), slopes - slopes.mean(0)
+    unit = REACH[task.kind] / (slopes.square().sum() / real.sum() + 1e-12).sqrt()
     slopes = slopes * unit
     if task.kind == "generation":
         # A log-probability can't grow without end, so the reference competes with one other answer: all the rest.
         odds = scores.clamp(max=_MOST_LOG_ODDS)
         rest = -odds.expm1()
         scores, slopes = F.pad(odds - rest.log(), (0, 1)), F.pad(slopes / rest.clamp(min=0.2)[..., None], (0, 0, 0, 1))
-    z, wanted = slopes.new_zeros(slopes.shape[-1]), F.one_hot(task.targets[:shots], scores.shape[1])
-    own, prior = slopes[:shots], rules.adapter_prior_strength * torch.eye(len(z))
+    z, wanted = slopes.new_zeros(slopes.shape[-1]), F.one_hot(task.targets, scores.shape[1])
+    own, prior = slopes, ADAPTER_PRIOR * torch.eye(len(z))
     for step in range(_NEWTON_STEPS):
-        odds = (scores[:shots] + own @ z).softmax(-1)
+        odds = (scores + own @ z).softmax(-1)
         gradient = torch.einsum("nc,ncd->d", odds - wanted, own) + prior @ z
         # Where the model is sure and wrong the loss has no curvature, so early steps are damped.
-        spread = odds.detach() + 0.5**step * real[:shots, :, 0] / scores.shape[1] / 2
+        spread = odds.detach() + 0.5**step * real[..., 0] / scores.shape[1] / 2
         around = own - (spread[..., None] * own).sum(1, keepdim=True) / spread.sum(1)[:, None, None] * (
             task.kind != "generation"
         )
         weighted = (around * spread[..., None].sqrt()).flatten(0, 1)
         z = z - torch.linalg.solve(weighted.T @ weighted + prior, gradient)
-    return LinearFit(z, unit, scores + slopes @ z)
+    return LinearFit(z, unit)

@@ -21,9 +21,9 @@ from bbt_ipt.core.adaptation import Basis, Loras
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.models.encoding import Encoded
-from bbt_ipt.models.forcing import Forced
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.places import find_places, hooked, last_places
+from bbt_ipt.models.teacher_forcing import TeacherForcing
 from bbt_ipt.subspaces.record import TrainingCheck
 from bbt_ipt.tuning.gradient import Descent, Schedule, batch_rows
 
@@ -104,7 +104,7 @@ class LoraTraining:
             scales[f"up/{name}"] = written.mean().sqrt()
 
         with hooked(self._places, watch):
-            Forced(self._model, [lesson.row for lesson in self._checked[:16]]).logits(most=1)
+            TeacherForcing(self._model, [lesson.row for lesson in self._checked[:16]]).logits(most=1)
         usual = torch.stack([scales[f"up/{name}"].cpu() for name in self._names]).median()
         return scales | {f"up/{name}": (scales[f"up/{name}"] * usual).sqrt() for name in self._names}
 
@@ -149,7 +149,7 @@ class LoraTraining:
         codes, gates = self._weights["codes"], self._weights["gates"]
         z = torch.from_numpy(shown).to(codes) @ codes + torch.from_numpy(noise).to(codes)
         batch, loras = (
-            Forced(self._model, [lesson.row for lesson in lessons]),
+            TeacherForcing(self._model, [lesson.row for lesson in lessons]),
             Loras(torch.tensordot(z, gates, 1), self._basis()),
         )
         # On a CPU the fused attention's backward pass is several times slower than the plain one's.

@@ -81,7 +81,7 @@ def _check_styles(
     pairs = restyler.held_back[:: max(1, len(restyler.held_back) // _CHECKED_REQUESTS)][:_CHECKED_REQUESTS]
     if not pairs:
         raise BbtIptError(f"{model.info.name} ends too few of its sentences to learn styles from. Use a chat model.")
-    of_styles = replace(candidates.with_values(candidates.values[: 1 + len(restyler.styles)]), rough=True)
+    of_styles = replace(candidates.with_values(candidates.values[: 1 + len(restyler.styles)]), approximate=True)
     inputs = framing.inputs(Example(pair.request) for pair in pairs)
     before, *after = model.generate(of_styles, inputs, Decoding(_CHECKED_TOKENS))
     figures = []

@@ -11,11 +11,9 @@ from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core import files
 from bbt_ipt.core.msf_settings import MsfSettings
 from bbt_ipt.core.progress import log, track
-from bbt_ipt.core.templates import default_template
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.msf import stage_one
 from bbt_ipt.msf.autoencoder import AutoEncoder
-from bbt_ipt.msf.derived import Splits
 from bbt_ipt.msf.seen import Learned, SeenTask
 from bbt_ipt.msf.training import Training
 from bbt_ipt.subspaces.record import TrainingCheck
@@ -40,17 +38,12 @@ def learn(
     *,
     work: Path,
     kept: Path,
-    trainer: type[Training],
 ) -> Learned:
-    model, splits = compute.local(), None
-    if settings.recipe_parts.splits:
-        template = settings.template or default_template(model.info, "classification")
-        encoder = compute.sentence_encoder(settings.sentence_model)
-        splits = Splits([task.train for task in seen], encoder, template, settings.dim)
+    model = compute.local()
     prompts, scores = _tune_prompts(seen, model, settings, compute, work=work, kept=kept)
     scale = model.info.embedding_scale
     coder = AutoEncoder(prompts.to(model.device) / scale, settings.dim, settings.hidden or 1, settings.seed)
-    training = trainer(model, seen, coder, settings, splits)
+    training = Training(model, seen, coder, settings)
     history = [TrainingCheck(step=c.step, dev_loss=c.dev_loss, dev_score=c.dev_score) for c in training.run(work)]
     by_task = [
         {**own, "reconstructed_score": check.dev_score, "code": code}

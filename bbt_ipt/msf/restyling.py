@@ -70,7 +70,7 @@ class Restyler:
 
     def _answer(self, requests: list[str], work: Path) -> list[Answered]:
         backend, answers = Journal(LocalBackend(self._model), work, Meter()), list[Generated]()
-        untuned = replace(Prompts.none(self._model.info.hidden_size), rough=True)
+        untuned = replace(Prompts.none(self._model.info.hidden_size), approximate=True)
         with track("Collecting the model's own answers", len(requests)) as update:
             for first in range(0, len(requests), _REQUESTS_AT_ONCE):
                 inputs = self._framing.inputs(map(Example, requests[first : first + _REQUESTS_AT_ONCE]))

@@ -8,7 +8,6 @@ from statistics import fmean
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from bbt_ipt.core.adaptation import Prompts
 from bbt_ipt.core.meter import Meter
@@ -17,9 +16,8 @@ from bbt_ipt.measures.losses import centred, cross_entropy
 from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.msf.autoencoder import AutoEncoder
-from bbt_ipt.msf.derived import Splits, varied_batch
+from bbt_ipt.msf.batches import varied_batch
 from bbt_ipt.msf.seen import SeenTask
-from bbt_ipt.msf.whitening import Whitener
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.gradient import Descent, Schedule, batch_rows, loss_gradients
 
@@ -27,10 +25,10 @@ _TASKS_PER_STEP = 2
 _LEAST_ROWS = 4  # to take a label's mean over
 _MOST_CHECKS = 3
 _TRAINED_ROWS_PER_CHECKED_ROW = 8
-_BATCH_NORM = 0.25  # about a raw gradient's, so that --alpha weighs the same in every recipe
-_SOLVED_LOSS = 0.3
 _WRITING_WEIGHTS = ("output_weight", "origin")
-_SETTLING_RATE, _SETTLING_SHARE = 0.5, 0.7
+_RATE = 0.05
+_SETTLING_RATE = 0.025
+_SETTLING_SHARE = 0.7
 
 
 class Training:
@@ -40,12 +38,10 @@ class Training:
         tasks: Sequence[SeenTask],
         coder: AutoEncoder,
         settings: MsfSettings,
-        splits: Splits | None = None,
     ) -> None:
-        self._model, self._tasks, self._coder, self._settings, self._splits = model, tasks, coder, settings, splits
+        self._model, self._tasks, self._coder, self._settings = model, tasks, coder, settings
         self._recipe, self._steps = settings.recipe_parts, settings.steps or 1
         self._steps_done = 0
-        self._whitener: Whitener | None = None
         self._judged: tuple[Tensor, list[DevCheck]] | None = None
         self.meter = Meter()
 
@@ -61,7 +57,6 @@ class Training:
 
     def _settle_centre(self, checkpoint: Path) -> list[DevCheck]:
         """Every search starts at the centre, where no task's code lies. So the last steps train mostly there."""
-        self._recipe = self._recipe._replace(rate=self._recipe.rate * _SETTLING_RATE)
         self._steps_done = self._steps
         weights = {name: self._coder.weights[name] for name in _WRITING_WEIGHTS}
         history = self._descend("Settling the centre", weights, self._settings.centre_steps or 1, 1, checkpoint)
@@ -70,11 +65,10 @@ class Training:
     def _descend(
         self, description: str, weights: dict[str, Tensor], steps: int, checks: int, checkpoint: Path
     ) -> list[DevCheck]:
-        self._whitener = Whitener(self._model.info.hidden_size, self._model.device) if self._recipe.whitens else None
         # The untrained auto-encoder copies prompts that these very dev rows chose, so it would win unfairly.
         schedule = Schedule(
             steps=steps,
-            rates=[self._recipe.rate],
+            rates=[_SETTLING_RATE if self._steps_done else _RATE],
             batch_size=self._settings.batch_size,
             checks=checks,
             seed=self._settings.seed,
@@ -89,7 +83,6 @@ class Training:
             meter=self.meter,
             checkpoint=checkpoint,
             rate_factors=self._coder.rate_factors,
-            state=self._whitener.state if self._whitener else {},
         ).run()
 
     def _backward(self, step: int) -> float:
@@ -99,10 +92,6 @@ class Training:
         for turn in range(first, first + _TASKS_PER_STEP):
             (number,) = batch_rows(len(self._tasks), 1, turn, self._settings.seed)
             losses.append(self._backward_task(int(number), visit=turn // len(self._tasks)))
-            if self._splits:
-                losses.append(self._backward_split(self._splits, turn))
-        if self._whitener:
-            self._whiten(self._whitener, step)
         return fmean(losses)
 
     def _backward_task(self, number: int, visit: int) -> float:
@@ -133,13 +122,6 @@ class Training:
         least = min(len(batch), _LEAST_ROWS if batch.framing.kind == "classification" else 2)
         return batch.take(range(max(least, int((costs <= tokens).sum()))))
 
-    def _backward_split(self, splits: Splits, turn: int) -> float:
-        generator = np.random.default_rng([self._settings.seed, turn, 2])
-        direction, batch = splits.draw(self._settings.batch_size, turn / (_TASKS_PER_STEP * self._steps), generator)
-        # As far out as a seen task's code, or up to half as far.
-        z = direction * len(direction) ** 0.5 * generator.uniform(0.5, 1)
-        return self._backward_batch(torch.as_tensor(z).to(self._coder.prompts), batch, centring=1)
-
     def _backward_batch(self, z: Tensor, batch: FramedRows, centring: float) -> float:
         scale = self._model.info.embedding_scale
         prompt = self._coder.decode(z[None])[0] * scale
@@ -148,21 +130,8 @@ class Training:
         loss, (gradient,) = loss_gradients(
             self._model, Prompts(leaf[None]), batch, loss=objective, meter=self.meter, leaves=[leaf]
         )
-        if self._whitener:
-            # Every batch gets an equal say, unless it is all but solved.
-            size = _BATCH_NORM / scale * min(1, abs(loss) / _SOLVED_LOSS) ** 0.5
-            gradient = size * normalize(gradient.flatten(), dim=0).view_as(gradient)
         prompt.backward(gradient)
         return loss
-
-    def _whiten(self, whitener: Whitener, step: int) -> None:
-        weights = self._coder.weights
-        gradients = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
-        whitener.observe(gradients["output_weight"], step)
-        for name, gradient in gradients.items():
-            even = whitener(gradient) if name in _WRITING_WEIGHTS else gradient
-            # At equal lengths, no layer's gradient decides how far the others are clipped.
-            gradient.copy_(normalize(even.flatten(), dim=0).view_as(gradient))
 
     @torch.no_grad()
     def check_each(self) -> list[DevCheck]:

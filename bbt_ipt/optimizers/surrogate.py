@@ -12,6 +12,7 @@ from bbt_ipt.optimizers.protocol import LossOfDetail, Population, Problem, prior
 
 PROBE_DISTANCE = 1.0
 _FIRST_RADIUS = 2.0
+_LATER_PROBE_SHARE = 0.5
 _RADIUS_FACTORS = (0.5, 1.0, 2.0)
 _MOST_REMEMBERED = 1000
 # Steps land on a grid, so that rounding differences between backends don't send the search elsewhere.
@@ -19,8 +20,8 @@ _GRID = 64
 
 
 class Surrogate:
-    def __init__(self, problem: Problem, later_probe_share: float = 0.5) -> None:
-        self._problem, self._later_probe_share = problem, later_probe_share
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
         self._generator = np.random.default_rng(problem.seed)
         self._left = problem.budget
         self._centre, self._centre_loss = problem.start, np.inf
@@ -64,7 +65,7 @@ class Surrogate:
 
     def _probes(self) -> np.ndarray:
         dim, steps = self._problem.dim, len(_RADIUS_FACTORS)
-        wanted = self._problem.population or (max(1, round(dim * self._later_probe_share)) if self._points else dim)
+        wanted = self._problem.population or (max(1, round(dim * _LATER_PROBE_SHARE)) if self._points else dim)
         # Even a small budget gets two rounds, and the last round spends what a further one couldn't use.
         count = min(wanted, dim, max(1, self._problem.budget // 2 - steps))
         if self._left < 2 * (count + steps):

@@ -1,1 +1,1 @@
-"""Takes a job from its settings to a saved run, one at a time or as a sweep."""
+"""Takes a run from its settings to its saved folder, one at a time or as a sweep."""

@@ -1,4 +1,4 @@
-"""How long a job would take, from timing a few of its own rows."""
+"""How long a run would take, from timing a few of its own rows."""
 
 import time
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from bbt_ipt.core.adaptation import Adaptation, Prompts
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import in_words, log, unused_rows
 from bbt_ipt.core.templates import MOST_LISTED_LABELS
-from bbt_ipt.runner.job import Job
-from bbt_ipt.runner.reading import (
+from bbt_ipt.runner.plan import Plan
+from bbt_ipt.runner.prepare import (
     backend_for,
     draw,
     forward_trial,
@@ -28,11 +28,10 @@ from bbt_ipt.runner.reading import (
 )
 from bbt_ipt.tasks.shots import Shots
 from bbt_ipt.tasks.task import FramedRows
+from bbt_ipt.tuning.jobs.labels import MOST_JUDGED_ROWS, subspace_of
 from bbt_ipt.tuning.methods.base import TYPICAL_DEV_CHECKS, RowTotals
-from bbt_ipt.tuning.methods.black_box import subspace_of
 from bbt_ipt.tuning.predictors import generate
-from bbt_ipt.tuning.reading_out import SHORTLIST
-from bbt_ipt.tuning.search import MOST_JUDGED_ROWS
+from bbt_ipt.tuning.readout import SHORTLIST
 
 _TIMED_ROWS = 12
 _POPULATION = 12
@@ -64,7 +63,7 @@ class Estimate:
     """Without loading the model."""
     rows: dict[str, int]
     quicker: str | None
-    """The advice for a job of over ten minutes."""
+    """The advice for a run of over ten minutes."""
 
     def announce(self) -> None:
         if unused := self.rows["unused"]:
@@ -80,47 +79,47 @@ def _timed(work: Callable[[FramedRows], object], rows: FramedRows) -> float:
     return (time.perf_counter() - began) / len(rows)
 
 
-def measure_rates(job: Job, compute: Compute) -> Rates:
-    sample, embeds = draw(job).train[: _TIMED_ROWS + 1], job.row.needs == "encoder"
+def measure_rates(plan: Plan, compute: Compute) -> Rates:
+    sample, embeds = draw(plan).train[: _TIMED_ROWS + 1], plan.row.needs == "encoder"
     encoder = (
-        compute.sentence_encoder(job.settings.probe_model) if embeds else readout_encoder(job.settings, compute)[0]
+        compute.sentence_encoder(plan.settings.probe_model) if embeds else readout_encoder(plan.settings, compute)[0]
     )
-    rates, everything = Rates(), FramedRows(job.task.framing("{text}", 8), sample)
+    rates, everything = Rates(), FramedRows(plan.task.framing("{text}", 8), sample)
     if encoder:
         encoder.embed(everything.texts[:1])
         rates = Rates(embedding=_timed(lambda some: encoder.embed(some.texts), everything))
     if embeds:
         return rates
-    backend = backend_for(job, compute)
-    trial = forward_trial(job, Shots(sample, ()), backend, Meter(), compute.placement.can("score"))
+    backend = backend_for(plan, compute)
+    trial = forward_trial(plan, Shots(sample, ()), backend, Meter(), compute.placement.can("score"))
     warm_up, rows = trial.train.take([0]), trial.train.take(range(len(sample) > 1, len(sample)))
-    if job.kind == "lora" or job.user_code.rewards or not compute.placement.can("score"):
-        return rates._replace(**_of_generation(job, backend, rows, compute.placement.can("score")))
-    if shortlists(job, rows.framing):
+    if plan.kind == "lora" or plan.user_code.rewards or not compute.placement.can("score"):
+        return rates._replace(**_of_generation(plan, backend, rows, compute.placement.can("score")))
+    if shortlists(plan, rows.framing):
         few = rows.framing.labels[:: len(rows.framing.labels) // SHORTLIST][:SHORTLIST]
         warm_up, rows = (
             replace(own, rows=tuple(row._replace(options=few) for row in own.rows)) for own in (warm_up, rows)
         )
-    adapts = job.kind == "adapter"
+    adapts = plan.kind == "adapter"
     candidates: Adaptation = Prompts(
-        torch.zeros(1, trial.prompt_length * (job.row.tunes and not job.row.changes_model), trial.info.hidden_size)
+        torch.zeros(1, trial.prompt_length * (plan.row.tunes and not plan.row.changes_model), trial.info.hidden_size)
     )
     if adapts:
         subspace = subspace_of(replace(trial, train=warm_up))
-        candidates = subspace.decode(np.zeros((1 if job.row.needs == "gradients" else _POPULATION, subspace.dim)))
+        candidates = subspace.decode(np.zeros((1 if plan.row.needs == "gradients" else _POPULATION, subspace.dim)))
     backend.log_probs(candidates[0], warm_up.inputs)
     first = _timed(lambda some: backend.log_probs(candidates[0], some.inputs), rows)
     again = _timed(lambda some: backend.log_probs(candidates, some.inputs), rows) / len(candidates) if adapts else first
-    if job.row.tunes and job.row.needs == "passes" and not adapts and backend.info.search_dtype:
-        rough = replace(candidates, rough=True)
-        backend.log_probs(rough, rows.inputs)
-        again = _timed(lambda some: backend.log_probs(rough, some.inputs), rows)
+    if plan.row.tunes and plan.row.needs == "passes" and not adapts and backend.info.search_dtype:
+        approximate = replace(candidates, approximate=True)
+        backend.log_probs(approximate, rows.inputs)
+        again = _timed(lambda some: backend.log_probs(approximate, some.inputs), rows)
     generates = rows.framing.kind == "generation"
-    generation = _generation_rate(job, backend, rows) if generates else 0.0
+    generation = _generation_rate(plan, backend, rows) if generates else 0.0
     return rates._replace(first=first, again=again, generation=generation)
 
 
-def _generation_rate(job: Job, backend: Backend, rows: FramedRows) -> float:
+def _generation_rate(plan: Plan, backend: Backend, rows: FramedRows) -> float:
     """A few tokens are timed. Answers are taken to be as long as the references, or of a usual length."""
     references = [row.outputs[0] for row in rows.rows if row.outputs]
     length = min(
@@ -137,56 +136,56 @@ def _generation_rate(job: Job, backend: Backend, rows: FramedRows) -> float:
     return first + max(0.0, more - first) / max(1, few - 1) * length * _SHARE_IN_A_FULL_BATCH
 
 
-def _of_generation(job: Job, backend: Backend, rows: FramedRows, can_score: bool) -> dict[str, float]:
-    generation = _generation_rate(job, backend, rows) if rows.framing.kind == "generation" else 0.0
-    if job.user_code.rewards or not can_score:
+def _of_generation(plan: Plan, backend: Backend, rows: FramedRows, can_score: bool) -> dict[str, float]:
+    generation = _generation_rate(plan, backend, rows) if rows.framing.kind == "generation" else 0.0
+    if plan.user_code.rewards or not can_score:
         return {"generation": generation}
     each = _timed(lambda some: backend.log_probs(Prompts.none(backend.info.hidden_size), some.inputs), rows)
     return {"first": each, "again": each, "generation": generation}
 
 
-def estimate(job: Job, rates: Rates) -> Estimate:
-    shots = draw(job)
-    settings, row, test = job.settings, job.row, len(job.task.test)
+def estimate(plan: Plan, rates: Rates) -> Estimate:
+    shots = draw(plan)
+    settings, row, test = plan.settings, plan.row, len(plan.task.test)
     train, dev = len(shots.train), len(shots.dev)
-    most = MOST_JUDGED_ROWS if is_bounded(job) else train + dev
+    most = MOST_JUDGED_ROWS if is_bounded(plan) else train + dev
     judged = RowTotals(min(train, most), min(dev or train, most), rotate=train > most, test=test)
-    if measures_references(job):
+    if measures_references(plan):
         judged = judged._replace(train=weighing_rows(train), rotate=False)
-    narrows = bool(settings.get("readout")) and len(job.task.labels) > MOST_LISTED_LABELS
-    exact = rates.again if job.kind == "adapter" else rates.first
-    only_reads_out = settings.get("readout") and not row.tunes
+    narrows = plan.reads_out and len(plan.task.labels) > MOST_LISTED_LABELS
+    exact = rates.again if plan.kind == "adapter" else rates.first
+    only_reads_out = plan.reads_out and not row.tunes
     each = rates.embedding if row.needs == "encoder" else rates.again
     seconds = 0.0 if only_reads_out else each * row.method().passes(settings, judged)
     if rates.generation:
-        checks = _CHECKS_IN_STYLES if job.kind == "lora" else TYPICAL_DEV_CHECKS if row.tunes else 1
+        checks = _CHECKS_IN_STYLES if plan.kind == "lora" else TYPICAL_DEV_CHECKS if row.tunes else 1
         generated = test * (1 + row.tunes) + judged.dev * checks
-        budget, by_metric = settings.get("budget") or 0, judged.train * (settings.get("loss") == "metric")
-        usual = min(budget, _USUAL_ANSWERS) if settings.get("start") == "codes" else budget
-        generated += usual if job.user_code.rewards else budget * by_metric
-        seconds += _MEASURING_PASSES * train * rates.first * measures_references(job)
+        budget, by_metric = plan.budget, judged.train * (plan.loss == "metric")
+        usual = min(budget, _USUAL_ANSWERS) if row.searches and settings.start == "codes" else budget
+        generated += usual if plan.user_code.rewards else budget * by_metric
+        seconds += _MEASURING_PASSES * train * rates.first * measures_references(plan)
         seconds += rates.generation * generated
     else:
         # An adapter finds the test rows' contexts ready. A prompt's start is not the untuned model.
         seconds += test * (rates.first + row.tunes * 2 * exact + narrows * _STATE_SHARE * rates.first)
-    if settings.get("readout") or job.kind == "adapter":
+    if plan.reads_out or plan.kind == "adapter":
         seconds += (train + dev) * rates.first * (_STATE_SHARE if narrows else 1)
     seconds += (train + dev + test) * rates.embedding + (train + dev) * _SECONDS_PER_FITTED_ROW * bool(rates.embedding)
-    seconds += _SECONDS_PER_EVALUATION * (settings.get("budget") or 0) * row.searches
-    unused = len({*job.task.pool, *job.task.dev}) - train - dev
+    seconds += _SECONDS_PER_EVALUATION * plan.budget * row.searches
+    unused = len({*plan.task.pool, *plan.task.dev}) - train - dev
     counts = {"train": train, "dev": dev, "test": test, "unused": max(0, unused)}
-    return Estimate(round(seconds, 2), counts, _quicker_way(job) if seconds > _LONG_SECONDS else None)
+    return Estimate(round(seconds, 2), counts, _quicker_way(plan) if seconds > _LONG_SECONDS else None)
 
 
-def _quicker_way(job: Job) -> str:
-    settings, labels = job.settings, len(job.task.labels)
+def _quicker_way(plan: Plan) -> str:
+    labels = len(plan.task.labels)
     ways = []
-    if labels > MOST_LISTED_LABELS and not settings.get("readout"):
+    if labels > MOST_LISTED_LABELS and not plan.reads_out:
         ways.append("With the readout, the model scores only each row's likeliest labels.")
-    if job.row.tunes and job.kind in (None, "prompt") and job.task.kind != "generation":
+    if plan.row.tunes and plan.kind in (None, "prompt") and plan.task.kind != "generation":
         ways.append("An adapter, `bbt-ipt ist --tune adapter`, reads each row once, and is far quicker.")
-    elif job.row.tunes:
+    elif plan.row.tunes:
         ways.append("A lower --budget is quicker.")
-    if labels and (job.row.tunes or not settings.get("readout")):
+    if labels and (plan.row.tunes or not plan.reads_out):
         ways.append("`bbt-ipt baseline --method readout` needs no search, and is often as good.")
     return " ".join(ways) or "Fewer --shots or --test-rows are quicker."

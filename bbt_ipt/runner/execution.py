@@ -1,4 +1,4 @@
-"""Runs a planned job through its stages: read, search, readout, test and save."""
+"""Runs a plan through its stages: prepare, search, readout, evaluate and record."""
 
 from pathlib import Path
 
@@ -7,43 +7,41 @@ from threadpoolctl import threadpool_limits
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core.memory import PeakMemory
 from bbt_ipt.core.progress import log
-from bbt_ipt.runner import ladder, reading, recording, resuming, testing
-from bbt_ipt.runner.job import Job
+from bbt_ipt.runner import evaluate, ladder, prepare, record, resuming
+from bbt_ipt.runner.plan import Plan
 from bbt_ipt.store import folders
 from bbt_ipt.store.runs import Run, read_run
 
 
-def run_in_folder(job: Job, compute: Compute, folder: Path, resume: bool) -> Run:
-    config = resuming.config_of(job, compute)
+def run_in_folder(plan: Plan, compute: Compute, folder: Path, resume: bool) -> Run:
+    config = resuming.config_of(plan, compute)
     folders.check_usable(folder, config, resume)
-    if resuming.is_done_in(job, folder) and not (folder / folders.WORK).exists():
-        return resuming.finished(job, folder)
+    if resuming.is_done_in(plan, folder) and not (folder / folders.WORK).exists():
+        return resuming.finished(plan, folder)
     with folders.working_in(folder, config, resume) as work:
-        if not resuming.is_done_in(job, folder):
-            execute(job, compute, work).write(folder)
+        if not resuming.is_done_in(plan, folder):
+            execute(plan, compute, work).write(folder)
     return read_run(folder)
 
 
-def execute(job: Job, compute: Compute, work: Path | None = None) -> Run:
-    shots = reading.draw(job)
-    if not shots.dev and job.row.uses_dev:
-        log.info("%s has too few rows for a dev set, so the result is chosen on its training rows.", job.task.name)
+def execute(plan: Plan, compute: Compute, work: Path | None = None) -> Run:
+    shots = prepare.draw(plan)
+    if not shots.dev and plan.row.uses_dev:
+        log.info("%s has too few rows for a dev set, so the result is chosen on its training rows.", plan.task.name)
     # numpy's own thread pool would fight torch's for the cores, over matrices too small to need it.
     with PeakMemory() as memory, threadpool_limits({"libscipy_openblas": 1}):
-        read = reading.read(job, shots, compute, work)
-        fit = job.row.method().fit(read.trial)
-        rungs = ladder.read_out(job, read, fit, compute)
-        cost = read.trial.meter.cost
-        cost.search_seconds = round(read.trial.meter.seconds, 2)
+        prepared = prepare.prepare(plan, shots, compute, work)
+        fit = plan.row.method().fit(prepared.trial)
+        rungs = ladder.read_out(plan, prepared, fit, compute)
+        prepared.trial.meter.end_search()
         tested = (
-            testing.run_on_test_rows(rungs.predictors, job.task, read.dev.framing, job.user_code.rewards)
-            if job.task.test
+            evaluate.run_on_test_rows(rungs.predictors, plan.task, prepared.dev.framing, plan.user_code.rewards)
+            if plan.task.test
             else {}
         )
-        cost.seconds = round(read.trial.meter.seconds, 2)
-        figures = testing.test_figures(tested, job.task) | testing.against_msf(read, fit, job.task)
-        figures |= testing.of_generation(job, rungs.predictors, read.dev.framing, tested)
-    cost.peak_memory_mb = memory.megabytes()
-    if work and read.journal:
-        folders.set_aside(work, read.journal.unread)
-    return recording.run_of(job, shots, read, fit, rungs, tested, figures, compute.placement.row.place)
+        figures = evaluate.test_figures(tested, plan.task) | evaluate.against_msf(prepared, fit, plan.task)
+        figures |= evaluate.of_generation(plan, rungs.predictors, prepared.dev.framing, tested)
+    prepared.trial.meter.end_run(memory.megabytes())
+    if work and prepared.journal:
+        folders.set_aside(work, prepared.journal.unread)
+    return record.run_of(plan, shots, prepared, fit, rungs, tested, figures, compute.placement.row.place)

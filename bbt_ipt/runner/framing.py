@@ -1,4 +1,4 @@
-"""What a job settles once its model is known: the subspace, and the wording of its rows."""
+"""What a plan settles once its model is known: the subspace, and the wording of its rows."""
 
 from dataclasses import replace
 from heapq import nlargest
@@ -10,7 +10,7 @@ from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Framing, ModelInfo
 from bbt_ipt.core.settings import CHAT_MODEL
 from bbt_ipt.core.templates import MOST_LISTED_LABELS, for_run
-from bbt_ipt.runner.job import Job
+from bbt_ipt.runner.plan import Plan
 from bbt_ipt.runner.planning import check_shape
 from bbt_ipt.store.subspaces import shipped_for
 from bbt_ipt.subspaces.subspace import Subspace
@@ -32,16 +32,16 @@ _KIND_NOT_SEEN = (
 )
 
 
-def learned_subspace(job: Job, info: ModelInfo) -> Subspace | None:
+def learned_subspace(plan: Plan, info: ModelInfo) -> Subspace | None:
     """None if there is none for the model that was in fact loaded."""
-    subspace, settings = job.subspace, job.settings
-    if job.init and not job.init.record.model.same_weights(info):
-        raise BbtIptError(f"--init names a run of {job.default_model}, not of {info.name}. Leave out --model.")
-    if job.kind == "lora" and not (settings.subspace or job.init or settings.dim):
+    subspace, settings = plan.subspace, plan.settings
+    if plan.init and not plan.init.record.model.same_weights(info):
+        raise BbtIptError(f"--init names a run of {plan.default_model}, not of {info.name}. Leave out --model.")
+    if plan.kind == "lora" and not (settings.subspace or plan.init or settings.dim):
         if (subspace := shipped_for(info, "lora")) is None:
             instead = "only directions measured from the rows" if settings.measure else "a random one"
             log.warning(_NO_STYLES, info.name, instead, info.name)
-    elif job.kind == "adapter" and not (settings.subspace or job.init):
+    elif plan.kind == "adapter" and not (settings.subspace or plan.init):
         subspace = None if settings.layers else shipped_for(info, "adapter")
         if subspace is None or settings.dim not in (None, subspace.dim):
             log.info("No adapter subspace of that shape is shipped for %s, so a random one is used.", info.name)
@@ -49,22 +49,22 @@ def learned_subspace(job: Job, info: ModelInfo) -> Subspace | None:
     if subspace is None:
         return None
     if not settings.subspace and not subspace.model.same_weights(info):
-        if job.row.searches:
+        if plan.row.searches:
             log.warning(_NONE_SHIPPED, info.name)
         return None
     subspace.check_model(info)
-    if job.row.searches:
+    if plan.row.searches:
         check_shape(subspace, settings)
-        if subspace.tasks and all(seen.kind != job.task.kind for seen in subspace.tasks):
-            log.warning(_KIND_NOT_SEEN, subspace.name, job.task.kind)
+        if subspace.tasks and all(seen.kind != plan.task.kind for seen in subspace.tasks):
+            log.warning(_KIND_NOT_SEEN, subspace.name, plan.task.kind)
     return subspace
 
 
-def framing_of(job: Job, backend: Backend, subspace: Subspace | None) -> Framing:
-    task, settings, info = job.task, job.settings, backend.info
+def framing_of(plan: Plan, backend: Backend, subspace: Subspace | None) -> Framing:
+    task, settings, info = plan.task, plan.settings, backend.info
     template, frame = settings.template, info.chat_frame
-    if job.init and job.init.record.framing.kind == task.kind:
-        earlier = job.init.record.framing
+    if plan.init and plan.init.record.framing.kind == task.kind:
+        earlier = plan.init.record.framing
         template, frame = template or earlier.template, earlier.chat_frame
         task = replace(task, label_words=dict(zip(earlier.labels, earlier.words, strict=True)) | dict(task.label_words))
     elif subspace and subspace.record:
@@ -72,28 +72,28 @@ def framing_of(job: Job, backend: Backend, subspace: Subspace | None) -> Framing
         if len(task.labels) <= MOST_LISTED_LABELS:
             template = template or subspace.record.templates[task.kind]
     template = for_run(info, task.kind, len(task.labels), template, settings.instruction)
-    if frame and task.kind == "generation" and not job.init:  # see TextEncoder.gap
+    if frame and task.kind == "generation" and not plan.init:  # see TextEncoder.gap
         frame = frame[0].removesuffix(" "), frame[1]
     framing = task.framing(template, settings.max_tokens, frame)
-    framing = replace(framing, system=_system_prompt(job))
+    framing = replace(framing, system=_system_prompt(plan))
     if task.kind != "generation":
         return framing
-    if settings.max_new_tokens or job.user_code.rewards:
+    if settings.max_new_tokens or plan.user_code.rewards:
         return replace(framing, max_new_tokens=settings.max_new_tokens or framing.max_new_tokens)
     longest = nlargest(_SPELLED_ANSWERS, (row.outputs[0] for row in task.pool), key=lambda text: len(text.encode()))
     needed = int(_ROOM_FOR_LONGER_ANSWERS * max(backend.spell(longest).tokens)) + 2
     return replace(framing, max_new_tokens=min(MOST_NEW_TOKENS, max(framing.max_new_tokens, needed)))
 
 
-def _system_prompt(job: Job) -> str | None:
+def _system_prompt(plan: Plan) -> str | None:
     """One that all the rows share becomes the run's, so that a bare text gets it too."""
-    prompts = {row.earlier[0][1] if row.earlier and row.earlier[0][0] == "system" else None for row in job.task.pool}
-    if job.settings.system and prompts != {None}:
-        log.warning("Rows of %s have a system prompt of their own, and keep it in place of --system.", job.task.name)
-    return job.settings.system or (prompts.pop() if len(prompts) == 1 else None)
+    prompts = {row.earlier[0][1] if row.earlier and row.earlier[0][0] == "system" else None for row in plan.task.pool}
+    if plan.settings.system and prompts != {None}:
+        log.warning("Rows of %s have a system prompt of their own, and keep it in place of --system.", plan.task.name)
+    return plan.settings.system or (prompts.pop() if len(prompts) == 1 else None)
 
 
-def check_answers(job: Job, backend: Backend, rows: FramedRows) -> None:
+def check_answers(plan: Plan, backend: Backend, rows: FramedRows) -> None:
     """Says what of the references this model can't learn."""
     answers = [row.outputs[0] for row in rows.rows[:_CHECKED_ANSWERS]]
     spelling, name = backend.spell(answers), backend.info.name

@@ -9,12 +9,12 @@ import numpy as np
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.source import ModelSource
 from bbt_ipt.measures.calibration import Calibration
-from bbt_ipt.runner.job import Job
-from bbt_ipt.runner.reading import Read
+from bbt_ipt.runner.plan import Plan
+from bbt_ipt.runner.prepare import Prepared
 from bbt_ipt.store.runs import Solution
 from bbt_ipt.tuning.loading import feature_reader
 from bbt_ipt.tuning.predictors import ModelPredictor, Predictor
-from bbt_ipt.tuning.reading_out import ReadoutPredictor
+from bbt_ipt.tuning.readout import ReadoutPredictor
 from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
 
@@ -26,11 +26,11 @@ class Rungs(NamedTuple):
     """The solution's logits for labelled rows that it was not fitted to."""
 
 
-def read_out(job: Job, read: Read, fit: Fit, compute: Compute) -> Rungs:
-    method, trial, dev, head = job.row.method(), read.trial, read.dev, read.head
+def read_out(plan: Plan, prepared: Prepared, fit: Fit, compute: Compute) -> Rungs:
+    method, trial, dev, head = plan.row.method(), prepared.trial, prepared.dev, prepared.head
     backend = trial.evaluator.backend if isinstance(trial, ForwardTrial) else None
     source = ModelSource(
-        compute, trial.info, backend, read.encoder.used if read.encoder else None, job.user_code.rewards
+        compute, trial.info, backend, prepared.encoder.used if prepared.encoder else None, plan.user_code.rewards
     )
     tuned: Predictor = lru_cache(maxsize=1)(method.load(fit.result, source))
     start = tuned if fit.start is fit.result else method.load(fit.start, source)
@@ -42,7 +42,7 @@ def read_out(job: Job, read: Read, fit: Fit, compute: Compute) -> Rungs:
         held_back = [row.text not in in_train for row in dev.rows]
         has_odds = any(held_back) and not fit.trained_on_dev and dev.framing.kind != "generation"
         return Rungs(fit.result, plain, tuned(dev).logits[held_back] if has_odds else np.zeros((0, 1)))
-    readout, logits = head.joined(tuned, dev) if job.row.tunes else (head.readout, head.all_logits)
+    readout, logits = head.joined(tuned, dev) if plan.row.tunes else (head.readout, head.all_logits)
     features = lru_cache(maxsize=1)(feature_reader(readout, fit.result, source))
     if readout.shortlist:
         alone = {id(rung): ReadoutPredictor(readout, features, rung).model_alone for rung in plain.values()}

@@ -9,11 +9,19 @@ from bbt_ipt.core.adaptation import Loras
 from bbt_ipt.core.errors import BbtIptError, UnusableTask
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Generated
-from bbt_ipt.core.run_settings import BestOfNSettings, ModelSettings, RunSettings, SubspaceSettings
+from bbt_ipt.core.run_settings import (
+    BestOfNSettings,
+    Budgeted,
+    ModelSettings,
+    RunSettings,
+    SubspaceSettings,
+    TuningSettings,
+    warm_start_of,
+)
 from bbt_ipt.core.settings import CHAT_MODEL, DEFAULT_SUBSPACE, check_choice, flag
 from bbt_ipt.measures.metrics import REWARD
-from bbt_ipt.runner import going_on
-from bbt_ipt.runner.job import Job
+from bbt_ipt.runner import warm_start
+from bbt_ipt.runner.plan import Plan
 from bbt_ipt.runner.user_code import UserCode
 from bbt_ipt.store.runs import Run, read_run
 from bbt_ipt.store.subspaces import load_subspace, shipped_styles, subspace_of_run
@@ -29,7 +37,7 @@ from bbt_ipt.tuning.rewards.calling import Rewards
 _TRIAL_ANSWER = "This is a trial answer."
 
 
-def plan_job(
+def make_plan(
     task: Task,
     settings: RunSettings,
     placement: Placement,
@@ -37,15 +45,16 @@ def plan_job(
     user_code: UserCode | None = None,
     label: str | None = None,
     keep_weights: bool = True,
-) -> Job:
+) -> Plan:
     row, user_code = find_method(settings.method), user_code or UserCode()
     _check_task(task, settings, row, user_code)
-    init = read_run(settings.get("init")) if settings.get("init") else None
+    earlier = warm_start_of(settings)
+    init = read_run(earlier) if earlier else None
     if init and not (row.searches or init.record.prompt_length):
-        raise BbtIptError(f"{settings.get('init')} is a {init.record.method} run and has no prompt to start from.")
+        raise BbtIptError(f"{earlier} is a {init.record.method} run and has no prompt to start from.")
     asked = settings
     if init:
-        task, settings = going_on.from_run(init, task, settings)
+        task, settings = warm_start.from_run(init, task, settings)
     task = replace(task, test=sample_of(task.test, settings.test_rows))
     subspace, kind, defaults = None, None, dict[str, Any]()
     if isinstance(settings, SubspaceSettings):
@@ -63,11 +72,11 @@ def plan_job(
     if isinstance(settings, BestOfNSettings):
         by_budget = settings.budget and max(1, settings.budget // max(1, len(task.test)))
         defaults["samples"] = settings.samples or by_budget or SAMPLES
-    elif hasattr(settings, "budget"):
+    elif isinstance(settings, Budgeted):
         defaults["budget"] = settings.budget or (REWARD_BUDGET if user_code.rewards else row.budgets[kind or "prompt"])
     if user_code.rewards:
         user_code = user_code._replace(rewards=_tried(replace(user_code.rewards, places=task.places), task))
-    job = Job(
+    plan = Plan(
         task=task,
         settings=settings.changed(**defaults),
         asked=asked,
@@ -78,8 +87,8 @@ def plan_job(
         label=label,
         keep_weights=keep_weights,
     )
-    _check_backend(job, placement)
-    return job
+    _check_backend(plan, placement)
+    return plan
 
 
 def _check_task(task: Task, settings: RunSettings, row: MethodRow, user_code: UserCode) -> None:
@@ -92,7 +101,8 @@ def _check_task(task: Task, settings: RunSettings, row: MethodRow, user_code: Us
         raise UnusableTask(
             f"The {settings.method.replace('-', ' ')} method classifies, and {task.name} is a {task.kind} task."
         )
-    if loss := settings.get("loss"):
+    if isinstance(settings, TuningSettings):
+        loss = settings.loss
         check_choice("loss", loss, OBJECTIVES)
         if row.needs == "gradients" and not OBJECTIVES[loss].has_gradient:
             raise BbtIptError(f"--loss {loss} has no gradient for {settings.method} to follow. Use cma, or another.")
@@ -119,23 +129,21 @@ def _for_a_search(task: Task, settings: SubspaceSettings, kind: str, placement: 
     return defaults | ({"loss": "metric"} if lacks_likelihoods else {})
 
 
-def _check_backend(job: Job, placement: Placement) -> None:
-    settings, row = job.settings, job.row
+def _check_backend(plan: Plan, placement: Placement) -> None:
+    settings, row = plan.settings, plan.row
     if row.needs == "weights" or row.needs == "gradients":
         placement.require(row.needs, f"--optimizer {settings.method}" if row.searches else settings.method)
     if row.needs == "encoder":
         return
-    if placement.cuda_graphs and job.kind in ("adapter", "lora"):
-        raise BbtIptError("--cuda-graphs replays the passes of soft prompts only. Leave it out, or give --tune prompt.")
-    if job.task.kind != "generation":
-        placement.require("score", f"A {job.task.kind} task", "Give --kind generation")
-    elif row.tunes and not job.user_code.rewards and (ability := OBJECTIVES[settings.loss].generation_needs):
+    if plan.task.kind != "generation":
+        placement.require("score", f"A {plan.task.kind} task", "Give --kind generation")
+    elif row.tunes and not plan.user_code.rewards and (ability := OBJECTIVES[settings.loss].generation_needs):
         placement.require(ability, f"--loss {settings.loss}", "Give --loss metric")
     if settings.readout:
         placement.require("states", "The readout", "Give --no-readout")
     if row.searches:
-        placement.require(cast(Ability, job.kind), f"--tune {settings.tune}", "Tune a LoRA subspace")
-    if settings.get("measure") or settings.get("wish") or (job.kind == "lora" and settings.subspace == RANDOM):
+        placement.require(cast(Ability, plan.kind), f"--tune {settings.tune}", "Tune a LoRA subspace")
+    if row.searches and (settings.measure or settings.wish or (plan.kind == "lora" and settings.subspace == RANDOM)):
         placement.require("measure", "--measure, --wish or a random subspace", "Leave those out")
 
 
@@ -163,9 +171,11 @@ def _subspace_to_search(settings: SubspaceSettings, init: Run | None) -> Subspac
 
 def _for_a_text_server(task: Task, settings: ModelSettings, placement: Placement) -> Subspace | None:
     """The shipped one, which also stands in for the server's description of its model."""
-    if not placement.row.only_text or task.kind != "generation" or settings.subspace or settings.get("init"):
+    if not placement.row.only_text or task.kind != "generation" or settings.subspace or warm_start_of(settings):
         return None
-    return None if settings.get("tune") == "prompt" else shipped_styles(placement.name(CHAT_MODEL))
+    if isinstance(settings, SubspaceSettings) and settings.tune == "prompt":
+        return None
+    return shipped_styles(placement.name(CHAT_MODEL))
 
 
 def _wanted_kind(settings: SubspaceSettings) -> str:
@@ -207,4 +217,6 @@ def _heads(row: MethodRow, settings: ModelSettings, task: Task) -> dict[str, boo
     if readout and task.kind != "classification":
         log.warning("The readout needs a fixed set of labels, so %s goes without.", task.name)
     readout = calibrate is not False if readout is None else readout
-    return {"calibrate": calibrate is not False, "readout": readout and task.kind == "classification"}
+    if calibrate is None:
+        calibrate = row.calibrates_by_default
+    return {"calibrate": calibrate, "readout": readout and task.kind == "classification"}

@@ -1,4 +1,4 @@
-"""What decides whether a job is the one that a folder was begun with."""
+"""What decides whether a plan is the one that a folder was begun with."""
 
 import math
 from dataclasses import replace
@@ -8,10 +8,10 @@ from typing import Any
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core import files
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.runner.job import Job
-from bbt_ipt.runner.planning import plan_job
-from bbt_ipt.runner.reading import backend_for
-from bbt_ipt.runner.testing import user_score
+from bbt_ipt.runner.evaluate import user_score
+from bbt_ipt.runner.plan import Plan
+from bbt_ipt.runner.planning import make_plan
+from bbt_ipt.runner.prepare import backend_for
 from bbt_ipt.store import folders
 from bbt_ipt.store.runs import Run, read_run
 from bbt_ipt.subspaces.subspace import RANDOM
@@ -20,10 +20,10 @@ from bbt_ipt.tasks.task import keys
 _KEPT_ON_RESUMING = {"tune", "readout", "start", "budget"}
 
 
-def config_of(job: Job, compute: Compute) -> dict[str, Any]:
+def config_of(plan: Plan, compute: Compute) -> dict[str, Any]:
     """All that decides the result. Where it runs does not, so a run may resume elsewhere."""
-    task, placement = job.task, compute.placement
-    config = job.settings.model_dump() | {
+    task, placement = plan.task, compute.placement
+    config = plan.settings.model_dump() | {
         "task": task.name,
         "rows": files.digest(
             [task.kind, task.metric, task.labels, task.label_words, *map(keys, (task.pool, task.dev, task.test))]
@@ -31,11 +31,11 @@ def config_of(job: Job, compute: Compute) -> dict[str, Any]:
     }
     return config | (
         {}
-        if job.row.needs == "encoder"
+        if plan.row.needs == "encoder"
         else {
-            "model": job.model_begun_as or placement.name(job.default_model),
-            "subspace": job.subspace.checksum if job.subspace else RANDOM,
-            "init": job.init and job.init.record.checksum,
+            "model": plan.model_begun_as or placement.name(plan.default_model),
+            "subspace": plan.subspace.checksum if plan.subspace else RANDOM,
+            "init": plan.init and plan.init.record.checksum,
             "reward_timeout": None,
             "quantize": placement.quantize,
             "revision": placement.revision,
@@ -43,40 +43,41 @@ def config_of(job: Job, compute: Compute) -> dict[str, Any]:
     )
 
 
-def continued(job: Job, compute: Compute, folder: Path) -> Job:
+def continued(plan: Plan, compute: Compute, folder: Path) -> Plan:
     """Work goes on as it was begun, whatever the defaults have become since, and wherever its model now is."""
     begun = folders.begun_with(folder)
-    if begun.get("method") != job.settings.method or job.row.needs == "encoder":
-        return job
-    open_names = (_KEPT_ON_RESUMING & set(type(job.asked).model_fields)) - job.asked.model_fields_set
-    if job.init or job.asked.get("prompt_length") or job.asked.get("subspace") not in (None, RANDOM):
+    if begun.get("method") != plan.settings.method or plan.row.needs == "encoder":
+        return plan
+    open_names = (_KEPT_ON_RESUMING & set(type(plan.asked).model_fields)) - plan.asked.model_fields_set
+    asked, now = plan.asked.model_dump(), plan.settings.model_dump()
+    if plan.init or asked.get("prompt_length") or asked.get("subspace") not in (None, RANDOM):
         open_names -= {"tune"}  # these bring their own kind
-    if kept := {name: begun[name] for name in open_names if name in begun and begun[name] != job.settings.get(name)}:
-        again = plan_job(job.task, job.asked.changed(**kept), compute.placement, user_code=job.user_code)
-        job = replace(job, settings=again.settings, subspace=again.subspace, kind=again.kind)
-    is_renamed = begun["model"] != compute.placement.name(job.default_model)
-    moved = is_renamed and (info := folders.model_of(folder)) and info.same_weights(backend_for(job, compute).info)
-    return replace(job, model_begun_as=begun["model"] if moved else None)
+    if kept := {name: begun[name] for name in open_names if name in begun and begun[name] != now.get(name)}:
+        again = make_plan(plan.task, plan.asked.changed(**kept), compute.placement, user_code=plan.user_code)
+        plan = replace(plan, settings=again.settings, subspace=again.subspace, kind=again.kind)
+    is_renamed = begun["model"] != compute.placement.name(plan.default_model)
+    moved = is_renamed and (info := folders.model_of(folder)) and info.same_weights(backend_for(plan, compute).info)
+    return replace(plan, model_begun_as=begun["model"] if moved else None)
 
 
-def default_folder(job: Job, compute: Compute, resume: bool) -> Path:
-    name = f"{job.task.name}-{job.settings.method.replace(':', '-')}-seed{job.settings.seed}"
+def default_folder(plan: Plan, compute: Compute, resume: bool) -> Path:
+    name = f"{plan.task.name}-{plan.settings.method.replace(':', '-')}-seed{plan.settings.seed}"
     return folders.default_folder(
-        Path("runs") / name, lambda at: config_of(continued(job, compute, at), compute), resume
+        Path("runs") / name, lambda at: config_of(continued(plan, compute, at), compute), resume
     )
 
 
-def is_done_in(job: Job, folder: Path) -> bool:
+def is_done_in(plan: Plan, folder: Path) -> bool:
     if not (folder / folders.RUN_RECORD).is_file():
         return False
-    return not (job.row.trains_weights and job.keep_weights) or bool(read_run(folder).solution.weights)
+    return not (plan.row.trains_weights and plan.keep_weights) or bool(read_run(folder).solution.weights)
 
 
-def finished(job: Job, folder: Path) -> Run:
+def finished(plan: Plan, folder: Path) -> Run:
     """No digest can tell one of the user's functions from another, so they are called again on the test answers."""
     run = read_run(folder)
     then = run.record.user_score
-    now = user_score(job, run.test_predictions) if run.record.rows.test else None
+    now = user_score(plan, run.test_predictions) if run.record.rows.test else None
     if then is not None and (now is None or not math.isclose(then, now, abs_tol=1e-9)):
         raise BbtIptError(f"{folder} was finished with another score function or reward. Choose another --out.")
     return run

@@ -12,11 +12,11 @@ from typing import Any, Literal
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core.errors import BbtIptError, Busy, first_line, listed
 from bbt_ipt.core.progress import log, track
-from bbt_ipt.core.run_settings import RunSettings
+from bbt_ipt.core.run_settings import RunSettings, warm_start_of
 from bbt_ipt.core.settings import check_choice
 from bbt_ipt.runner import estimate, execution, resuming
-from bbt_ipt.runner.job import Job
-from bbt_ipt.runner.planning import plan_job
+from bbt_ipt.runner.plan import Plan
+from bbt_ipt.runner.planning import make_plan
 from bbt_ipt.runner.user_code import UserCode
 from bbt_ipt.store import folders
 from bbt_ipt.store.runs import Run
@@ -113,12 +113,12 @@ class Sweep:
         """Times a few rows of each task on the model, and scales that by each cell's passes."""
         rates: dict[tuple[str, str], estimate.Rates] = {}
         for cell in self._cells:
-            if (job := self._plan(cell, compute, for_estimate=True)) is None:
+            if (plan := self._plan(cell, compute, for_estimate=True)) is None:
                 continue
             try:
                 key = cell.task, cell.method
-                rates[key] = rates.get(key) or estimate.measure_rates(job, compute)
-                cell.estimated_seconds = estimate.estimate(job, rates[key]).seconds
+                rates[key] = rates.get(key) or estimate.measure_rates(plan, compute)
+                cell.estimated_seconds = estimate.estimate(plan, rates[key]).seconds
             except BbtIptError as error:
                 cell.status, cell.error = "failed", str(error)
         return SweepResult(self._cells, self._out)
@@ -135,23 +135,23 @@ class Sweep:
                 0
                 if find_method(settings.method).needs == "encoder"
                 else 2
-                if settings.get("init") in self._settings
+                if warm_start_of(settings) in self._settings
                 else 1
             )
 
         return [[cell for cell in self._cells if wave(cell) == number] for number in range(3)]
 
-    def _plan(self, cell: Cell, compute: Compute, for_estimate: bool = False) -> Job | None:
-        """The cell's job, or None if it is finished or can't be run."""
+    def _plan(self, cell: Cell, compute: Compute, for_estimate: bool = False) -> Plan | None:
+        """The cell's plan, or None if it is finished or can't be run."""
         settings = self._settings[cell.method].changed(seed=cell.seed)
-        if (init := settings.get("init")) in self._settings:
+        if (init := warm_start_of(settings)) in self._settings:
             source = self._folder(cell.task, init, cell.seed)
             waits = for_estimate and not (source / folders.RUN_RECORD).is_file()
             settings = settings.changed(init=None if waits else str(source))
         label = None if cell.method == settings.method else cell.method
         try:
             task = self._load(cell.task, cell.seed)
-            job = plan_job(
+            plan = make_plan(
                 task,
                 settings,
                 compute.placement,
@@ -159,12 +159,12 @@ class Sweep:
                 label=label,
                 keep_weights=self._keep_weights,
             )
-            job = resuming.continued(job, compute, cell.folder)
-            folders.check_usable(cell.folder, resuming.config_of(job, compute), resume=True)
-            if not resuming.is_done_in(job, cell.folder):
-                return job
-            if job.user_code.rewards:
-                resuming.finished(job, cell.folder)
+            plan = resuming.continued(plan, compute, cell.folder)
+            folders.check_usable(cell.folder, resuming.config_of(plan, compute), resume=True)
+            if not resuming.is_done_in(plan, cell.folder):
+                return plan
+            if plan.user_code.rewards:
+                resuming.finished(plan, cell.folder)
             cell.status = "finished"
         except BbtIptError as error:
             cell.status, cell.error = "failed", str(error)
@@ -172,17 +172,17 @@ class Sweep:
 
     def _run_here(self, wave: Sequence[Cell], compute: Compute) -> Iterator[tuple[Cell, Run | str]]:
         for cell in wave:
-            if job := self._plan(cell, compute):
+            if plan := self._plan(cell, compute):
                 with suppress(Busy):
-                    yield cell, _attempt(compute, job, cell.folder)
+                    yield cell, _attempt(compute, plan, cell.folder)
 
     def _run_on_cluster(self, wave: Sequence[Cell], compute: Compute) -> Iterator[tuple[Cell, Run | str]]:
-        planned = [(cell, job) for cell in wave if (job := self._plan(cell, compute))]
-        for number, result in compute.spread(_attempt, [(job, None) for _, job in planned]):
-            cell, job = planned[number]
+        planned = [(cell, plan) for cell in wave if (plan := self._plan(cell, compute))]
+        for number, result in compute.spread(_attempt, [(plan, None) for _, plan in planned]):
+            cell, plan = planned[number]
             with suppress(Busy):
                 if isinstance(result, Run):
-                    with folders.working_in(cell.folder, resuming.config_of(job, compute), resume=True):
+                    with folders.working_in(cell.folder, resuming.config_of(plan, compute), resume=True):
                         result.write(cell.folder)
                 yield cell, result
 
@@ -208,10 +208,12 @@ def _settings(name: str, given: Mapping[str, Any], shared: Mapping[str, Any]) ->
     return settings
 
 
-def _attempt(compute: Compute, job: Job, folder: Path | None) -> Run | str:
+def _attempt(compute: Compute, plan: Plan, folder: Path | None) -> Run | str:
     """The run, or why it failed: nothing that goes wrong in one cell should cost the others."""
     try:
-        return execution.run_in_folder(job, compute, folder, resume=True) if folder else execution.execute(job, compute)
+        return (
+            execution.run_in_folder(plan, compute, folder, resume=True) if folder else execution.execute(plan, compute)
+        )
     except Busy:
         raise
     except BbtIptError as error:

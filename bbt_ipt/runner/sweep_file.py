@@ -41,7 +41,6 @@ class _SweepFile(ReadingKeys):
     device_map: Text = None
     backend: Text = None
     workers: Annotated[int | None, Field(description="a whole number")] = None
-    cuda_graphs: _Switch = None
 
 
 def read_sweep_file(path: Path) -> dict[str, Any]:

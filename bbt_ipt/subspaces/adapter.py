@@ -22,6 +22,7 @@ class AdapterSubspace(LowRankSubspace):
 
     kind = "adapter"
     mixers = "cores"
+    approximates_by_omission = True
 
     def _decode(self, z: Tensor) -> Adapters:
         return Adapters(

@@ -34,6 +34,8 @@ class Subspace(ABC):
     measured_dim: int = 0
     """How many of z's last numbers weigh directions that were measured from a task's rows."""
     kind: ClassVar[str]
+    approximates_by_omission: ClassVar[bool] = False
+    """Whether approximate scores leave out some of the work, and so are off by more than rounding."""
 
     @property
     @abstractmethod

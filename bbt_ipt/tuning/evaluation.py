@@ -43,17 +43,19 @@ class Evaluator:
         return Values(np.where(np.isfinite(losses), losses, np.inf), detail)
 
     def count(self, candidates: Adaptation, rows: FramedRows, evaluations: int | None = None) -> None:
-        self.meter.cost.evaluations += len(candidates) if evaluations is None else evaluations
-        self.meter.cost.answers += len(candidates) * len(rows) * self.objective.counts_answers
-        self.meter.cost.forward_examples += len(candidates) * len(rows)
+        passes = len(candidates) * len(rows)
+        self.meter.charge(
+            evaluations=len(candidates) if evaluations is None else evaluations,
+            forward=passes,
+            answers=passes if self.objective.counts_answers else 0,
+        )
 
     def check(self, candidate: Adaptation, on_train: Values | None = None) -> DevCheck:
         """Judges a candidate on dev. It is calibrated only if it has been evaluated `on_train`."""
-        self.meter.cost.dev_evaluations += 1
-        self.meter.cost.forward_examples += len(self.dev)
+        self.meter.charge(dev_evaluations=1, forward=len(self.dev))
         calibration, logits = self._calibration(candidate, on_train), None
         if self.dev.framing.kind == "generation":
-            self.meter.cost.forward_examples += len(self.dev)
+            self.meter.charge(forward=len(self.dev))
             score = self.objective.score_generated(generate(self.backend, candidate, self.dev)[0], self.dev)
         else:
             log_probs = self.backend.log_probs(candidate, self.dev.inputs)[0].astype(float)

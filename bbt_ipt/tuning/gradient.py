@@ -87,8 +87,7 @@ def loss_gradients(
                 summed += 0 if own is None else own
         return float(value), sums
 
-    meter.cost.forward_examples += len(part)
-    meter.cost.backward_examples += len(part)
+    meter.charge(forward=len(part), backward=len(part))
     return model.budget.fit(attempt)
 
 
@@ -130,8 +129,6 @@ class Descent:
     checkpoint: Path | None = None
     rate_factors: Mapping[str, float] = field(default_factory=dict)
     history: list[DevCheck] = field(default_factory=list)
-    state: Mapping[str, Tensor] = field(default_factory=dict)
-    """What else `backward` carries from step to step. It is saved with each checkpoint."""
 
     def __post_init__(self) -> None:
         self._best, self._optimizer = self._snapshot(), self._new_optimizer()
@@ -202,7 +199,6 @@ class Descent:
         for name, parameter in self.parameters.items():
             own = {"value": parameter, "best": self._best[name], **self._optimizer.state[parameter]}
             tensors |= {f"{part}/{name}": tensor.detach().cpu().numpy() for part, tensor in own.items()}
-        tensors |= {f"state/{name}": tensor.cpu().numpy() for name, tensor in self.state.items()}
         progress = _Progress(done=done, history=self.history, cost=self.meter.cost, seconds=self.meter.seconds)
         files.write_arrays(path, tensors, progress.model_dump())
 
@@ -216,9 +212,7 @@ class Descent:
         for name, parameter in () if self.schedule.plain else self.parameters.items():
             moments = {part: saved[f"{part}/{name}"].to(parameter.device) for part in _MOMENTS}
             self._optimizer.state[parameter] = {"step": saved[f"step/{name}"], **moments}
-        for name, tensor in self.state.items():
-            tensor.copy_(saved[f"state/{name}"])
         progress = _Progress.model_validate_json(json.dumps(notes))
-        self.history, self.meter.cost = progress.history, progress.cost
-        self.meter.credit(progress.seconds - self.meter.seconds)
+        self.history = progress.history
+        self.meter.restore(progress.cost, progress.seconds)
         return progress.done

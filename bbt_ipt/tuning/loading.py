@@ -5,7 +5,7 @@ from bbt_ipt.heads.readout import SCORES, Readout
 from bbt_ipt.store.runs import Solution
 from bbt_ipt.tuning.methods import MethodRow
 from bbt_ipt.tuning.predictors import Predictor
-from bbt_ipt.tuning.reading_out import FeatureReader, ReadoutPredictor
+from bbt_ipt.tuning.readout import FeatureReader, ReadoutPredictor
 
 
 def feature_reader(readout: Readout, solution: Solution, source: ModelSource) -> FeatureReader:

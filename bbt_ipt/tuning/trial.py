@@ -17,9 +17,9 @@ from bbt_ipt.store.runs import Run, Solution
 from bbt_ipt.subspaces.subspace import Subspace
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.evaluation import Evaluator
+from bbt_ipt.tuning.search.budget import Budget
+from bbt_ipt.tuning.search.state import Callback
 
-Callback = Callable[[dict[str, Any]], object]
-"""Is told of each population."""
 IsFutile = Callable[[Solution], bool]
 """Whether a search that has come so far can add nothing to the readout."""
 
@@ -60,6 +60,10 @@ class ForwardTrial(Trial):
     measuring: FramedRows | None = None
     """The rows that directions are measured from. They are not among `train`, which weighs those directions."""
 
+    def new_budget(self) -> Budget:
+        in_answers = self.evaluator.objective.counts_answers
+        return Budget(self.settings.budget, self.meter, in_answers=in_answers, judged_rows=len(self.evaluator.train))
+
 
 @dataclass(frozen=True, kw_only=True)
 class GradientTrial(ForwardTrial):
@@ -78,8 +82,8 @@ class Fit:
     lowest_loss: float = math.inf
     """Of the points that were evaluated and never checked on dev."""
     loss_curve: list[tuple[int, float]] | None = None
-    rough: bool = False
-    """Whether a rounded copy of the model may have steered it."""
+    low_precision: bool = False
+    """Whether products in low precision may have steered it."""
     was_futile: bool = False
     trained_on_dev: bool = False
 

@@ -145,7 +145,6 @@ hardware = group(
     _of_model("--revision", metavar="NAME", help="A branch, tag or commit of the model on the hub."),
     _of_model("--device-map", type=click.Choice(DEVICE_MAPS), help="Spread the model over all GPUs."),
 )
-cuda_graphs = _of_model("--cuda-graphs", is_flag=True, default=None, help="Replay soft prompts' passes as CUDA graphs.")
 placement = group(
     hardware,
     _of_model("--backend", metavar="URL", help="HOST:PORT after http://, llama.cpp://, vllm:// or dask://."),

@@ -15,7 +15,6 @@ _shared = options.group(
     options.test,
     options.reading,
     options.placement,
-    options.cuda_graphs,
     click.option("--dry-run", is_flag=True, help="Print an estimate of the time, and stop."),
     options.output,
 )

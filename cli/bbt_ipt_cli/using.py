@@ -56,7 +56,6 @@ def export(run: str | None, form: str, out: Path, test: str | None, model: str |
 @click.command()
 @click.option("--run", metavar="RUN", help="Answer POST /v1/predict with this run's labels.")
 @options.hardware
-@options.cuda_graphs
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any other needs a token in BBT_IPT_TOKEN.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
 @click.option("--max-body-mb", type=click.FloatRange(0.01, 90), help="Size of a request.  [default: 32]")

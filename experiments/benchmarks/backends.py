@@ -29,7 +29,7 @@ from bbt_ipt.core.run_settings import SearchSettings
 from bbt_ipt.core.settings import DEFAULT_MODEL, Loading
 from bbt_ipt.models.loading import load_model
 from bbt_ipt.runner.execution import execute
-from bbt_ipt.runner.planning import plan_job
+from bbt_ipt.runner.planning import make_plan
 from bbt_ipt.tasks.loading import load_task
 from experiments.benchmarks import workload
 
@@ -76,7 +76,7 @@ def outside_model(task: str, model: str, optimizer: str, budget: int, url: str |
     timed = _Timed(HttpBackend(url) if url else LocalBackend(load_model(model)))
     with tempfile.TemporaryDirectory() as scratch, Compute(model) as compute:
         compute._backends[model] = timed
-        job = plan_job(
+        job = make_plan(
             load_task(task),
             SearchSettings(method=optimizer, budget=budget, readout=False, tune="prompt"),
             compute.placement,

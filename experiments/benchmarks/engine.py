@@ -65,10 +65,6 @@ def time_ours(case: Case) -> dict[str, Any]:
     }
     if case.scaling:
         figures["more"]["ten_times"] = scaling(model, prompts, inputs)
-    if model.device.type == "cuda":
-        model.cuda_graphs = True
-        score(prompts)
-        figures["more"]["cuda_graphs_speedup"] = _timed(score, prompts, case.repeats)["rate"] / figures["rate"]
     return figures
 
 
@@ -138,7 +134,7 @@ def table(results: list[dict[str, Any]]) -> str:
     ]
     header = ["Model", "Task", "Precision", "Prompts a second", "Against PEFT", "Against BBT", "Share of best GFLOP/s"]
     header += ["An adapter against a prompt", "An adapter against PEFT", "Peak MB: ours, PEFT"]
-    extras = ("ten_times", "cuda_graphs_speedup")
+    extras = ("ten_times",)
     more = [f"{r['model']}, {r['dtype']}, {key}: {r[key]}" for r in results for key in extras if key in r]
     return "\n\n".join([markdown_table(header, rows), results[0]["hardware"], *more]) + "\n"
 

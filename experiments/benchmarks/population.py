@@ -62,7 +62,7 @@ def work_for(model: FrozenModel, population: int, prompts: int, tokens: int) -> 
         drawn = LocalBackend(model).measure(Prompts.none(model.info.hidden_size), _solved(inputs), "random", 0)
         subspace = LoraSubspace.random(model.info, drawn, dim=population, seed=0)
     codes = np.eye(subspace.dim)[np.linspace(0, subspace.dim - 1, population).round().astype(int)]
-    candidates = replace(subspace.to(model.device).decode(codes), rough=True)
+    candidates = replace(subspace.to(model.device).decode(codes), approximate=True)
     return Work(model, subspace, candidates, inputs, Decoding(tokens))
 
 
@@ -82,7 +82,7 @@ def generation(work: Work, stock: Any, repeats: int) -> dict[str, float]:
     """Tokens a second. `stock` is the model as transformers loads it, in the search's precision."""
     model, rows = work.model, work.model.encoder.encode(work.inputs, 0)
     peer = peft_population.Peer(stock, work.candidates, rows, model.encoder.stops(True), work.decoding.max_new_tokens)
-    untuned = replace(Prompts(torch.zeros(len(work.candidates), 0, model.info.hidden_size)), rough=True)
+    untuned = replace(Prompts(torch.zeros(len(work.candidates), 0, model.info.hidden_size)), approximate=True)
     _ours(work._replace(decoding=Decoding(2)))
     contestants: dict[str, Callable[[], int]] = {
         "Ours": partial(_ours, work),
@@ -132,7 +132,7 @@ def learning(work: Work, stock: Any, repeats: int) -> dict[str, float]:
         model, lambda part, _: Lesson((part,), rows[part]), _LESSONS, Size(_LESSONS, 1, _LESSONS, 0)
     )
     peer = peft_population.Peer(stock, work.candidates[0], rows, [0], 1)
-    untuned = replace(Prompts.none(model.info.hidden_size), rough=True)
+    untuned = replace(Prompts.none(model.info.hidden_size), approximate=True)
     contestants: dict[str, Callable[[], object]] = {
         "A step of msf styles, with a code for each row": partial(training.backward, 0),
         "A step of one LoRA of that shape, by PEFT": peer.step,
@@ -157,7 +157,7 @@ def measure(
     scaling: bool = False,
 ) -> str:
     model = workload.model_for(name, device, dtype, random_weights)
-    work, precision = work_for(model, population, prompts, tokens), str(model.info.precision(rough=True))
+    work, precision = work_for(model, population, prompts, tokens), str(model.info.precision(approximate=True))
     peaks = memory(work) if scaling else {}
 
     def stock() -> Any:

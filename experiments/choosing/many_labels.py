@@ -15,7 +15,7 @@ from bbt_ipt.heads.probe import Probe
 from bbt_ipt.heads.readout import SENTENCE, STATE, Features, Readout
 from bbt_ipt.tasks.loading import load_task
 from bbt_ipt.tasks.task import FramedRows
-from bbt_ipt.tuning.reading_out import FeatureReader
+from bbt_ipt.tuning.readout import FeatureReader
 from experiments.choosing.features import remembered
 from experiments.choosing.validation import RESULTS
 from experiments.gym import GYM

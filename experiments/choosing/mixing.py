@@ -16,8 +16,8 @@ from bbt_ipt.core.markup import markdown_table
 from bbt_ipt.core.run_settings import SearchSettings
 from bbt_ipt.heads.readout import Readout
 from bbt_ipt.measures import metrics
-from bbt_ipt.runner import ladder, reading
-from bbt_ipt.runner.planning import plan_job
+from bbt_ipt.runner import ladder, prepare
+from bbt_ipt.runner.planning import make_plan
 from bbt_ipt.tasks.loading import load_task
 from bbt_ipt.tasks.shots import draw_shots
 from bbt_ipt.tasks.task import FramedRows
@@ -34,9 +34,9 @@ _SPARE_ROWS = 128
 def logits_of(name: str, seed: int, compute: Compute) -> files.Arrays:
     """The readout's and the search's, on the dev rows and on spare ones."""
     task = load_task(GYM / "tasks" / name)
-    job = plan_job(task, SearchSettings(subspace="random", seed=seed, max_tokens=64), compute.placement)
-    shots = reading.draw(job)
-    read = reading.read(job, shots, compute, None)
+    job = make_plan(task, SearchSettings(subspace="random", seed=seed, max_tokens=64), compute.placement)
+    shots = prepare.draw(job)
+    read = prepare.prepare(job, shots, compute, None)
     predictors = ladder.read_out(job, read, job.row.method().fit(read.trial), compute).predictors
     rest = replace(task, pool=tuple(row for row in task.pool if row not in shots.train + shots.dev))
     dev, spare = (

@@ -21,7 +21,7 @@ from bbt_ipt.measures.calibration import Calibration
 from bbt_ipt.tasks.loading import load_task
 from bbt_ipt.tasks.shots import draw_shots
 from bbt_ipt.tasks.task import FramedRows, Row
-from bbt_ipt.tuning.reading_out import are_pairs, pair_features
+from bbt_ipt.tuning.readout import are_pairs, pair_features
 from experiments.choosing.features import model_features, sentence_features
 from experiments.choosing.validation import HELD_OUT_CLASSIFICATION, RESULTS
 from experiments.gym import GYM

@@ -9,10 +9,8 @@ import click
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core import files
 from bbt_ipt.runner.execution import execute
-from bbt_ipt.runner.planning import plan_job
+from bbt_ipt.runner.planning import make_plan
 from bbt_ipt.tuning.methods import METHODS, settings_from
-from bbt_ipt.tuning.methods.prompt_tuning import PromptTuning
-from bbt_ipt.tuning.methods.setfit import SetFit
 from experiments.choosing import validation
 from experiments.gym import GYM
 
@@ -20,45 +18,22 @@ CASES = ("sms_spam", "ag_news as true or false", "tweet_eval-sentiment")
 _MEZO_RATES = (3e-4, 1e-3, 3e-3, 0.01, 0.03)
 
 
-class GaussianStart(PromptTuning):
-    start = "gaussian"
-
-
-class WordStart(PromptTuning):
-    start = "words"
-
-
-class FewPairs(SetFit):
-    pairs_per_row = 10
-
-
-class ManyPairs(SetFit):
-    pairs_per_row = 40
-
-
-VARIANTS = {GaussianStart: "prompt-tuning", WordStart: "prompt-tuning", FewPairs: "setfit", ManyPairs: "setfit"}
-
-
 def _prompts(method: str, rate: float, steps: int = 60, **more: Any) -> dict[str, Any]:
     return {"method": method, "learning_rate": rate, "steps": steps, **more}
 
 
 ARMS: dict[str, dict[str, Any]] = {
-    **{f"prompt tuning, label words, rate {r}": _prompts("WordStart", r) for r in (0.1, 0.3)},
-    "prompt tuning, Gaussian start, rate 0.3": _prompts("GaussianStart", 0.3),
-    "prompt tuning, label words, rate 0.3, not calibrated": _prompts("WordStart", 0.3, calibrate=False),
+    **{f"prompt tuning, label words, rate {r}": _prompts("prompt-tuning", r, calibrate=True) for r in (0.1, 0.3)},
+    "prompt tuning, label words, rate 0.3, not calibrated": _prompts("prompt-tuning", 0.3, calibrate=False),
     **{f"lora, rate {r}": {"method": "lora", "learning_rate": r, "steps": 40} for r in (1e-3, 3e-3, 1e-2)},
     "lora, rate 0.001, not calibrated": {"method": "lora", "learning_rate": 1e-3, "steps": 40, "calibrate": False},
     **{f"mezo, rate {r}": {"method": "mezo", "learning_rate": r, "steps": 60} for r in _MEZO_RATES},
     **{f"bbt, step {step}": {"method": "bbt", "step_size": step, "budget": 105} for step in (0.3, 1.0, 3.0)},
-    **{f"setfit, 10 pairs, rate {r}": {"method": "FewPairs", "learning_rate": r} for r in (2e-5, 1e-4, 3e-4)},
-    "setfit, 40 pairs, rate 2e-05": {"method": "ManyPairs", "learning_rate": 2e-5},
+    **{f"setfit, 10 pairs, rate {r}": {"method": "setfit", "learning_rate": r} for r in (2e-5, 1e-4, 3e-4)},
 }
 
 
 def _judge(compute: Compute, arm: str, case: str) -> dict[str, float]:
-    for variant, method in VARIANTS.items():
-        METHODS[variant.__name__] = METHODS[method]._replace(implementation=f"{__name__}:{variant.__name__}")
     evaluator, task = validation.evaluator_for(case, GYM, compute), validation.task_of(case, GYM)
     # With the validation rows as dev, each arm stops at its best check, which favours the rivals a little.
     rows = {"pool": evaluator.train.rows, "dev": evaluator.dev.rows, "test": evaluator.dev.rows}
@@ -67,7 +42,7 @@ def _judge(compute: Compute, arm: str, case: str) -> dict[str, float]:
     trains_on_dev = not METHODS[settings.method].uses_dev
     if trains_on_dev:
         rows["dev"] = evaluator.train.rows
-    record = execute(plan_job(replace(task, **rows), settings, compute.placement), compute).record  # type: ignore[arg-type]
+    record = execute(make_plan(replace(task, **rows), settings, compute.placement), compute).record  # type: ignore[arg-type]
     figures = {"score": record.test_score or 0, "train_loss": record.train_loss}
     return figures if trains_on_dev else figures | {"loss": min(check.dev_loss for check in record.history[-3:])}
 

@@ -25,14 +25,16 @@ from bbt_ipt.core.run_settings import SearchSettings
 from bbt_ipt.core.templates import default_template
 from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.models.frozen import FrozenModel
-from bbt_ipt.optimizers.protocol import Optimizer, Problem, make_optimizer
+from bbt_ipt.optimizers.protocol import make_optimizer
 from bbt_ipt.subspaces.subspace import Subspace
 from bbt_ipt.tasks.loading import load_task
 from bbt_ipt.tasks.shots import draw_shots
 from bbt_ipt.tasks.task import FramedRows, Task
 from bbt_ipt.tuning.evaluation import Evaluator
+from bbt_ipt.tuning.jobs import labels
 from bbt_ipt.tuning.objectives.likelihood import CrossEntropy
-from bbt_ipt.tuning.search import Search, SearchRules
+from bbt_ipt.tuning.search.loop import Loop
+from bbt_ipt.tuning.trial import ForwardTrial
 
 SPLIT = Path(__file__).parent / "held_out.json"
 RESULTS = Path(__file__).parent / "results"
@@ -94,9 +96,7 @@ def task_of(name: str, gym: Path) -> Task:
     return replace(task, pool=pool, labels=("false", "true"))
 
 
-def evaluator_for(
-    name: str, gym: Path, compute: Compute, calibrate: bool = True, centring: float = 1, seed: int = 0
-) -> Evaluator:
+def evaluator_for(name: str, gym: Path, compute: Compute, calibrate: bool = True, seed: int = 0) -> Evaluator:
     """Its dev rows are the validation rows, as evenly spread over the labels as the pool allows."""
     case, backend = CASES[name], _backend_of(compute.local())
     task = task_of(name, gym)
@@ -109,7 +109,7 @@ def evaluator_for(
         backend=backend,
         train=FramedRows(framing, train),
         dev=FramedRows(framing, validation),
-        objective=CrossEntropy(task.metric, centring * calibrate),
+        objective=CrossEntropy(task.metric, float(calibrate)),
         calibrate=calibrate,
     )
 
@@ -128,14 +128,24 @@ def after_search(
     evaluator: Evaluator,
     subspace: Subspace,
     settings: SearchSettings,
-    rules: SearchRules | None = None,
-    optimizer: Callable[[Problem], Optimizer] = make_optimizer,
 ) -> dict[str, float]:
     """The search's last point, not one chosen on the validation rows."""
-    search = Search(subspace, evaluator, settings, (rules or SearchRules())._replace(dev_checks=1))
+    trial = ForwardTrial(
+        settings=settings,
+        train=evaluator.train,
+        dev=evaluator.dev,
+        metric=evaluator.objective.metric,
+        meter=evaluator.meter,
+        info=evaluator.backend.info,
+        evaluator=evaluator,
+        prompt_length=subspace.prompt_length,
+        learned=subspace,
+        make_optimizer=make_optimizer,
+        init=None,
+    )
     with threadpool_limits({"libscipy_openblas": 1}):
-        search.begin()
-        search.run(optimizer)
+        search, course = labels.begin(trial, approximate=True)
+        Loop(search, replace(course, dev_checks=1), settings, make_optimizer).run()
     return _figures(search.history[-1], search.lowest_loss) | {"start_score": search.history[0].dev_score}
 
 

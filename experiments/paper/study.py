@@ -11,8 +11,8 @@ from bbt_ipt.core import files
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.msf_settings import MsfSettings
 from bbt_ipt.msf.learning import learn_subspace
+from bbt_ipt.runner.evaluate import run_on_test_rows
 from bbt_ipt.runner.sweep import Sweep
-from bbt_ipt.runner.testing import run_on_test_rows
 from bbt_ipt.store.runs import read_run
 from bbt_ipt.store.subspaces import load_subspace
 from bbt_ipt.subspaces.prompt import PromptSubspace
@@ -77,7 +77,7 @@ class Study:
         papers = {
             "prompt_length": size.prompt_length,
             "prompt_steps": size.prompt_steps,
-            "recipe": "plain",
+            **({"recipe": "plain"} if self.size.tune == "prompt" else {}),
             "alpha": 1.0,
         }
         settings = MsfSettings.given(

@@ -15,7 +15,7 @@ import torch
 from filelock import FileLock
 
 import bbt_ipt
-from bbt_ipt.api.planning import plan
+from bbt_ipt.api.planning import plan_call
 from bbt_ipt.core import files
 from bbt_ipt.measures.content import credit, sentences
 from bbt_ipt.models.products import has_bfloat16
@@ -55,7 +55,7 @@ def _as_reward(part: Part) -> Callable[..., list[float]]:
 
 def _tuned(data: object, options: dict[str, Any], holds_out: bool) -> tuple[bbt_ipt.Tuned, Figures]:
     method = options.pop("optimizer", None) or options.get("method", "surrogate")
-    planned, began = plan(data, None, None, options | {"method": method}, holds_out=holds_out), time.process_time()
+    planned, began = plan_call(data, None, None, options | {"method": method}, holds_out=holds_out), time.process_time()
     tuned = planned.run()
     cost = {name: tuned.record["cost"][name] for name in ("answers", "backward_examples", "peak_memory_mb")}
     return tuned, cost | {"seconds": time.process_time() - began}  # another job does not stretch the processor's time

@@ -1,8 +1,7 @@
-"""The experiments that choose the recipe and the defaults, on tiny tasks."""
+"""The experiments that choose the defaults, on tiny tasks."""
 
 import json
 from pathlib import Path
-from unittest.mock import patch
 
 import cloudpickle
 import pytest
@@ -12,8 +11,7 @@ from click.testing import CliRunner
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.store.folders import SHIPPED
 from bbt_ipt.store.subspaces import load_subspace
-from bbt_ipt.tuning.methods import METHODS
-from experiments.choosing import ablations, defaults, rivals, validation
+from experiments.choosing import defaults, rivals, validation
 
 
 @pytest.fixture
@@ -46,19 +44,6 @@ def as_on_a_worker(module):
         cloudpickle.unregister_pickle_by_value(module)
 
 
-def test_every_arm_of_the_ablation_changes_the_subspace(gym, model, model_folder, monkeypatch):
-    small = dict(
-        dim=2, prompt_steps=1, steps=6, centre_steps=1, shots=4, prompt_length=2, sentence_model=model_folder("bert")
-    )
-    monkeypatch.setattr(ablations, "SMALL", ablations.SMALL.changed(**small))
-    monkeypatch.setattr(ablations, "BUDGET", 3)
-    monkeypatch.setattr(ablations, "_judge", as_on_a_worker(ablations))
-    assert list(results_of(ablations, *gym, "--model", model)) == list(ablations.ARMS)
-    learned = [load_subspace(folder) for folder in Path("runs/ablations").iterdir()]
-    assert len({subspace.checksum for subspace in learned}) == len(ablations.ARMS)
-    assert not any(task.name == "new" for subspace in learned for task in subspace.tasks)
-
-
 def test_every_setting_of_the_search_runs(gym, subspace, monkeypatch):
     monkeypatch.setattr(defaults, "_judge", as_on_a_worker(defaults))
     results = results_of(defaults, *gym, "--subspace", subspace, "--budget", "16")
@@ -67,14 +52,13 @@ def test_every_setting_of_the_search_runs(gym, subspace, monkeypatch):
 
 
 def test_the_rivals_variants_differ_and_setfit_claims_no_validation_loss(gym, model, model_folder, monkeypatch):
-    arms = {name: {"method": name, "steps": 2, "learning_rate": 0.3} for name in ("GaussianStart", "WordStart")}
-    arms["setfit"] = {"method": "FewPairs", "steps": 1, "probe_model": model_folder("bert")}
+    arms = {str(rate): {"method": "prompt-tuning", "steps": 2, "learning_rate": rate} for rate in (0.1, 0.3)}
+    arms["setfit"] = {"method": "setfit", "steps": 1, "probe_model": model_folder("bert")}
     monkeypatch.setattr(rivals, "ARMS", arms)
     monkeypatch.setattr(rivals, "GYM", Path("gym"))
-    with patch.dict(METHODS):
-        table = validation.judge_all(rivals._judge, arms, ["clinc-meta"], Compute(model=model), Path("out.json"))
+    table = validation.judge_all(rivals._judge, arms, ["clinc-meta"], Compute(model=model), Path("out.json"))
     results = {name: own["clinc-meta"] for name, own in json.loads(Path("out.json").read_text()).items()}
-    assert results["GaussianStart"]["loss"] != results["WordStart"]["loss"]
+    assert results["0.1"]["loss"] != results["0.3"]["loss"]
     assert "loss" not in results["setfit"] and "| setfit |" in table
 
 

@@ -165,11 +165,13 @@ def test_rough_scores_of_long_labels_are_exact_untuned_and_never_read_the_whole_
     model = prompted(name)
     inputs, adapters = inputs_for(model, case), random_adapters(model, scale=0.3)
     adapters.values[0] = 0
-    exact, rough = (model.log_probs(replace(adapters, rough=rough), inputs) for rough in (False, True))
-    torch.testing.assert_close(rough[0], exact[0], atol=1e-4, rtol=1e-4)
-    assert not rough[1].allclose(rough[0], atol=1e-4)
+    exact, approximate = (
+        model.log_probs(replace(adapters, approximate=approximate), inputs) for approximate in (False, True)
+    )
+    torch.testing.assert_close(approximate[0], exact[0], atol=1e-4, rtol=1e-4)
+    assert not approximate[1].allclose(approximate[0], atol=1e-4)
     monkeypatch.setattr("bbt_ipt.models.paths.answers._denominators", None)
-    torch.testing.assert_close(model.log_probs(replace(adapters[1], rough=True), inputs), rough[1:2])
+    torch.testing.assert_close(model.log_probs(replace(adapters[1], approximate=True), inputs), approximate[1:2])
 
 
 @given(st.lists(st.lists(st.integers(0, 2), max_size=4).map(lambda ids: (*ids, 9)), min_size=2, unique=True))

@@ -165,11 +165,6 @@ def test_a_lora_shares_the_weights_of_an_8_bit_model(model):
     assert {weight.data_ptr() for weight in held} <= {weight.data_ptr() for weight in frozen.model.parameters()}
 
 
-def test_cuda_graphs_are_refused_where_they_would_do_nothing(task, model, cli):
-    cli("ist", task, "--model", model, "--cuda-graphs", fails="--tune prompt")
-    cli("ist", task, "--model", model, "--cuda-graphs", "--tune", "prompt", "--quantize", "int8", fails="can't capture")
-
-
 def test_another_librarys_trainer_keeps_to_the_device(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     arguments = confined(transformers.TrainingArguments, torch.device("cpu"))(output_dir="out")

@@ -65,7 +65,7 @@ def test_auto_rounds_only_what_steers_a_search(task, subspace, model, rounding):
 def test_a_users_own_model_is_never_rounded(rounding):
     model = prompted("flan")
     prompts, inputs = random_prompts(model), inputs_for(model, "one token")
-    assert model.log_probs(replace(prompts, rough=True), inputs).equal(model.log_probs(prompts, inputs))
+    assert model.log_probs(replace(prompts, approximate=True), inputs).equal(model.log_probs(prompts, inputs))
 
 
 def test_denominators_are_exact_in_bfloat16():
@@ -168,7 +168,6 @@ def test_a_device_map_loads_and_clashes_are_refused(model, task, cli):
     assert scores[0] == pytest.approx(scores[1], abs=1e-4)
     cli(*flags, "--device-map", "auto", "--device", "cpu", fails="Leave out --device")
     cli(*flags, "--quantize", "int4", "--backend", "http://127.0.0.1:1", fails="Give them there")
-    assert "--cuda-graphs has no effect" in cli(*flags, "--device", "cpu", "--cuda-graphs").stderr
 
 
 def test_running_out_of_memory_while_loading_is_one_line(model, monkeypatch):

@@ -155,10 +155,7 @@ def test_bfloat16_ranks_candidates_as_float32_does(name, device, model_folder):
 @needs_gpu
 @pytest.mark.gpu
 @each_family
-@pytest.mark.parametrize("graphs", [False, True])
-def test_cuda_gives_the_scores_of_the_cpu(name, graphs, model_folder):
+def test_cuda_gives_the_scores_of_the_cpu(name, model_folder):
     cpu, gpu = (load_model(model_folder(name), Loading(device, "float32")) for device in ("cpu", "cuda"))
-    gpu.cuda_graphs, inputs = graphs, inputs_for(cpu, "ragged")
-    for scale in (1, 2, 3):  # eager, captured, replayed
-        prompts = random_prompts(cpu, scale=scale)
-        np.testing.assert_allclose(*(LocalBackend(model).log_probs(prompts, inputs) for model in (gpu, cpu)), atol=1e-4)
+    inputs, prompts = inputs_for(cpu, "ragged"), random_prompts(cpu)
+    np.testing.assert_allclose(*(LocalBackend(model).log_probs(prompts, inputs) for model in (gpu, cpu)), atol=1e-4)

@@ -9,12 +9,11 @@ import bbt_ipt
 from bbt_ipt.core.adaptation import Adapters
 from bbt_ipt.core.templates import default_template
 from bbt_ipt.msf import slopes
-from bbt_ipt.msf.episodes import Episodes, draw, held_back_loss, learn_cores
-from bbt_ipt.msf.linearized import LinearTask
+from bbt_ipt.msf.cores import learn_cores
+from bbt_ipt.msf.linearized import LinearTask, fit
 from bbt_ipt.store.subspaces import load_subspace
 from bbt_ipt.tasks.loading import load_task
 from bbt_ipt.tasks.task import FramedRows
-from bbt_ipt.tuning.search import SearchRules
 
 
 @pytest.mark.parametrize("name", ["flan", "llama-chat", "roberta", "opt"])
@@ -41,27 +40,21 @@ def linear_task(seed):
     return LinearTask("classification", torch.zeros(48, 2), torch.stack([own, -own], 1)[:, :, None], targets)
 
 
-@pytest.mark.parametrize("learns", ["reads", "both"])
-def test_learning_helps_tasks_that_it_never_saw(learns):
-    def loss(steps):
-        episodes = Episodes(learns, rate=0.05, decay=0.0)
-        cores = learn_cores(
-            list(map(linear_task, range(20))), dim=3, steps=steps, seed=0, episodes=episodes, rules=SearchRules()
-        )
-        new = (draw(linear_task(seed), np.random.default_rng(0), 0) for seed in range(100, 120))
-        return np.mean([held_back_loss(*episode, cores, SearchRules()) for episode in new])
+def test_learned_cores_fit_tasks_that_they_never_saw_better_than_random_ones():
+    def loss(cores):
+        new = [linear_task(seed).within(cores) for seed in range(100, 120)]
+        logits = [task.slopes @ (found.z * found.unit) for task, found in zip(new, map(fit, new), strict=True)]
+        return float(torch.nn.functional.cross_entropy(torch.cat(logits), torch.cat([task.targets for task in new])))
 
-    assert loss(80) < 0.8 * loss(0)
+    learned = learn_cores(list(map(linear_task, range(20))), dim=3, steps=80, seed=0, alpha=0.1)
+    assert loss(learned) < 0.8 * loss(torch.randn(learned.shape, generator=torch.Generator().manual_seed(0)))
 
 
-def test_each_recipe_gives_a_subspace_of_its_own_from_the_same_slopes(suite, model, model_folder, monkeypatch):
-    def learn(recipe, **more):
-        small = dict(model=model, tune="adapter", dim=2, steps=6, shots=4, recipe=recipe)
-        return load_subspace(bbt_ipt.learn_subspace(suite, **small, **more))
+def test_the_slopes_are_kept_for_another_subspace(suite, model, monkeypatch):
+    def learn(steps):
+        return load_subspace(bbt_ipt.learn_subspace(suite, model=model, tune="adapter", dim=2, steps=steps, shots=4))
 
-    first = learn("smooth")
+    first = learn(6)
     monkeypatch.setattr(slopes, "slopes_of", None)
-    learned = [first, learn("plain"), learn("derived", sentence_model=model_folder("bert"))]
-    assert len({own.checksum for own in learned}) == 3
-    assert learn("smooth").checksum == first.checksum
+    assert learn(12).checksum != first.checksum == learn(6).checksum
     assert {task.kind for task in first.tasks} == {"classification", "choice", "generation"}

@@ -77,7 +77,7 @@ def test_compare_shows_the_ladder_and_judges_searches_without_the_head(task, sub
 
 
 def test_a_search_that_adds_nothing_to_the_readout_ends_early_unless_it_has_a_budget(task, model, monkeypatch):
-    monkeypatch.setattr("bbt_ipt.tuning.reading_out._LEAST_PROMISE", 100)
+    monkeypatch.setattr("bbt_ipt.tuning.readout._LEAST_PROMISE", 100)
     short, whole = (bbt_ipt.tune(task, model=model, shots=4, **more).record for more in ({}, {"budget": 200}))
     assert short["cost"]["evaluations"] < 110 < 190 < whole["cost"]["evaluations"]
     assert any("ended early" in note for note in short["notes"])

@@ -63,10 +63,10 @@ def test_interrupted_runs(task, subspace, monkeypatch, method):
     assert essentials(finish_despite_interruptions(lambda: run("broken"), monkeypatch, every=8)) == essentials(unbroken)
 
 
-@pytest.mark.parametrize("recipe", ["plain", "derived"])
+@pytest.mark.parametrize("recipe", ["plain", "smooth"])
 def test_interrupted_msf(suite, model, model_folder, monkeypatch, recipe):
     def run(out):
-        small = dict(dim=2, prompt_steps=4, steps=6, shots=2, recipe=recipe, sentence_model=model_folder("bert"))
+        small = dict(dim=2, prompt_steps=4, steps=6, shots=2, recipe=recipe)
         return load_subspace(
             bbt_ipt.learn_subspace(suite, model=model, out=out, prompt_dir=f"{out}-prompts", resume=True, **small)
         )

@@ -7,9 +7,11 @@ import pytest
 
 import bbt_ipt
 from bbt_ipt.measures.metrics import measure
+from bbt_ipt.optimizers.protocol import prior
 from bbt_ipt.store.folders import SHIPPED
 from bbt_ipt.store.subspaces import load_subspace
 from bbt_ipt.tasks.loading import load_task
+from bbt_ipt.tuning.jobs.labels import ADAPTER_PRIOR
 
 
 @pytest.mark.parametrize("optimizer", ["surrogate", "cma", "ng:TwoPointsDE", "adam"])
@@ -41,7 +43,10 @@ def test_cma_reaches_adams_loss_with_the_prior(task, model):
         bbt_ipt.tune(task, optimizer=name, budget=n, **options).record for name, n in (("cma", 250), ("adam", 120))
     )
     ours, theirs = (
-        min(check["train_loss"] + np.square(check["z"]).sum() / 2 / 12 for check in own["history"])
+        min(
+            check["train_loss"] + prior(ADAPTER_PRIOR / own["rows"]["train"], np.array(check["z"]))
+            for check in own["history"]
+        )
         for own in (cma, adam)
     )
     assert ours < 1.01 * theirs < 0.9 * cma["history"][0]["train_loss"]

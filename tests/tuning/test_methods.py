@@ -15,6 +15,9 @@ from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.measures.selection import DevCheck, chosen
 from bbt_ipt.models.frozen import FrozenModel
+from bbt_ipt.store.subspaces import load_subspace
+from bbt_ipt.tasks.loading import load_task
+from bbt_ipt.tasks.shots import draw_shots, row_id
 from bbt_ipt.tuning.evaluation import Evaluator
 from bbt_ipt.tuning.objectives.base import Objective
 
@@ -29,7 +32,10 @@ def test_every_optimizer_lowers_the_loss_of_every_kind(suite, subspace, optimize
     assert record["dev_score"] >= record["start_dev_score"]
     assert 25 <= record["cost"]["evaluations"] <= 30
     assert (record["cost"]["backward_examples"] > 0) == (optimizer == "adam")
-    assert (record["seen"], record["shots_seen_by_msf"] <= 8, len(record["z"])) == (True, True, 3)
+    assert (record["seen"], len(record["z"])) == (True, 3)
+    (seen,) = (task for task in load_subspace(subspace).tasks if task.name == record["task"])
+    shots = draw_shots(load_task(suite / name), 4, seed=0).train
+    assert record["shots_seen_by_msf"] == len(set(map(row_id, shots)) & set(seen.row_hashes.split())) < len(shots)
 
 
 @each_device

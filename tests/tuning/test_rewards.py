@@ -13,8 +13,8 @@ from helpers import lines
 
 import bbt_ipt
 from bbt_ipt.measures.content import credit
-from bbt_ipt.tuning.racing import Race
 from bbt_ipt.tuning.rewards.built_in import built_in
+from bbt_ipt.tuning.search.race import Race
 
 SMALL = dict(budget=120, max_new_tokens=4, guard=False)
 

@@ -17,7 +17,7 @@ from bbt_ipt.models.generation import greedy_settings
 from bbt_ipt.models.loading import LOADERS
 from bbt_ipt.models.precision import QUANTIZING
 from bbt_ipt.models.sentences import SPARE_TOKENS
-from bbt_ipt.tuning.reading_out import state_words
+from bbt_ipt.tuning.readout import state_words
 
 
 def _python(value: object) -> str:

@@ -30,6 +30,7 @@ class MethodRow(NamedTuple):
     """For forward passes it is handed a ForwardTrial, for an encoder an EncoderTrial, and else a GradientTrial."""
     calibrates: bool | None = None
     """None leaves it to the user."""
+    calibrates_by_default: bool = True
     reads_out: bool | None = None
     """Whether the readout goes on top. None leaves it to the user."""
     is_head: bool = False
@@ -71,7 +72,12 @@ _HERE = "bbt_ipt.tuning.methods"
 _SEARCH = MethodRow(f"{_HERE}.black_box:BlackBoxSearch", run_settings.SearchSettings, rewards="also")
 _UNTUNED = MethodRow(f"{_HERE}.zero_shot:ZeroShot", calibrates=True, reads_out=False, uses_dev=False)
 _PROBE = MethodRow(
-    f"{_HERE}.embedding_probe:EmbeddingProbe", run_settings.ProbeSettings, "encoder", False, False, is_head=True
+    f"{_HERE}.embedding_probe:EmbeddingProbe",
+    run_settings.ProbeSettings,
+    "encoder",
+    calibrates=False,
+    reads_out=False,
+    is_head=True,
 )
 _LORA = MethodRow(f"{_HERE}.lora:Lora", run_settings.WeightSettings, "gradients", changes_model=True)
 METHODS = {
@@ -92,7 +98,11 @@ METHODS = {
         budgets={"prompt": 120, "adapter": 150, "lora": 100},
     ),
     "prompt-tuning": MethodRow(
-        f"{_HERE}.prompt_tuning:PromptTuning", run_settings.PromptTuningSettings, "gradients", reference="ceiling"
+        f"{_HERE}.prompt_tuning:PromptTuning",
+        run_settings.PromptTuningSettings,
+        "gradients",
+        reference="ceiling",
+        calibrates_by_default=False,
     ),
     "lora": _LORA,
     "grpo": _LORA._replace(implementation=f"{_HERE}.grpo:Grpo", settings=run_settings.GrpoSettings, rewards="only"),

@@ -12,8 +12,8 @@ from bbt_ipt.core.settings import GRADIENT_BATCH_ROWS
 from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.tuning.gradient import Descent, Schedule, backpropagate
 from bbt_ipt.tuning.methods.base import FROZEN_STEP_PASSES, TYPICAL_DEV_CHECKS, Method, RowTotals
-from bbt_ipt.tuning.methods.black_box import begin_search, fit_of
-from bbt_ipt.tuning.search import Search
+from bbt_ipt.tuning.methods.black_box import begin_job, fit_of
+from bbt_ipt.tuning.search.state import Search
 from bbt_ipt.tuning.trial import Fit, GradientTrial
 
 RATES = (0.1, 0.3, 0.03)
@@ -24,8 +24,8 @@ _LEAST_EVALUATIONS_PER_RATE = 10
 
 class AdamInSubspace(Method[GradientTrial]):
     def fit(self, trial: GradientTrial) -> Fit:
-        search = begin_search(trial, exact=True)
-        schedule = _schedule(trial.settings, len(trial.evaluator.train), search.left)
+        search = begin_job(trial, approximate=False).search
+        schedule = _schedule(trial.settings, len(trial.evaluator.train), search.budget.left)
         return fit_of(search, _descend(trial, search, schedule) if schedule.steps >= 1 else search.history)
 
     def passes(self, settings: AdamSettings, rows: RowTotals) -> float:
@@ -55,13 +55,13 @@ def _descend(trial: GradientTrial, search: Search, schedule: Schedule) -> list[D
         loss = backpropagate(
             trial.model, subspace.decode(z[None]), schedule.batch(evaluator.all_train, step), evaluator
         )
-        meter.cost.evaluations += whole_passes() - before
+        meter.charge(evaluations=whole_passes() - before)
         return loss
 
     def check() -> DevCheck:
         judged = evaluator.evaluate_and_check(subspace.decode(z.detach()[None]))
         judged.z = z.tolist()
-        search.report(meter.cost.evaluations, judged.train_loss)
+        search.report(judged.train_loss)
         return judged
 
     return Descent(

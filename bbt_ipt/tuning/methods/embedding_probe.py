@@ -23,10 +23,9 @@ STRENGTHS = (1.0, 10.0, 100.0, 1000.0)
 
 class EmbeddingProbe(Method[EncoderTrial]):
     def fit(self, trial: EncoderTrial) -> Fit:
-        train, dev, cost = trial.train, trial.dev, trial.meter.cost
+        train, dev = trial.train, trial.dev
         on_train, on_dev = trial.encoder.embed(train.texts), trial.encoder.embed(dev.texts)
-        cost.evaluations = cost.dev_evaluations = 1
-        cost.forward_examples = len(train) + len(dev)
+        trial.meter.charge(evaluations=1, dev_evaluations=1, forward=len(train) + len(dev))
         solutions, history = [], []
         for strength in STRENGTHS:
             probe = Probe.fit(on_train, train.targets, labels=len(train.framing.labels), strength=strength)

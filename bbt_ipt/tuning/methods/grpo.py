@@ -65,11 +65,8 @@ class Grpo(Lora):
                 Generated(text.strip(), ids[-1] not in stops, ids)
                 for text, ids in zip(completions, completion_ids, strict=True)
             ]
-            cost = trial.meter.cost
-            cost.answers += len(answers)
-            cost.forward_examples += 2 * len(answers)
-            cost.backward_examples += len(answers)
-            update(cost.answers, "")
+            trial.meter.charge(answers=len(answers), forward=2 * len(answers), backward=len(answers))
+            update(trial.meter.cost.answers, "")
             return np.sum(
                 objective.guarded(asked, [answers], objective.rewards.apart(asked, answers)[None])[0], 1
             ).tolist()

@@ -17,7 +17,7 @@ from bbt_ipt.core.run_settings import RunSettings
 from bbt_ipt.measures.selection import chosen
 from bbt_ipt.store.runs import Solution
 from bbt_ipt.tasks.task import FramedRows, Row
-from bbt_ipt.tuning.measuring import after_the_system_prompt, as_turns
+from bbt_ipt.tuning.directions.measurer import after_the_system_prompt, as_turns
 from bbt_ipt.tuning.methods.base import Method, RowTotals
 from bbt_ipt.tuning.predictors import Predictor
 from bbt_ipt.tuning.trial import Fit, ForwardTrial

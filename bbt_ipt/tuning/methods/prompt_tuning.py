@@ -14,19 +14,17 @@ from bbt_ipt.tuning.gradient import Descent, Schedule, backpropagate
 from bbt_ipt.tuning.methods.base import FROZEN_STEP_PASSES, Method, RowTotals, descent_passes
 from bbt_ipt.tuning.trial import Fit, GradientTrial, chosen_solutions
 
-RATES = (0.03, 0.1, 0.3)
-"""In units of the model's embedding scale, so that one grid suits every model."""
+RATES = (0.3,)
+"""In units of the model's embedding scale, so that one rate suits every model."""
 _COMMON_WORDS = " Which of these options best fits the following text? Read it and choose one answer."
 
 
 class PromptTuning(Method[GradientTrial]):
-    start = "words"
-
     def fit(self, trial: GradientTrial) -> Fit:
         first: Adaptation = initial_prompt(trial.model, trial.prompt_length, trial.settings.seed)
         if trial.init:
             first = trial.init.solution.adaptation
-        elif self.start == "words":
+        else:
             first = _with_label_words(first, trial.model, trial.train.framing.words)
         schedule = Schedule.of(trial.settings, RATES)
         tuned, history = tune_prompt(trial.model, trial.evaluator, first, schedule, checkpoint=trial.checkpoint)

@@ -29,18 +29,18 @@ from bbt_ipt.tuning.trial import EncoderTrial, Fit
 
 _BODY = "body/"
 _STEP_PASSES = 4.0
+# On held-out tasks these are as good as its authors' 40 pairs at 2e-5.
+_PAIRS_PER_ROW = 10
+_RATE = 1e-4
 
 
 class SetFit(EmbeddingProbe):
-    pairs_per_row, rate = 10, 1e-4  # on held-out tasks, as good as its authors' 40 and 2e-5
-
     def fit(self, trial: EncoderTrial) -> Fit:
         rows = FramedRows(trial.train.framing, tuple(dict.fromkeys(trial.train.rows + trial.dev.rows)))
         size, steps = self._size(trial.settings, len(rows))
         body = self._tuned_body(trial, rows, size, steps)
-        trial.meter.cost.backward_examples = 2 * size * steps
-        trial.meter.cost.forward_examples = 2 * size * steps + len(rows)
-        trial.meter.cost.evaluations = trial.meter.cost.dev_evaluations = 1
+        paired = 2 * size * steps
+        trial.meter.charge(evaluations=1, dev_evaluations=1, forward=paired + len(rows), backward=paired)
         embedded = trial.encoder.with_weights(body).embed(rows.texts)
         probe = Probe.fit(embedded, rows.targets, labels=len(rows.framing.labels), strength=1.0)
         solution = Solution(Prompts.none(embedded.shape[1]), weights=asdict(probe) | files.nest(_BODY, body))
@@ -50,7 +50,7 @@ class SetFit(EmbeddingProbe):
     def _size(self, settings: SetFitSettings, rows: int) -> tuple[int, int]:
         """The pairs in a batch, and the steps."""
         size = settings.batch_rows or GRADIENT_BATCH_ROWS
-        return size, settings.steps or math.ceil(self.pairs_per_row * rows / size)
+        return size, settings.steps or math.ceil(_PAIRS_PER_ROW * rows / size)
 
     def _tuned_body(self, trial: EncoderTrial, rows: FramedRows, size: int, steps: int) -> files.Arrays:
         setfit, encoder = _library(), trial.encoder
@@ -74,7 +74,7 @@ class SetFit(EmbeddingProbe):
                 batch_size=size,
                 num_iterations=math.ceil(steps * size / len(rows) / 2),  # each gives a row two pairs
                 max_steps=steps,
-                body_learning_rate=trial.settings.learning_rate or self.rate,
+                body_learning_rate=trial.settings.learning_rate or _RATE,
                 seed=trial.settings.seed,
                 save_strategy="no",
                 report_to="none",

@@ -11,17 +11,18 @@ from typing import Any, cast
 
 import numpy as np
 
-from bbt_ipt.api.planning import plan
+from bbt_ipt.api.planning import plan_call
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core.adaptation import Adaptation, Prompts
 from bbt_ipt.core.records import Decoding, Example, Inputs
 from bbt_ipt.inference.tuned import Tuned
 from bbt_ipt.measures.content import credit
 from bbt_ipt.optimizers.protocol import Optimizer, Problem
-from bbt_ipt.runner import execution, reading
-from bbt_ipt.runner.job import Job
+from bbt_ipt.runner import execution, prepare
+from bbt_ipt.runner.plan import Plan
 from bbt_ipt.store.subspaces import load_subspace
-from bbt_ipt.tuning.methods.black_box import begin_search
+from bbt_ipt.tuning.methods.black_box import begin_job
+from bbt_ipt.tuning.search.loop import Loop
 from bbt_ipt.tuning.trial import ForwardTrial
 from experiments.gym import GYM
 from experiments.writing.cases import parts_of, reference
@@ -47,13 +48,13 @@ class Cells:
 
     def on_task(self, name: str, examples: int, options: dict[str, Any]) -> Figures:
         given = {"model": self.model, "shots": examples // 4, "test_rows": _TEST_ROWS, "max_new_tokens": _TASK_TOKENS}
-        run = execution.execute(plan(GYM / "tasks" / name, None, None, options | given).job, self.compute)
+        run = execution.execute(plan_call(GYM / "tasks" / name, None, None, options | given).plan, self.compute)
         return {"score": run.record.test_score}
 
     def along_a_search(self, case: str, examples: int, options: dict[str, Any], marks: Sequence[int]) -> Figures:
         """One run gives a whole curve: what the optimizer recommended when it had last spent no more than each mark."""
         job, optimizers, points = self._job(case, examples, options), list[Optimizer](), dict[int, np.ndarray]()
-        trial = cast(ForwardTrial, reading.read(job, reading.draw(job), self.compute, None).trial)
+        trial = cast(ForwardTrial, prepare.prepare(job, prepare.draw(job), self.compute, None).trial)
 
         def watched(problem: Problem) -> Optimizer:
             optimizers.append(trial.make_optimizer(problem))
@@ -62,8 +63,8 @@ class Cells:
         def note(report: dict[str, Any]) -> None:
             points.update({mark: optimizers[0].recommend().copy() for mark in marks if report["evaluations"] <= mark})
 
-        search = begin_search(replace(trial, callback=note))
-        search.run(watched)
+        search, course = begin_job(replace(trial, callback=note), approximate=True)
+        Loop(search, course, trial.settings, watched).run()
         reached = search.subspace.decode(np.array([points.get(mark, 0 * search.best) for mark in marks]))
         figures = [self._judged(case, answers) for answers in self._answers(reached)]
         return figures[-1] | {f"score at {mark}": own["score"] for mark, own in zip(marks, figures, strict=True)}
@@ -77,12 +78,12 @@ class Cells:
     def at_the_centre(self, case: str) -> Figures:
         return self._judged(case, self._untuned)
 
-    def _job(self, case: str, examples: int, options: dict[str, Any]) -> Job:
+    def _job(self, case: str, examples: int, options: dict[str, Any]) -> Plan:
         """Each seed has other examples. Under chrF the dev loss alone chooses, so dev answers need not be written."""
         pairs = np.roll(QUESTIONS["examples"], -options["seed"] * examples, 0)[:examples].tolist()
         rows = [{"prompt": asked, "completion": reference(case, answer, asked)} for asked, answer in pairs]
         given = {"model": self.model, "system": QUESTIONS["system"], "metric": "chrf", "max_new_tokens": 1}
-        job, cut = plan(rows, None, None, options | given, holds_out=False).job, training_rows(examples)
+        job, cut = plan_call(rows, None, None, options | given, holds_out=False).plan, training_rows(examples)
         return replace(job, task=replace(job.task, pool=job.task.pool[:cut], dev=job.task.pool[cut:]))
 
     def _answers(self, candidates: Adaptation) -> list[list[str]]:

@@ -16,7 +16,7 @@ from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Framing
-from bbt_ipt.core.run_settings import RunSettings
+from bbt_ipt.core.run_settings import ModelSettings, Prompting, Shortening
 from bbt_ipt.core.settings import DEFAULT_PROMPT_LENGTH, NO_SENTENCE_MODEL, default_encoder
 from bbt_ipt.heads.readout import LIKENESS, SCORES, SENTENCE, STATE
 from bbt_ipt.measures.metrics import REWARD
@@ -24,19 +24,18 @@ from bbt_ipt.models.sentences import SentenceEncoder
 from bbt_ipt.optimizers.custom import Custom
 from bbt_ipt.optimizers.protocol import make_optimizer
 from bbt_ipt.runner.framing import check_answers, framing_of, learned_subspace
-from bbt_ipt.runner.job import Job
+from bbt_ipt.runner.plan import Plan
 from bbt_ipt.store import folders
 from bbt_ipt.tasks.shots import Shots, balanced_sample, draw_shots, row_id
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tasks.unreadable import warn_if_unreadable
 from bbt_ipt.tuning.evaluation import Evaluator
+from bbt_ipt.tuning.jobs.labels import MOST_JUDGED_ROWS, subspace_of
 from bbt_ipt.tuning.methods import REWARD_BUDGET
-from bbt_ipt.tuning.methods.black_box import subspace_of
 from bbt_ipt.tuning.objectives import OBJECTIVES
 from bbt_ipt.tuning.objectives.base import Objective
 from bbt_ipt.tuning.objectives.reward import RewardObjective
-from bbt_ipt.tuning.reading_out import FeatureReader, UntunedFit, are_pairs
-from bbt_ipt.tuning.search import MOST_JUDGED_ROWS
+from bbt_ipt.tuning.readout import FeatureReader, UntunedFit, are_pairs
 from bbt_ipt.tuning.trial import EncoderTrial, ForwardTrial, GradientTrial, Trial
 
 _SPELLED_ROWS = 256
@@ -45,7 +44,7 @@ _MOST_ANSWERED_ROWS, _BUDGET_PER_ANSWERED_ROW = 32, 8
 
 
 @dataclass(frozen=True)
-class Read:
+class Prepared:
     trial: Trial
     dev: FramedRows
     """The dev rows with all their labels, which the trial's may lack."""
@@ -55,136 +54,139 @@ class Read:
     notes: tuple[str, ...] = ()
 
 
-def draw(job: Job) -> Shots:
+def draw(plan: Plan) -> Shots:
     """A row that the run to go on from has fitted can't judge anything, so it stays a training row."""
-    train, dev, _ = drawn = draw_shots(job.task, job.settings.shots, job.settings.seed)
-    fitted = set(job.init.trained_on) if job.init else set()
+    train, dev, _ = drawn = draw_shots(plan.task, plan.settings.shots, plan.settings.seed)
+    fitted = set(plan.init.trained_on) if plan.init else set()
     fresh = tuple(row for row in dev if row_id(row) not in fitted)
     shots = Shots(train + tuple(row for row in dev if row_id(row) in fitted), fresh, drawn.digest)
     usual = min(_USUAL_DEV_ROWS, (len(train) + len(dev) + 3) // 4)
-    return shots.with_dev_of(max(usual, len(shots.train) // 6)) if _learns_to_write(job) else shots
+    return shots.with_dev_of(max(usual, len(shots.train) // 6)) if _learns_to_write(plan) else shots
 
 
-def _learns_to_write(job: Job) -> bool:
+def _learns_to_write(plan: Plan) -> bool:
     """Every row counts there, and a few suffice to choose on. The rivals get the same division."""
-    is_rival = job.row.changes_model or not job.row.tunes
-    return job.task.kind == "generation" and not job.user_code.rewards and (job.kind == "lora" or is_rival)
+    is_rival = plan.row.changes_model or not plan.row.tunes
+    return plan.task.kind == "generation" and not plan.user_code.rewards and (plan.kind == "lora" or is_rival)
 
 
-def measures_references(job: Job) -> bool:
-    return bool(job.settings.get("measure")) and not job.user_code.rewards
+def measures_references(plan: Plan) -> bool:
+    return plan.measures and not plan.user_code.rewards
 
 
-def backend_for(job: Job, compute: Compute) -> Backend:
-    if job.row.needs_model:
-        return LocalBackend(compute.local(job.default_model))
-    expected = Expected(job.subspace.model, job.subspace, is_tuned=job.row.searches) if job.subspace else None
-    return compute.forward_only(job.default_model, expected)
+def backend_for(plan: Plan, compute: Compute) -> Backend:
+    if plan.row.needs_model:
+        return LocalBackend(compute.local(plan.default_model))
+    expected = Expected(plan.subspace.model, plan.subspace, is_tuned=plan.row.searches) if plan.subspace else None
+    return compute.forward_only(plan.default_model, expected)
 
 
-def read(job: Job, shots: Shots, compute: Compute, work: Path | None) -> Read:
+def prepare(plan: Plan, shots: Shots, compute: Compute, work: Path | None) -> Prepared:
     """`work` is a folder for what a resumed run needs. The clock starts once the models are loaded."""
-    if job.row.needs == "encoder":
-        encoder = compute.sentence_encoder(job.settings.probe_model)
-        framing = job.task.framing("{text}", job.settings.get("max_tokens") or encoder.recipe.max_tokens)
-        probing = EncoderTrial(**_rows(job, shots, framing), meter=Meter(), info=encoder.info, encoder=encoder)
-        return Read(probing, probing.dev, encoder)
-    sentences, notes = readout_encoder(job.settings, compute)
-    backend, meter = backend_for(job, compute), Meter()
+    if plan.row.needs == "encoder":
+        encoder = compute.sentence_encoder(plan.settings.probe_model)
+        most_tokens = plan.settings.max_tokens if isinstance(plan.settings, Shortening) else encoder.recipe.max_tokens
+        framing = plan.task.framing("{text}", most_tokens)
+        probing = EncoderTrial(**_rows(plan, shots, framing), meter=Meter(), info=encoder.info, encoder=encoder)
+        return Prepared(probing, probing.dev, encoder)
+    sentences, notes = readout_encoder(plan.settings, compute)
+    backend, meter = backend_for(plan, compute), Meter()
     if work:
         folders.note_model(work, backend.info)
-    journal = None if job.row.needs_model else Journal(backend, work, meter)
-    trial = forward_trial(job, shots, Recent(journal or backend), meter, compute.placement.can("score"))
-    if job.row.needs_model:
+    journal = None if plan.row.needs_model else Journal(backend, work, meter)
+    trial = forward_trial(plan, shots, Recent(journal or backend), meter, compute.placement.can("score"))
+    if plan.row.needs_model:
         checkpoint = work and work / "descent" / "state.safetensors"
-        trial = GradientTrial(**vars(trial), model=compute.local(job.default_model), checkpoint=checkpoint)
-    head = _untuned_readout(job, trial, sentences) if job.settings.readout else None
+        trial = GradientTrial(**vars(trial), model=compute.local(plan.default_model), checkpoint=checkpoint)
+    head = _untuned_readout(plan, trial, sentences) if plan.settings.readout else None
     notes += head.notes if head else []
-    dev = _judged(job, trial.dev)
-    if head and job.kind == "adapter" and not job.asked.get("budget"):  # who names a budget wants the search itself
+    dev = _judged(plan, trial.dev)
+    wants_the_search = "budget" in plan.asked.model_fields_set
+    if head and plan.kind == "adapter" and not wants_the_search:
         trial = replace(trial, is_futile=partial(head.gains_nothing, trial.evaluator.backend, dev))
-    return Read(_bounded(job, trial, head), dev, sentences, head, journal, tuple(notes))
+    return Prepared(_bounded(plan, trial, head), dev, sentences, head, journal, tuple(notes))
 
 
-def _rows(job: Job, shots: Shots, framing: Framing) -> dict:
+def _rows(plan: Plan, shots: Shots, framing: Framing) -> dict:
     train, dev = shots.train, shots.to_choose_on(by_label=framing.kind == "classification")
     rows = {"train": FramedRows(framing, train), "dev": FramedRows(framing, dev)}
-    return rows | {"settings": job.settings, "metric": job.task.metric}
+    return rows | {"settings": plan.settings, "metric": plan.task.metric}
 
 
-def forward_trial(job: Job, shots: Shots, backend: Backend, meter: Meter, can_score: bool) -> ForwardTrial:
-    settings, subspace, user_code = job.settings, learned_subspace(job, backend.info), job.user_code
-    rows = _rows(job, shots, framing_of(job, backend, subspace))
+def forward_trial(plan: Plan, shots: Shots, backend: Backend, meter: Meter, can_score: bool) -> ForwardTrial:
+    settings, subspace, user_code = plan.settings, learned_subspace(plan, backend.info), plan.user_code
+    rows = _rows(plan, shots, framing_of(plan, backend, subspace))
     warn_if_unreadable(backend.spell(rows["train"].texts[:_SPELLED_ROWS]), backend.info.name)
-    if job.task.kind == "generation" and not user_code.rewards:
-        check_answers(job, backend, rows["train"])
-    calibrate = settings.calibrate and job.task.kind == "classification"
+    if plan.task.kind == "generation" and not user_code.rewards:
+        check_answers(plan, backend, rows["train"])
+    asked_length = settings.prompt_length if isinstance(settings, Prompting) else None
+    calibrate = settings.calibrate and plan.task.kind == "classification"
     return ForwardTrial(
         **rows,
         meter=meter,
         info=backend.info,
         evaluator=Evaluator(
             backend=backend,
-            objective=_objective(job, can_score, calibrate),
+            objective=_objective(plan, can_score, calibrate),
             train=rows["train"],
             dev=rows["dev"],
             calibrate=calibrate,
             meter=meter,
         ),
-        prompt_length=settings.get("prompt_length") or (subspace and subspace.prompt_length) or DEFAULT_PROMPT_LENGTH,
+        prompt_length=asked_length or (subspace and subspace.prompt_length) or DEFAULT_PROMPT_LENGTH,
         learned=subspace,
         make_optimizer=make_optimizer if user_code.optimizer is None else partial(Custom, user_code.optimizer),
-        init=job.init,
+        init=plan.init,
         callback=user_code.callback,
-        kind=job.kind,
+        kind=plan.kind,
     )
 
 
-def _objective(job: Job, can_score: bool, calibrate: bool) -> Objective:
-    if rewards := job.user_code.rewards:
-        return RewardObjective(REWARD, rewards=rewards, guards=job.settings.guard is not False)
-    loss = job.settings.get("loss") or ("cross-entropy" if can_score else "metric")
-    return resolve_name(OBJECTIVES[loss].implementation)(job.task.metric, float(calibrate), job.user_code.metric)
+def _objective(plan: Plan, can_score: bool, calibrate: bool) -> Objective:
+    if rewards := plan.user_code.rewards:
+        return RewardObjective(REWARD, rewards=rewards, guards=plan.settings.guard is not False)
+    loss = plan.loss or ("cross-entropy" if can_score else "metric")
+    return resolve_name(OBJECTIVES[loss].implementation)(plan.task.metric, float(calibrate), plan.user_code.metric)
 
 
-def readout_encoder(settings: RunSettings, compute: Compute) -> tuple[SentenceEncoder | None, list[str]]:
+def readout_encoder(settings: ModelSettings, compute: Compute) -> tuple[SentenceEncoder | None, list[str]]:
     """The encoder, and a note if the default one can't be had. One that was named must be."""
-    name = settings.get("sentence_model") or default_encoder()
-    if not settings.get("readout") or name == NO_SENTENCE_MODEL:
+    name = settings.sentence_model or default_encoder()
+    if not settings.readout or name == NO_SENTENCE_MODEL:
         return None, []
     try:
         return compute.sentence_encoder(name), []
     except BbtIptError:
-        if settings.get("sentence_model"):
+        if settings.sentence_model:
             raise
     note = f"The readout goes without sentence embeddings, as {name} can't be loaded. --sentence-model names another."
     log.warning(note)
     return None, [note]
 
 
-def shortlists(job: Job, framing: Framing) -> bool:
+def shortlists(plan: Plan, framing: Framing) -> bool:
     """A template that lists the labels would read differently with each shortlist."""
     lists_them = templates.OPTIONS in templates.parse(framing.template)
-    return bool(job.settings.readout) and len(framing.labels) > templates.MOST_LISTED_LABELS and not lists_them
+    return bool(plan.settings.readout) and len(framing.labels) > templates.MOST_LISTED_LABELS and not lists_them
 
 
-def _untuned_readout(job: Job, trial: ForwardTrial, encoder: SentenceEncoder | None) -> UntunedFit:
+def _untuned_readout(plan: Plan, trial: ForwardTrial, encoder: SentenceEncoder | None) -> UntunedFit:
     names = {
         STATE,
-        *([] if shortlists(job, trial.train.framing) else [SCORES]),
+        *([] if shortlists(plan, trial.train.framing) else [SCORES]),
         *([SENTENCE] if encoder else []),
         *([LIKENESS] if encoder and are_pairs(trial.train.texts) else []),
     }
     untouched: Adaptation = Prompts.none(trial.info.hidden_size)
-    if job.kind == "adapter":  # so that the search finds these rows' contexts ready
+    if plan.kind == "adapter":  # so that the search finds these rows' contexts ready
         untouched = subspace_of(trial).centre.untouched()
     head = UntunedFit.of(FeatureReader(trial.evaluator.backend, untouched, encoder, names), trial.train, trial.dev)
-    trial.meter.cost.forward_examples += len(head.left_out)
+    trial.meter.charge(forward=len(head.left_out))
     return head
 
 
-def is_bounded(job: Job) -> bool:
-    return bool(job.row.tunes or job.settings.get("readout"))
+def is_bounded(plan: Plan) -> bool:
+    return plan.row.tunes or plan.reads_out
 
 
 def weighing_rows(train: int) -> int:
@@ -192,36 +194,36 @@ def weighing_rows(train: int) -> int:
     return min(_MOST_WEIGHING_ROWS, max(1, train // 4))
 
 
-def _judged(job: Job, rows: FramedRows) -> FramedRows:
-    if len(rows) <= MOST_JUDGED_ROWS or not is_bounded(job):
+def _judged(plan: Plan, rows: FramedRows) -> FramedRows:
+    if len(rows) <= MOST_JUDGED_ROWS or not is_bounded(plan):
         return rows
     return replace(rows, rows=balanced_sample(rows.rows, MOST_JUDGED_ROWS, by_label=bool(rows.framing.labels)))
 
 
-def _bounded(job: Job, trial: ForwardTrial, head: UntunedFit | None) -> ForwardTrial:
+def _bounded(plan: Plan, trial: ForwardTrial, head: UntunedFit | None) -> ForwardTrial:
     """However large the task, points are judged on a sample of its rows, and on their likeliest labels."""
-    train, dev, evaluator = trial.train, _judged(job, trial.dev), trial.evaluator
+    train, dev, evaluator = trial.train, _judged(plan, trial.dev), trial.evaluator
     if head and head.readout.shortlist:
         train, dev = head.for_search(train), head.for_search(dev)
         # A label is scored in too few rows for its bias to be known.
         evaluator = replace(evaluator, calibrate=False, objective=replace(evaluator.objective, centring=0.0))
     framing = train.framing
-    if measures_references(job):
+    if measures_references(plan):
         count = weighing_rows(len(train))
         weighing, others = train.take(range(count)), train.take(range(len(train))[count:][:_MOST_MEASURING_ROWS])
         train, trial = weighing, replace(trial, measuring=others if len(others) else weighing)
-    if job.kind == "lora" and job.task.kind == "generation":
+    if plan.kind == "lora" and plan.task.kind == "generation":
         dev = dev.chunks(_MOST_ANSWERED_ROWS)[0]
-    if job.user_code.rewards:  # every answer counts
+    if plan.user_code.rewards:  # every answer counts
         dev = dev.chunks(_MOST_ANSWERED_ROWS // 2)[0]
-        most = max(1, (job.settings.get("budget") or REWARD_BUDGET) // _BUDGET_PER_ANSWERED_ROW)
+        most = max(1, (plan.budget or REWARD_BUDGET) // _BUDGET_PER_ANSWERED_ROW)
         train = train.chunks(min(_MOST_ANSWERED_ROWS, most))[0]
-    elif job.task.kind == "generation" and not job.settings.max_new_tokens:
+    elif plan.task.kind == "generation" and not plan.settings.max_new_tokens:
         # On the way, an answer that is far longer than every reference need not be finished.
         references = [row.outputs[0] for row in train.rows + dev.rows]
         most = min(train.framing.max_new_tokens, 2 * max(evaluator.backend.spell(references).tokens) + 4)
         train, dev = (replace(rows, framing=replace(rows.framing, max_new_tokens=most)) for rows in (train, dev))
-    judged = _judged(job, train)
+    judged = _judged(plan, train)
     evaluator = replace(evaluator, train=judged, dev=dev, more_train=None if judged is train else train)
     train, dev = (replace(rows, framing=framing) for rows in (train, dev))
     return replace(trial, train=train, dev=dev, evaluator=evaluator)

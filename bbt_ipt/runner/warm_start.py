@@ -1,10 +1,10 @@
-"""What a job takes over from the run that `--init` names."""
+"""What a plan takes over from the run that `--init` names."""
 
 from dataclasses import replace
 
 from bbt_ipt.core.errors import BbtIptError, listed
 from bbt_ipt.core.progress import log
-from bbt_ipt.core.run_settings import RunSettings
+from bbt_ipt.core.run_settings import RunSettings, warm_start_of
 from bbt_ipt.core.settings import NO_SENTENCE_MODEL, default_encoder
 from bbt_ipt.store.runs import Run
 from bbt_ipt.tasks.shots import row_id
@@ -17,7 +17,7 @@ def from_run(earlier: Run, task: Task, settings: RunSettings) -> tuple[Task, Run
     record = earlier.record
     if not earlier.trained_on and (record.z or record.prompt_length):
         raise BbtIptError(
-            f"{settings.get('init')} does not say which rows it fitted, so they could end up as test rows. "
+            f"{warm_start_of(settings)} does not say which rows it fitted, so they could end up as test rows. "
             "Name the run's own folder, or tune without --init."
         )
     carried = {name: record.config.get(name) for name in _CARRIED_OVER}

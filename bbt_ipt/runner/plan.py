@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from bbt_ipt.core.run_settings import RunSettings
+from bbt_ipt.core.run_settings import Budgeted, ModelSettings, RunSettings, SubspaceSettings, TuningSettings
 from bbt_ipt.core.settings import CHAT_MODEL
 from bbt_ipt.runner.user_code import UserCode
 from bbt_ipt.store.runs import Run
@@ -13,7 +13,7 @@ from bbt_ipt.tuning.methods import MethodRow, find_method
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class Plan:
     task: Task
     settings: Any
     """The method's own, with the defaults that depend on the task and the subspace filled in."""
@@ -31,6 +31,24 @@ class Job:
     @property
     def row(self) -> MethodRow:
         return find_method(self.settings.method)
+
+    @property
+    def budget(self) -> int:
+        """0 for a method that has none."""
+        return (self.settings.budget or 0) if isinstance(self.settings, Budgeted) else 0
+
+    @property
+    def reads_out(self) -> bool:
+        return isinstance(self.settings, ModelSettings) and bool(self.settings.readout)
+
+    @property
+    def measures(self) -> bool:
+        """Whether it measures directions."""
+        return isinstance(self.settings, SubspaceSettings) and bool(self.settings.measure)
+
+    @property
+    def loss(self) -> str | None:
+        return self.settings.loss if isinstance(self.settings, TuningSettings) else None
 
     @property
     def default_model(self) -> str | None:

@@ -6,13 +6,14 @@ from typing import Any
 
 from bbt_ipt.core import files
 from bbt_ipt.core.records import Cost
+from bbt_ipt.core.run_settings import BestOfNSettings
 from bbt_ipt.core.versions import versions
 from bbt_ipt.measures.calibration import confidence_quantiles
 from bbt_ipt.measures.selection import chosen
-from bbt_ipt.runner.job import Job
+from bbt_ipt.runner.evaluate import Tested, examples_of, result_of
 from bbt_ipt.runner.ladder import Rungs
-from bbt_ipt.runner.reading import Read
-from bbt_ipt.runner.testing import Tested, examples_of, result_of
+from bbt_ipt.runner.plan import Plan
+from bbt_ipt.runner.prepare import Prepared
 from bbt_ipt.store.run_record import RowCounts, RunRecord, SubspaceUsed
 from bbt_ipt.store.runs import Run
 from bbt_ipt.tasks.shots import Shots, row_id
@@ -26,28 +27,32 @@ _COSTS_OF_ONE_RUN = ("peak_memory_mb", "requests", "bytes_sent", "bytes_received
 
 
 def run_of(
-    job: Job,
+    plan: Plan,
     shots: Shots,
-    read: Read,
+    prepared: Prepared,
     fit: Fit,
     rungs: Rungs,
     tested: Mapping[str, Tested],
     figures: dict[str, Any],
     remote_place: str | None,
 ) -> Run:
-    task, trial, solution = job.task, read.trial, rungs.solution
-    kept = solution if job.keep_weights or not job.row.trains_weights else replace(solution, weights={})
+    task, trial, solution = plan.task, prepared.trial, rungs.solution
+    kept = solution if plan.keep_weights or not plan.row.trains_weights else replace(solution, weights={})
     best, predictions = fit.history[chosen(fit.history)], result_of(tested).predictions if tested else []
-    device = trial.evaluator.backend.device if isinstance(trial, ForwardTrial) else read.encoder and read.encoder.device
+    device = (
+        trial.evaluator.backend.device
+        if isinstance(trial, ForwardTrial)
+        else prepared.encoder and prepared.encoder.device
+    )
     record = RunRecord(
         task=task.name,
-        method=job.settings.method,
-        label=job.label,
-        seed=job.settings.seed,
+        method=plan.settings.method,
+        label=plan.label,
+        seed=plan.settings.seed,
         metric=task.metric,
         **figures,
-        sentence_model=read.encoder.used if read.encoder else None,
-        notes=[*read.notes, *_notes(job, read, fit, tested)],
+        sentence_model=prepared.encoder.used if prepared.encoder else None,
+        notes=[*prepared.notes, *_notes(plan, prepared, fit, tested)],
         train_loss=min(fit.lowest_loss, *(c.train_loss for c in fit.history if c.train_loss is not None)),
         start_dev_score=fit.history[0].dev_score,
         dev_score=best.dev_score,
@@ -56,27 +61,27 @@ def run_of(
         search_weight=kept.readout.tuned_weight if kept.readout else None,
         confidence_quantiles=confidence_quantiles(rungs.held_back),
         learning_rate=best.rate,
-        cost=_cost(job, read),
+        cost=_cost(plan, prepared),
         category=task.category,
         rows=_row_counts(task, shots),
         framing=trial.train.framing,
         prompt_length=kept.adaptation.prompt_length,
         model=trial.info,
         subspace=SubspaceUsed.model_validate(fit.subspace, from_attributes=True) if fit.subspace else None,
-        init=job.init.record.method if job.init else None,
-        config=job.settings.model_dump(),
+        init=plan.init.record.method if plan.init else None,
+        config=plan.settings.model_dump(),
         ran_on=remote_place or str(device),
-        dtype=trial.info.precision(fit.rough),
+        dtype=trial.info.precision(fit.low_precision),
         versions=versions(),
         history=fit.history,
         checksum=files.digest_arrays(kept.arrays()),
         loss_curve=None if fit.loss_curve is None else [[spent, round(loss, 5)] for spent, loss in fit.loss_curve],
     )
-    fitted = shots.train + shots.dev * bool(read.head or fit.trained_on_dev)
-    fits_anything = job.row.tunes or job.row.uses_dev or kept.calibration
+    fitted = shots.train + shots.dev * bool(prepared.head or fit.trained_on_dev)
+    fits_anything = plan.row.tunes or plan.row.uses_dev or kept.calibration
     trained_on, chosen_on = (set(map(row_id, rows if fits_anything else ())) for rows in (fitted, shots.dev))
-    if job.init:
-        trained_on, chosen_on = trained_on | set(job.init.trained_on), chosen_on | set(job.init.chosen_on)
+    if plan.init:
+        trained_on, chosen_on = trained_on | set(plan.init.trained_on), chosen_on | set(plan.init.chosen_on)
     examples = examples_of(tested) if task.kind == "generation" else []
     return Run.of(
         record,
@@ -88,10 +93,11 @@ def run_of(
     )
 
 
-def _cost(job: Job, read: Read) -> Cost:
-    cost: dict[str, Any] = vars(read.trial.meter.cost) | (read.journal.traffic() if read.journal else {})
-    cost["answers"] += (job.settings.get("samples") or 0) * len(job.task.test)
-    earlier = vars(job.init.record.cost) if job.init else {}
+def _cost(plan: Plan, prepared: Prepared) -> Cost:
+    cost: dict[str, Any] = vars(prepared.trial.meter.cost) | (prepared.journal.traffic() if prepared.journal else {})
+    if isinstance(plan.settings, BestOfNSettings):
+        cost["answers"] += (plan.settings.samples or 0) * len(plan.task.test)
+    earlier = vars(plan.init.record.cost) if plan.init else {}
     return Cost(**cost | {name: cost[name] + earlier[name] for name in earlier if name not in _COSTS_OF_ONE_RUN})
 
 
@@ -108,23 +114,27 @@ def _row_counts(task: Task, shots: Shots) -> RowCounts:
     )
 
 
-def _notes(job: Job, read: Read, fit: Fit, tested: Mapping[str, Tested]) -> list[str]:
+def _notes(plan: Plan, prepared: Prepared, fit: Fit, tested: Mapping[str, Tested]) -> list[str]:
     notes, predictions = [], result_of(tested).predictions if tested else []
     if cut := sum(answer.cut for answer in (result_of(tested).generated if tested else ())):
-        most = read.dev.framing.max_new_tokens
+        most = prepared.dev.framing.max_new_tokens
         notes.append(f"{cut} of the test answers were cut at {most} tokens. --max-new-tokens allows more.")
-    unmoved = read.trial.evaluator.objective.unmoved() if isinstance(read.trial, ForwardTrial) and job.row.tunes else {}
+    unmoved = (
+        prepared.trial.evaluator.objective.unmoved()
+        if isinstance(prepared.trial, ForwardTrial) and plan.row.tunes
+        else {}
+    )
     notes += [
         f"No candidate moved the reward {name}: it was {value:g} for every answer. {_FOR_AN_UNMOVED_REWARD}"
         for name, value in unmoved.items()
         if not value > 0
     ]
-    if job.row.tunes and chosen(fit.history) == 0:
+    if plan.row.tunes and chosen(fit.history) == 0:
         notes.append("No point beat the start on dev, so the start is kept.")
     if fit.was_futile:
         notes.append("The search ended early, as it was adding nothing to the readout. With a --budget it goes on.")
     if fit.trained_on_dev:
         notes.append("It trains on the dev rows too, so its dev score is no test.")
-    if len(set(predictions)) == 1 and len({row.outputs[:1] or row.text for row in job.task.test}) > 1:
+    if len(set(predictions)) == 1 and len({row.outputs[:1] or row.text for row in plan.task.test}) > 1:
         notes.append(f"Every test prediction is the same, {predictions[0][:60]!r}.")
     return notes

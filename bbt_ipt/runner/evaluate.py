@@ -14,8 +14,8 @@ from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Framing, Generated
 from bbt_ipt.measures import content, metrics
-from bbt_ipt.runner.job import Job
-from bbt_ipt.runner.reading import Read
+from bbt_ipt.runner.plan import Plan
+from bbt_ipt.runner.prepare import Prepared
 from bbt_ipt.store.run_record import Gain, Ladder, RewardScores, StartAndResult
 from bbt_ipt.tasks.shots import row_id
 from bbt_ipt.tasks.task import FramedRows, Row, Task
@@ -160,29 +160,29 @@ def examples_of(tested: Mapping[str, Tested]) -> list[tuple[str, str, str]]:
     return list(zip(texts, tested["untuned"].predictions, tested["tuned"].predictions, strict=False))
 
 
-def user_score(job: Job, predictions: Sequence[str]) -> float | None:
+def user_score(plan: Plan, predictions: Sequence[str]) -> float | None:
     """What the user's own functions make of these texts, as answers to the test rows."""
-    if rewards := job.user_code.rewards:
+    if rewards := plan.user_code.rewards:
         answers = list(map(Generated.of_text, predictions))
-        return float(rewards.total(rewards.apart(job.task.test, answers)).mean())
-    metric = job.user_code.metric
-    return float(metric(predictions, [row.outputs for row in job.task.test])) if metric else None
+        return float(rewards.total(rewards.apart(plan.task.test, answers)).mean())
+    metric = plan.user_code.metric
+    return float(metric(predictions, [row.outputs for row in plan.task.test])) if metric else None
 
 
 def of_generation(
-    job: Job, predictors: Mapping[str, Predictor], framing: Framing, tested: Mapping[str, Tested]
+    plan: Plan, predictors: Mapping[str, Predictor], framing: Framing, tested: Mapping[str, Tested]
 ) -> dict[str, Any]:
     """Each reward apart, and how far the answers to ordinary requests have moved."""
     if not tested:
         return {}
-    figures: dict[str, Any] = {"user_score": user_score(job, result_of(tested).predictions)}
-    if rewards := job.user_code.rewards:
+    figures: dict[str, Any] = {"user_score": user_score(plan, result_of(tested).predictions)}
+    if rewards := plan.user_code.rewards:
         before, after = (np.ma.masked_invalid(tested[rung].by_reward).mean(0).tolist() for rung in ("untuned", "tuned"))
         figures["rewards"] = [
             RewardScores(name=name, weight=weight, untuned=untuned, tuned=tuned)
             for name, weight, untuned, tuned in zip(rewards.names, rewards.weights, before, after, strict=True)
         ]
-    if job.row.tunes and framing.kind == "generation" and tested["untuned"] is not tested["tuned"]:
+    if plan.row.tunes and framing.kind == "generation" and tested["untuned"] is not tested["tuned"]:
         short = replace(framing, max_new_tokens=min(framing.max_new_tokens, _ORDINARY_TOKENS))
         ordinary = FramedRows(short, tuple(map(Row, _ORDINARY_REQUESTS)))
         tuned, untuned = (predictors[rung](ordinary).predictions for rung in ("tuned", "untuned"))
@@ -190,9 +190,9 @@ def of_generation(
     return figures
 
 
-def against_msf(read: Read, fit: Fit, task: Task) -> dict[str, Any]:
+def against_msf(prepared: Prepared, fit: Fit, task: Task) -> dict[str, Any]:
     """For a seen task, the reference for the optimization gap."""
-    trial, shortlists = read.trial, read.head and read.head.readout.shortlist
+    trial, shortlists = prepared.trial, prepared.head and prepared.head.readout.shortlist
     if shortlists or not (isinstance(trial, ForwardTrial) and fit.subspace and fit.subspace.tasks and task.test):
         return {}
     seen = fit.subspace.seen(task.name, trial.train.framing)

@@ -11,7 +11,7 @@ from itertools import combinations
 
 import numpy as np
 
-from bbt_ipt.tuning.search import OutOfBudget
+from bbt_ipt.tuning.search.budget import OutOfBudget
 
 Mix = frozenset[int]
 Judge = Callable[[Sequence[Mix], Sequence[int]], np.ndarray]

@@ -38,8 +38,8 @@ class Measurer:
     def wish(self, rows: FramedRows, wish: str) -> LoraSubspace:
         """What the wish, said after each request, does to the answers that the model then gives."""
         told = with_wish(rows, wish)
-        (answers,) = generate(self._backend, replace(self._untuned, rough=True), told)
-        self._meter.cost.answers += len(rows)
+        (answers,) = generate(self._backend, replace(self._untuned, approximate=True), told)
+        self._meter.charge(answers=len(rows))
         plain, taught = (
             [
                 replace(example, answers=(answer.text,))
@@ -51,14 +51,14 @@ class Measurer:
 
     def errors(self, rows: FramedRows, at: Adaptation | None) -> LoraSubspace:
         """What would make the rows' answers likelier than they are under that candidate."""
-        self._meter.cost.forward_examples += 2 * len(rows)
+        self._meter.charge(forward=2 * len(rows))
         return LoraSubspace.measured(
             self._backend.info, self._measure(at or self._untuned, rows.inputs, "errors"), _ERROR_GROUPS
         )
 
     def contrast(self, better: FramedRows, worse: FramedRows, at: Adaptation) -> LoraSubspace | None:
         """The words that tell the better answers from the worse ones, if any do."""
-        self._meter.cost.forward_examples += 4 * len(better)
+        self._meter.charge(forward=4 * len(better))
         directions = self._measure(at, replace(better, rows=better.rows + worse.rows).inputs, "contrast")
         return LoraSubspace.measured(self._backend.info, directions, 1) if directions else None
 
@@ -72,13 +72,13 @@ class Measurer:
         return LoraSubspace.random(self._backend.info, directions, dim=dim, seed=self._seed)
 
     def _context(self, plain: Inputs, taught: list[Example], at: Adaptation | None = None) -> LoraSubspace:
-        self._meter.cost.forward_examples += 2 * len(plain)
+        self._meter.charge(forward=2 * len(plain))
         directions = self._measure(at or self._untuned, replace(plain, examples=(*plain.examples, *taught)), "context")
         return LoraSubspace.measured(self._backend.info, directions, _CONTEXT_GROUPS)
 
     def _measure(self, at: Adaptation, inputs: Inputs, what: str) -> dict:
         with track(f"Measuring directions ({what})"):
-            return self._backend.measure(replace(at, rough=True), inputs, what, self._seed)
+            return self._backend.measure(replace(at, approximate=True), inputs, what, self._seed)
 
 
 def with_wish(rows: FramedRows, wish: str) -> FramedRows:

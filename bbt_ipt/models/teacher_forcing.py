@@ -12,7 +12,7 @@ from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.paths.packing import id_tensor
 
 
-class Forced:
+class TeacherForcing:
     """The masks are [rows, positions], of the stack that forms the answer."""
 
     def __init__(self, model: FrozenModel, rows: Sequence[Encoded]) -> None:

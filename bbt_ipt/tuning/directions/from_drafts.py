@@ -16,11 +16,13 @@ from bbt_ipt.core.records import Generated
 from bbt_ipt.core.settings import MOST_LEARNED_DIM
 from bbt_ipt.measures.content import credit, sentences
 from bbt_ipt.tasks.task import FramedRows
-from bbt_ipt.tuning.measuring import MOST_MEASURED_DIM, Measurer, with_wish
+from bbt_ipt.tuning.directions.measurer import MOST_MEASURED_DIM, Measurer, with_wish
+from bbt_ipt.tuning.jobs.styles import add_directions
 from bbt_ipt.tuning.objectives.reward import RewardObjective
 from bbt_ipt.tuning.predictors import generate
 from bbt_ipt.tuning.rewards.drafts import drafts, named_words
-from bbt_ipt.tuning.search import OutOfBudget, Search
+from bbt_ipt.tuning.search.budget import OutOfBudget
+from bbt_ipt.tuning.search.state import Search
 from bbt_ipt.tuning.trial import ForwardTrial
 
 _MOST_ROUNDS, _LEAST_SHARE_IMPROVED = 3, 0.25
@@ -53,7 +55,10 @@ class Imitator:
         search = self._search
         try:
             for _ in range(_MOST_ROUNDS):
-                if search.is_solved or search.subspace.dim + MOST_MEASURED_DIM > MOST_LEARNED_DIM:
+                if (
+                    self._objective.is_solved(search.lowest_loss)
+                    or search.subspace.dim + MOST_MEASURED_DIM > MOST_LEARNED_DIM
+                ):
                     break
                 if not (self._improves_by_drafts() or self._improves_by_words() or self._improves_by_sampling()):
                     break
@@ -61,7 +66,12 @@ class Imitator:
             return
 
     def _at(self, z: np.ndarray) -> Adaptation:
-        return replace(self._search.subspace.decode(z[None]), rough=self._search.rough)
+        return self._search.candidates(z[None])
+
+    def _pay_for_answers(self, count: int) -> None:
+        """For those that the reward judges outside an evaluation."""
+        self._search.budget.require(answers=count)
+        self._trial.meter.charge(answers=count)
 
     def _totals(self, rows: FramedRows, answers: Sequence[Generated]) -> np.ndarray:
         """What is no answer can't be a better one."""
@@ -70,7 +80,7 @@ class Imitator:
         return np.where(np.array(is_answer) | (not self._objective.guards), totals, -np.inf)
 
     def _worth(self, rows: FramedRows, texts: Sequence[str]) -> np.ndarray:
-        self._search.pay_for_answers(len(texts))
+        self._pay_for_answers(len(texts))
         return self._totals(rows, list(map(Generated.of_text, texts)))
 
     def _improves_by_drafts(self) -> bool:
@@ -89,8 +99,10 @@ class Imitator:
             return False
         kept = np.flatnonzero(drafted >= now)
         solved = _answered(rows.take(kept), [texts[n] for n in kept])
-        search.widen(context := self._measurer.demonstrations(solved, self._at(points[side])))
-        search.widen(errors := self._measurer.errors(solved, self._at(np.append(points[side], np.ones(context.dim)))))
+        context = self._measurer.demonstrations(solved, self._at(points[side]))
+        add_directions(search, context)
+        errors = self._measurer.errors(solved, self._at(np.append(points[side], np.ones(context.dim))))
+        add_directions(search, errors)
         endings = [np.repeat(pair, (context.dim, errors.dim)) for pair in _CONTEXT_AND_ERROR_WEIGHTS]
         return self._improves([np.append(points[side], ending) for ending in endings], self._weighing)
 
@@ -140,7 +152,7 @@ class Imitator:
         if not pairs or (words := self._measurer.contrast(better, worse, best)) is None:
             return False
         points = [np.append(self._search.best, weight) for weight in _CONTRAST_WEIGHTS]
-        self._search.widen(words)
+        add_directions(self._search, words)
         return self._improves(points, range(len(self._rows))[: 2 * len(self._weighing)])
 
     def _sampled_pairs(self) -> list[Pair]:
@@ -153,7 +165,7 @@ class Imitator:
             for number in range(_PASSES[1]):
                 if len(pairs) >= _ENOUGH_PAIRS or (number >= _PASSES[0] and not pairs):
                     break
-                self._search.pay_for_answers(len(rows))
+                self._pay_for_answers(len(rows))
                 self._passes += 1
                 (answers,) = generate(
                     self._backend, best, asked, _TEMPERATURE, self._trial.settings.seed + self._passes
@@ -167,9 +179,8 @@ class Imitator:
         return pairs
 
     def _improves(self, points: Sequence[np.ndarray], rows: Sequence[int]) -> bool:
-        search, before = self._search, self._search.best
-        search.consider(points[search.losses_by_row(np.array(points), rows).mean((1, 2)).argmin()])
-        return not np.array_equal(before, search.best)
+        losses = self._search.losses_by_row(np.array(points), rows).mean((1, 2))
+        return self._search.consider(points[losses.argmin()])
 
 
 def _ended(answer: Generated) -> str:

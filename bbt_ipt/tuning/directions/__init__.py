@@ -1,0 +1,1 @@
+"""Directions for a LoRA that forward passes measure, and where their rows come from."""
