@@ -11,6 +11,7 @@ from bbt_ipt.core.errors import BbtIptError
 if TYPE_CHECKING:
     from bbt_ipt.api.classifier import Classifier
     from bbt_ipt.api.functions import (
+        bake,
         baseline,
         compare,
         estimate,
@@ -31,6 +32,7 @@ __all__ = [
     "BbtIptError",
     "Classifier",
     "Tuned",
+    "bake",
     "baseline",
     "compare",
     "estimate",

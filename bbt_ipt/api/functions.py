@@ -13,9 +13,10 @@ from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.msf_settings import MsfSettings
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.run_settings import SubspaceSettings
-from bbt_ipt.core.settings import check_choice
+from bbt_ipt.core.settings import SAMPLE_PROMPT, check_choice
 from bbt_ipt.measures.metrics import Metric
 from bbt_ipt.runner.user_code import UserCode
+from bbt_ipt.store import folders
 from bbt_ipt.tasks import suites
 from bbt_ipt.tasks.loading import load_task, rows_as_read
 from bbt_ipt.tasks.objects import paired
@@ -42,6 +43,7 @@ def tune(
     callback: Callable[[dict[str, Any]], object] | None = None,
     out: PathLike | Literal[True] | None = None,
     resume: bool = False,
+    finish: bool = False,
     **options: Any,
 ) -> "Tuned":
     """Tunes a task in a subspace (IST).
@@ -55,17 +57,54 @@ def tune(
         callback: Is called after each population, with a dict of figures to log.
         out: A run folder, which also makes the run resumable; or True for a new one under runs/. By default nothing is
             written.
+        finish: Ends a search that was stopped, with its best result so far.
         options: The flags of `bbt-ipt ist`. `model` may be a loaded model, and `reward` a function or a list.
     """
-    if "method" in options and optimizer != "surrogate":
-        raise BbtIptError("method is another name for optimizer here. Give one of them.")
-    if isinstance(optimizer := options.get("method") or optimizer, str):
-        check_choice("optimizer", optimizer, method_table.optimizer_names())
+    method, own = _optimizer_of(optimizer, options)
     if score and options.get("loss") not in (None, "metric"):
         log.warning("Your score function is what the search follows, so loss has no effect.")
-    method, own = (optimizer, None) if isinstance(optimizer, str) else (method_table.OWN_OPTIMIZER, optimizer)
     settings = {**options, "method": method} | ({"loss": "metric"} if score else {})
-    return plan_call(data, labels, test, settings, user_code=UserCode(own, score, callback)).run(out, resume)
+    return plan_call(data, labels, test, settings, user_code=UserCode(own, score, callback)).run(out, resume, finish)
+
+
+def _optimizer_of(optimizer: object, options: Mapping[str, Any]) -> tuple[str, object]:
+    """The method's name, and the user's own optimizer if it is that."""
+    if "method" in options and optimizer != "surrogate":
+        raise BbtIptError("method is another name for optimizer here. Give one of them.")
+    optimizer = options.get("method") or optimizer
+    if not isinstance(optimizer, str):
+        return method_table.OWN_OPTIMIZER, optimizer
+    check_choice("optimizer", optimizer, method_table.optimizer_names())
+    return optimizer, None
+
+
+def bake(
+    prompt: str | Path = SAMPLE_PROMPT,
+    *,
+    questions: object = None,
+    test: object = None,
+    optimizer: object = "surrogate",
+    backprop: bool = False,
+    callback: Callable[[dict[str, Any]], object] | None = None,
+    out: PathLike | Literal[True] | None = None,
+    resume: bool = False,
+    finish: bool = False,
+    **options: Any,
+) -> "Tuned":
+    """Bakes a system prompt into a LoRA, with no data and no backprop. The other arguments are `tune`'s.
+
+    Args:
+        prompt: Its text, or the `Path` of its file.
+        questions: Requests of your own, in any form that `tune` reads. They are added to those that the model writes.
+        test: Questions to test on, in place of some that the model writes.
+        backprop: Runs the rival, which distils the same answers into a LoRA by backprop.
+    """
+    if backprop and optimizer != "surrogate":
+        raise BbtIptError("--backprop trains a LoRA, and searches nothing. Leave out --optimizer.")
+    method, own = ("lora", None) if backprop else _optimizer_of(optimizer, options)
+    user_code = UserCode(own, None, callback)
+    planned = plan_call(questions, None, test, {**options, "method": method}, user_code=user_code, prompt=prompt)
+    return planned.run(out, resume, finish)
 
 
 def baseline(
@@ -96,11 +135,14 @@ def estimate(
     *,
     method: str = "surrogate",
     test: object = None,
+    prompt: str | Path | None = None,
+    questions: object = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """How long an optimizer or baseline would take here, from timing a few rows. Nothing is tuned or written."""
+    """The time and memory that a run would take here, from timing a few rows. With `prompt`, it is that of `bake`."""
     check_choice("method", method, (*method_table.optimizer_names(), *method_table.baseline_names()))
-    planned = plan_call(data, labels, test, {**options, "method": method})
+    rows = data if prompt is None else questions
+    planned = plan_call(rows, labels, test, {**options, "method": method}, prompt=prompt)
     with planned.compute:
         return asdict(planned.estimate())
 
@@ -137,7 +179,7 @@ def export(
     return f"Wrote {subspace.dim} LoRAs to {out}. Give -m the model's own GGUF file, and start the server:\n{command}"
 
 
-def evaluate(run: "PathLike | Tuned", data: object, labels: object = None, **options: Any) -> "Evaluation":
+def evaluate(run: "PathLike | Tuned", data: object = None, labels: object = None, **options: Any) -> "Evaluation":
     """Scores a run on labelled rows. It takes the keywords of `load` and of `Tuned.evaluate`."""
     if not isinstance(run, str | Path):
         return run.evaluate(data, labels, **options)
@@ -166,7 +208,8 @@ def learn_subspace(
     """
     reading, compute, given, _ = split_keywords(options, MsfSettings.model_fields)
     settings = MsfSettings.given(**given)
-    of_styles = suite == "styles" and not Path(suite).is_dir()
+    is_own_output = any((Path(suite) / name).is_file() for name in (folders.CONFIG, folders.SUBSPACE_RECORD))
+    of_styles = suite == "styles" and (is_own_output or not any(Path(suite).glob("[!.]*")))
     if (style and not of_styles) or (split and of_styles):
         raise BbtIptError("--style goes with `msf styles`, and --split with a suite of tasks. Leave one out.")
     entries = {} if of_styles else suites.find_tasks(suite, reading)

@@ -2,24 +2,27 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from bbt_ipt.api.keywords import PathLike, split_keywords
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.core.progress import log
+from bbt_ipt.core.progress import log, track
 from bbt_ipt.core.run_settings import ModelSettings
 from bbt_ipt.runner.user_code import UserCode
 from bbt_ipt.tasks.loading import load_task
 from bbt_ipt.tasks.objects import Labelled, paired
+from bbt_ipt.tasks.prompts import prompt_task
 from bbt_ipt.tuning import methods
 
 if TYPE_CHECKING:
     from bbt_ipt.inference.tuned import Tuned
     from bbt_ipt.runner.estimate import Estimate
     from bbt_ipt.runner.plan import Plan
+
+_WHOLE_RUN = "The whole run"
 
 
 @dataclass(frozen=True)
@@ -28,41 +31,50 @@ class Planned:
     compute: Compute
 
     def estimate(self) -> "Estimate":
-        from bbt_ipt.runner.estimate import estimate, measure_rates
+        from bbt_ipt.runner.estimate import estimate, estimate_baking, measure_rates
+        from bbt_ipt.runner.footprint import check_fits, footprint
 
-        return estimate(self.plan, measure_rates(self.plan, self.compute))
+        plan, compute = self.plan, self.compute
+        check_fits(plan, compute)
+        needed = footprint(plan, compute)
+        timed = estimate_baking(plan, compute) if plan.task.prompt else estimate(plan, measure_rates(plan, compute))
+        return timed.with_footprint(needed)
 
-    def run(self, out: PathLike | Literal[True] | None = None, resume: bool = False) -> "Tuned":
+    def run(self, out: PathLike | Literal[True] | None = None, resume: bool = False, finish: bool = False) -> "Tuned":
         from bbt_ipt.inference.tuned import Tuned
         from bbt_ipt.runner import execution, resuming
         from bbt_ipt.store import folders
 
         plan, compute = self.plan, self.compute
+        resume = resume or finish
         if resume and out is None:
             raise BbtIptError("resume needs out, the folder of the run.")
+        if finish and plan.row.needs_model:
+            raise BbtIptError("--finish is for searches by forward passes. Use --resume.")
+        folder = None
         with compute:
             if out is None:
-                self._announce()
-                return Tuned(
-                    execution.execute(plan, compute), compute, None, plan.task.test, rewards=plan.user_code.rewards
-                )
-            folder = resuming.default_folder(plan, compute, resume) if out is True else Path(out)
-            plan = resuming.continued(plan, compute, folder) if resume else plan
-            folders.check_usable(folder, resuming.config_of(plan, compute), resume)
-            if not folders.begun_with(folder):
-                self._announce()
-            return Tuned(
-                execution.run_in_folder(plan, compute, folder, resume),
-                compute,
-                folder,
-                plan.task.test,
-                rewards=plan.user_code.rewards,
-            )
+                with track(_WHOLE_RUN, seconds=self._announce()):
+                    run = execution.execute(plan, compute)
+            else:
+                folder = resuming.default_folder(plan, compute, resume) if out is True else Path(out)
+                if resume:
+                    plan = replace(resuming.continued(plan, compute, folder), finishes=finish)
+                    resuming.with_other_limits(plan, compute, folder)
+                folders.check_usable(folder, resuming.config_of(plan, compute), resume)
+                seconds = 0.0 if folders.begun_with(folder) else self._announce()
+                with track(_WHOLE_RUN, seconds=seconds):
+                    run = execution.run_in_folder(plan, compute, folder, resume)
+        return Tuned(run, compute, folder, plan.task.test, rewards=plan.user_code.rewards)
 
-    def _announce(self) -> None:
-        """It costs a few passes, so only where someone is listening."""
-        if log.isEnabledFor(logging.INFO):
-            self.estimate().announce()
+    def _announce(self) -> float:
+        """Gives the estimated seconds. That costs a few passes, so it is done only where someone is listening."""
+        if not log.isEnabledFor(logging.INFO):
+            return 0.0
+        with track("Timing a few rows"):
+            estimate = self.estimate()
+        estimate.announce()
+        return estimate.seconds
 
 
 def plan_call(
@@ -73,7 +85,9 @@ def plan_call(
     *,
     holds_out: bool = True,
     user_code: UserCode | None = None,
+    prompt: str | Path | None = None,
 ) -> Planned:
+    """With a `prompt` to bake, `data` and `test` are questions."""
     reading, compute, given, rewards = split_keywords(options)
     settings, idle = methods.settings_from(given)
     if isinstance(settings, ModelSettings) and settings.readout is False:
@@ -81,8 +95,11 @@ def plan_call(
     if methods.find_method(settings.method).needs == "encoder":
         idle |= {name for name in ("model", "backend", "workers") if options.get(name)}
     methods.warn_of_idle(idle, settings.method)
-    source = data if labels is None else Labelled(data, labels)
-    task = load_task(source, paired(test), reading, settings.seed, holds_out)
+    if prompt is not None:
+        task = prompt_task(prompt, data, test, reading)
+    else:
+        source = data if labels is None else Labelled(data, labels)
+        task = load_task(source, paired(test), reading, settings.seed, holds_out)
     from bbt_ipt.runner import planning
 
     plan = planning.make_plan(

@@ -20,6 +20,7 @@ from bbt_ipt.backends.wire import join_answers, join_readings, join_rows
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.errors import BbtIptError, first_line
 from bbt_ipt.core.files import Arrays
+from bbt_ipt.core.measuring import Measurement
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.quiet import quietly
 from bbt_ipt.core.records import Decoding, Generated, Inputs, ModelInfo, Spelling
@@ -236,8 +237,12 @@ class ClusterBackend(Backend):
     def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
         return self._gather([("survey", inputs, layers)])[0]
 
-    def measure(self, candidate: Adaptation, inputs: Inputs, what: str, seed: int) -> Arrays:
-        return self._gather([("measure", _portable(candidate), inputs, what, seed)])[0]
+    def token_losses(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
+        shares = _portable(candidates).split(min(self._parts, len(candidates)))
+        return np.concatenate(self._gather([("token_losses", own, inputs) for own in shares]))
+
+    def measure(self, candidate: Adaptation, inputs: Inputs, wanted: Measurement) -> Arrays:
+        return self._gather([("measure", _portable(candidate), inputs, wanted)])[0]
 
     def spell(self, texts: Sequence[str]) -> Spelling:
         return self._gather([("spell", texts)])[0]

@@ -14,6 +14,7 @@ from bbt_ipt.backends.protocol import Backend, Host, Reading
 from bbt_ipt.core.adaptation import Adaptation, Prompts
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.files import Arrays
+from bbt_ipt.core.measuring import Measurement
 from bbt_ipt.core.records import Decoding, Example, Generated, Inputs, ModelInfo, Spelling
 
 Answer = TypeVar("Answer")
@@ -53,7 +54,7 @@ class HttpBackend(Backend):
     def generate(self, candidates: Adaptation, inputs: Inputs, decoding: Decoding) -> list[list[Generated]]:
         def read(reply: httpx.Response) -> list[list[Generated]]:
             said = reply.json()
-            answers, rows = list(map(Generated, said["texts"], said["cut"], said["tokens"])), said["rows"]
+            answers, rows = list(map(Generated, *(said[name] for name in wire.ANSWER_FIELDS))), said["rows"]
             return [answers[first : first + rows] for first in range(0, len(answers), rows)]
 
         parts = (self._ask("generate", few, inputs, read, **decoding._asdict()) for few in self._split(candidates))
@@ -72,9 +73,16 @@ class HttpBackend(Backend):
         body = wire.pack(Prompts.none(self.info.hidden_size).arrays(), request)
         return wire.unpack(self._send("survey", body).content)[0]
 
-    def measure(self, candidate: Adaptation, inputs: Inputs, what: str, seed: int) -> Arrays:
+    def token_losses(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
+        def read(reply: httpx.Response) -> np.ndarray:
+            return wire.unpack(reply.content)[0]["losses"]
+
+        parts = (self._ask("token-losses", few, inputs, read) for few in self._split(candidates))
+        return np.concatenate([np.concatenate(by_rows, 1) for by_rows in parts])
+
+    def measure(self, candidate: Adaptation, inputs: Inputs, wanted: Measurement) -> Arrays:
         body = wire.pack(
-            candidate.arrays(), asdict(inputs) | {"what": what, "seed": seed, "approximate": candidate.approximate}
+            candidate.arrays(), asdict(inputs) | {"measurement": asdict(wanted), "approximate": candidate.approximate}
         )
         return wire.unpack(self._send("measure", body).content)[0]
 

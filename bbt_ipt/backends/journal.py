@@ -6,6 +6,7 @@ Seeded optimizers retrace their path from the same scores, so none of their stat
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from bbt_ipt.backends.protocol import Backend, Reading
 from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.measuring import Measurement
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Decoding, Generated, Inputs, Spelling
@@ -63,10 +65,16 @@ class Journal(Backend):
     def survey(self, inputs: Inputs, layers: int | None) -> files.Arrays:
         return self._recall((layers, inputs.key, "survey"), lambda: (self._inner.survey(inputs, layers), []))[0]
 
-    def measure(self, candidate: Adaptation, inputs: Inputs, what: str, seed: int) -> files.Arrays:
+    def token_losses(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
+        def ask() -> _Reply:
+            return {"losses": self._inner.token_losses(candidates, inputs)}, []
+
+        return self._recall((candidates.digest(), inputs.key, "tokens"), ask, candidates.approximate)[0]["losses"]
+
+    def measure(self, candidate: Adaptation, inputs: Inputs, wanted: Measurement) -> files.Arrays:
         return self._recall(
-            (candidate.digest(), inputs.key, what, seed),
-            lambda: (self._inner.measure(candidate, inputs, what, seed), []),
+            (candidate.digest(), inputs.key, asdict(wanted)),
+            lambda: (self._inner.measure(candidate, inputs, wanted), []),
             candidate.approximate,
         )[0]
 
@@ -80,6 +88,11 @@ class Journal(Backend):
     def unread(self) -> list[Path]:
         """The earlier entries that this run has had no use for."""
         return list(self._unread.values())
+
+    @property
+    def has_caught_up(self) -> bool:
+        """Whether the run has come to where the earlier one was stopped."""
+        return not (self._unread and self._is_retracing)
 
     def _recall(self, question: tuple, ask: Callable[[], _Reply], approximate: bool = False) -> _Reply:
         key, dtype = (

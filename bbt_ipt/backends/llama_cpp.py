@@ -14,7 +14,7 @@ from bbt_ipt.backends.text_server import Ids, TextServer
 from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Adaptation, Adapters
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.core.records import Decoding, Generated
+from bbt_ipt.core.records import Decoding
 
 _REQUESTS_PER_SLOT = 2
 """So that a slot never waits for us."""
@@ -111,10 +111,10 @@ class LlamaCpp(TextServer):
 
     def _complete(
         self, candidates: Adaptation, contexts: Sequence[Ids], decoding: Decoding, stops: list[int]
-    ) -> list[list[Generated]]:
+    ) -> list[list[Ids]]:
         decode = self._encoder.tokenizer.decode
 
-        def answer(scales: np.ndarray, context: Ids) -> Generated:
+        def answer(scales: np.ndarray, context: Ids) -> Ids:
             reply = self._ask(
                 context,
                 scales,
@@ -127,10 +127,11 @@ class LlamaCpp(TextServer):
             )
             if reply["truncated"]:
                 raise self._refusal(f"ran out of context in an answer. {_ENOUGH_CONTEXT}")
-            tokens = reply["tokens"]
-            tokens = tokens[: next((n + 1 for n, token in enumerate(tokens) if token in stops), None)]
-            is_cut = reply["stop_type"] == "limit" and not set(tokens[-1:]) & set(stops)
-            return Generated(decode(tokens, skip_special_tokens=True).strip(), is_cut, tokens)
+            tokens = list(map(int, reply["tokens"]))
+            ending = next((place for place, token in enumerate(tokens) if token in stops), None)
+            if ending is not None:
+                return tokens[: ending + 1]
+            return [*tokens, stops[0]] if reply["stop_type"] in ("eos", "word") else tokens
 
         every = [self._scales(one) for one in candidates.to("cpu").split(len(candidates))]
         pool = ThreadPoolExecutor(_REQUESTS_PER_SLOT * self._slots)

@@ -9,6 +9,7 @@ import torch
 from bbt_ipt.backends.placement import Placement
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.files import Arrays
+from bbt_ipt.core.measuring import Measurement
 from bbt_ipt.core.records import Decoding, Generated, Inputs, ModelInfo, Spelling
 from bbt_ipt.models.encoding import TextEncoder
 from bbt_ipt.models.frozen import FrozenModel
@@ -69,7 +70,11 @@ class Backend:
         """Where adapters can go in the top layers, as `survey.survey` describes it."""
         raise NotImplementedError
 
-    def measure(self, candidate: Adaptation, inputs: Inputs, what: str, seed: int) -> Arrays:
+    def token_losses(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
+        """[K, the tokens of all the rows' references]: the cross-entropy at each."""
+        raise NotImplementedError
+
+    def measure(self, candidate: Adaptation, inputs: Inputs, wanted: Measurement) -> Arrays:
         """Directions for a LoRA subspace, as `directions.measure` describes them."""
         raise NotImplementedError
 

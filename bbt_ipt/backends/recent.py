@@ -9,6 +9,7 @@ from cachetools import LRUCache
 from bbt_ipt.backends.protocol import Backend, Reading
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.files import Arrays
+from bbt_ipt.core.measuring import Measurement
 from bbt_ipt.core.records import Decoding, Generated, Inputs, Spelling
 
 _KEPT = 32
@@ -40,8 +41,11 @@ class Recent(Backend):
     def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
         return self._inner.survey(inputs, layers)
 
-    def measure(self, candidate: Adaptation, inputs: Inputs, what: str, seed: int) -> Arrays:
-        return self._inner.measure(candidate, inputs, what, seed)
+    def token_losses(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
+        return self._inner.token_losses(candidates, inputs)
+
+    def measure(self, candidate: Adaptation, inputs: Inputs, wanted: Measurement) -> Arrays:
+        return self._inner.measure(candidate, inputs, wanted)
 
     def spell(self, texts: Sequence[str]) -> Spelling:
         return self._inner.spell(texts)

@@ -88,7 +88,9 @@ class _Service:
 
     async def answer(self, request: Request, work: Callable[[Adaptation, Question], Any]) -> Any:
         async with self._gate.body(request) as body:
-            return await asyncio.wrap_future(serving.MODEL_THREAD.submit(work, *self._parse(body)))
+            return await asyncio.wrap_future(
+                serving.MODEL_THREAD.submit(work, *self._parse(body, work == self.measure))
+            )
 
     def score(self, candidates: Adaptation, question: Question) -> Response:
         return _timed(question, lambda inputs: {"scores": self._backend.log_probs(candidates, inputs)})
@@ -104,21 +106,28 @@ class _Service:
     def measure(self, candidates: Adaptation, question: Question) -> Response:
         if len(candidates) != 1 or question.kind != "generation":
             raise BbtIptError('Directions are measured at one candidate, for the kind "generation".')
-        return _timed(question, lambda inputs: self._backend.measure(candidates, inputs, question.what, question.seed))
+        return _timed(question, lambda inputs: self._backend.measure(candidates, inputs, question.measurement))
+
+    def token_losses(self, candidates: Adaptation, question: Question) -> Response:
+        if question.kind != "generation":
+            raise BbtIptError('Losses by token are given for the kind "generation".')
+        return _timed(question, lambda inputs: {"losses": self._backend.token_losses(candidates, inputs)})
 
     def generate(self, candidates: Adaptation, question: Question) -> dict[str, Any]:
         if question.kind != "generation":
             raise BbtIptError('Generating takes the kind "generation".')
         made = self._backend.generate(
-            candidates, question.inputs(), Decoding(question.max_new_tokens, question.temperature, question.seed)
+            candidates,
+            question.inputs(),
+            Decoding(question.max_new_tokens, question.temperature, question.seed, question.top_p),
         )
-        texts, cut, tokens = zip(*(answer for answers in made for answer in answers), strict=True)
-        return {"texts": texts, "cut": cut, "tokens": tokens, "rows": len(question.examples)}
+        columns = zip(*(answer for answers in made for answer in answers), strict=True)
+        return dict(zip(wire.ANSWER_FIELDS, columns, strict=True)) | {"rows": len(question.examples)}
 
     def spell(self, candidates: Adaptation, question: Question) -> dict[str, Any]:
         return self._backend.spell([example.text for example in question.examples])._asdict()
 
-    def _parse(self, body: bytes) -> tuple[Adaptation, Question]:
+    def _parse(self, body: bytes, is_a_fit: bool) -> tuple[Adaptation, Question]:
         try:
             arrays, metadata = wire.unpack(body)
             _, text = arrays[_values_in(arrays)], metadata["request"]
@@ -135,7 +144,8 @@ class _Service:
         candidates = replace(_candidates(arrays, info.hidden_size), approximate=question.approximate)
         self._gate.within("population", len(candidates))
         self._gate.within("prompt_length", candidates.prompt_length)
-        self._gate.within("rows", len(question.examples))
+        # A fit needs all of its rows at once, and its memory does not grow with them.
+        self._gate.within("rows", 0 if is_a_fit else len(question.examples))
         self._gate.within("max_tokens", question.max_tokens)
         self._gate.within("max_new_tokens", question.max_new_tokens)
         self._gate.within("answer_characters", max(sum(map(len, example.answers)) for example in question.examples))
@@ -169,6 +179,11 @@ def make_app(backend: Backend, limits: Limits, token: str | None) -> FastAPI:
     async def measure(request: Request) -> Response:
         """Low-rank directions for a LoRA, measured from these rows by forward passes."""
         return await service.answer(request, service.measure)
+
+    @guarded.post("/token-losses", openapi_extra=_BODY, responses=_REFUSALS, response_class=Response)
+    async def token_losses(request: Request) -> Response:
+        """Answers with safetensors: "losses" [K, tokens], the cross-entropy at each token of the rows' answers."""
+        return await service.answer(request, service.token_losses)
 
     @guarded.post("/generate", openapi_extra=_BODY, responses=_REFUSALS)
     async def generate(request: Request) -> dict[str, Any]:

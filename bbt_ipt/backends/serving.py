@@ -21,6 +21,7 @@ from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.progress import log
 
 _UPLOAD_SECONDS = 120  # a stalled upload must not hold its place in the queue
+_MOST_PARTS = 300_000
 MODEL_THREAD = ThreadPoolExecutor(1)
 """It loads the model too. Each thread that runs torch gets a pool of workers, and two pools slow each other down."""
 
@@ -56,6 +57,13 @@ class Gate:
                 body += chunk
                 self.within("body_bytes", len(body))
         return bytes(body)
+
+
+def check_parts(body: bytes) -> None:
+    """Parsing JSON takes many times a body's size, so one that can only be over the limits is never parsed."""
+    openings = sum(map(body.count, (b"{", b"[", b'","', b'", "', b"null")))
+    if openings > _MOST_PARTS or body.count(b",") > 8 * _MOST_PARTS:
+        raise HTTPException(413, f"The request has over {_MOST_PARTS:,} parts. Send fewer texts at a time.")
 
 
 def guarded_router(token: str | None) -> APIRouter:

@@ -1,6 +1,7 @@
 """What the servers share that return only text. The model's tokenizer runs here, and its weights are never read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import httpx
@@ -10,6 +11,7 @@ from bbt_ipt.backends.connection import Connection
 from bbt_ipt.backends.protocol import Backend, Host
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.errors import BbtIptError, first_line
+from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Decoding, Generated, Inputs, Spelling
 
 Ids = Sequence[int]
@@ -28,9 +30,20 @@ class TextServer(Backend):
             raise BbtIptError(f"{self.product} is used for causal models, and {name} is none. Leave out --backend.")
         scheme, _, address = str(host.placement.address).partition("://")
         url = f"{'https' if scheme.endswith('+https') else 'http'}://{address.rstrip('/').removesuffix('/v1')}"
-        self._server = Connection(url, wire.read_token() or wire.read_token(self.key_variable))
+        self._server = Connection(url, wire.read_token(self.key_variable))  # our own token is for our own server
         self._encoder = host.text_encoder(name)
-        self._check()
+        with self._expecting_its_replies():
+            self._check()
+
+    @contextmanager
+    def _expecting_its_replies(self) -> Iterator[None]:
+        try:
+            yield
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise self._refusal(
+                f"gave a reply that {self.product} would not ({type(error).__name__}: {first_line(error)}). "
+                "Check --backend, and any proxy in front of it."
+            ) from error
 
     def _check(self) -> None:
         """Refuses a server that holds something else than is expected."""
@@ -38,13 +51,20 @@ class TextServer(Backend):
 
     def _complete(
         self, candidates: Adaptation, contexts: Sequence[Ids], decoding: Decoding, stops: list[int]
-    ) -> list[list[Generated]]:
+    ) -> list[list[Ids]]:
+        """[K][N]: each answer's tokens, with the one that ended it unless it was cut."""
         raise NotImplementedError
 
     def generate(self, candidates: Adaptation, inputs: Inputs, decoding: Decoding) -> list[list[Generated]]:
         decoding = decoding._replace(max_new_tokens=self._encoder.most_new_tokens(decoding.max_new_tokens))
-        contexts = [row.context for row in self._encoder.encode(inputs, 0, decoding.max_new_tokens)]
-        return self._complete(candidates, contexts, decoding, self._encoder.stops(inputs.multiline))
+        rows = self._encoder.encode(inputs, 0, decoding.max_new_tokens)
+        stops = self._encoder.stops(inputs.multiline)
+        with self._expecting_its_replies(), track("Generating", is_minor=True):
+            made = self._complete(candidates, [row.context for row in rows], decoding, stops)
+            return [
+                [self._encoder.generated(ids, inputs, row.shortened) for ids, row in zip(answers, rows, strict=True)]
+                for answers in made
+            ]
 
     def spell(self, texts: Sequence[str]) -> Spelling:
         return self._encoder.spell(texts)
@@ -60,7 +80,7 @@ class TextServer(Backend):
 
     def _content(self, reply: httpx.Response) -> Any:
         if reply.status_code in (401, 403):
-            raise self._refusal(f"wants another API key. Set it in {wire.TOKEN_VARIABLE} or {self.key_variable}.")
+            raise self._refusal(f"wants another API key. Set it in {self.key_variable}.")
         try:
             content = reply.json()
         except ValueError:

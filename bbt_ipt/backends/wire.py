@@ -11,14 +11,17 @@ from safetensors import numpy
 
 from bbt_ipt.backends.protocol import Reading
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.core.limits import MOST_NEW_TOKENS, MOST_OPTIONS, MOST_TURNS
+from bbt_ipt.core.limits import MOST_NEW_TOKENS, MOST_OPTIONS, MOST_TEXT_TOKENS, MOST_TURNS
+from bbt_ipt.core.measuring import FromErrors, Measurement
 from bbt_ipt.core.records import Example, Generated, Inputs, Kind
 
 PREFIX = "/v1"
 TOKEN_VARIABLE = "BBT_IPT_TOKEN"
 MODEL_SECONDS = "X-Model-Seconds"
-PROTOCOL = 2
+PROTOCOL = 3
 """A client works only with a server that has the same."""
+ANSWER_FIELDS = ("texts", "cut", "tokens", "as_written", "shortened")
+"""Those of `Generated`, each as a list."""
 MEDIA_TYPE = "application/octet-stream"
 
 
@@ -30,7 +33,7 @@ class Limits(BaseModel):
     rows: int = Field(512, ge=1)
     queue: int = Field(16, ge=1)
     prompt_length: int = 1000
-    max_tokens: int = 2048
+    max_tokens: int = MOST_TEXT_TOKENS
     max_new_tokens: int = MOST_NEW_TOKENS
     answer_characters: int = 16_000
     """Of all of one row's answers together."""
@@ -40,6 +43,21 @@ class WireExample(BaseModel):
     text: str = Field(max_length=1_000_000)
     answers: list[str] = Field([], max_length=MOST_OPTIONS)
     earlier: list[tuple[Literal["system", "user", "assistant"], str]] = Field([], max_length=MOST_TURNS)
+    thought: str = Field("", max_length=1_000_000)
+    begun: str = Field("", max_length=1_000_000)
+    is_unfinished: bool = False
+    teacher_prompt: str = Field("", max_length=1_000_000)
+
+    def example(self) -> Example:
+        return Example(
+            self.text,
+            tuple(self.answers),
+            tuple(self.earlier),
+            self.thought,
+            self.begun,
+            self.is_unfinished,
+            self.teacher_prompt,
+        )
 
 
 class Question(BaseModel):
@@ -56,7 +74,8 @@ class Question(BaseModel):
     multiline: bool = False
     temperature: float = Field(0.0, ge=0, le=100)
     seed: int = Field(0, ge=0, lt=2**63)
-    what: Literal["context", "errors", "contrast", "random"] = "errors"
+    top_p: float = Field(1.0, ge=0, le=1)
+    measurement: Measurement = Field(FromErrors(), discriminator="kind")
     layers: int | None = Field(None, ge=1)
     approximate: bool = False
     """The scores only steer a search, and may be in the model's `search_dtype`."""
@@ -65,7 +84,7 @@ class Question(BaseModel):
     """If given, the server refuses to answer for any other model."""
 
     def inputs(self) -> Inputs:
-        examples = tuple(Example(row.text, tuple(row.answers), tuple(row.earlier)) for row in self.examples)
+        examples = tuple(row.example() for row in self.examples)
         return Inputs(self.kind, self.template, self.max_tokens, examples, self.chat_frame, self.multiline)
 
 

@@ -188,6 +188,15 @@ class Loras(Adapters):
     def mix(self, read: Tensor, values: Tensor) -> Tensor:
         return read * values[:, None]
 
+    def pruned(self) -> Self:
+        """Without the directions that no candidate uses. That makes files smaller, and passes quicker."""
+        used = self.values.flatten(0, 1).any(0)
+        if used.all() or not used.any():
+            return self
+        down = {name: matrix[used] for name, matrix in self.basis.down.items()}
+        up = {name: matrix[:, used] for name, matrix in self.basis.up.items()}
+        return replace(self, values=self.values[..., used], basis=Basis(down, up))
+
     def arrays(self) -> files.Arrays:
         """The basis is made in half precision, so nothing is lost."""
         basis = {name: array.astype(np.float16) for name, array in self.basis.arrays().items()}

@@ -1,5 +1,6 @@
 """Our own files: JSON and safetensors, written atomically and never unpickled."""
 
+import glob
 import hashlib
 import json
 import os
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import psutil
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, numpy, safe_open
 
@@ -25,12 +27,21 @@ Record = TypeVar("Record", bound=BaseModel)
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path that takes the place of `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    _remove_leftovers(path)
     scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield scratch
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _remove_leftovers(path: Path) -> None:
+    """The scratch files of processes that were killed while they wrote this path."""
+    for scratch in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        writer = scratch.name.split(".")[-2]
+        if writer.isdigit() and not psutil.pid_exists(int(writer)):
+            scratch.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

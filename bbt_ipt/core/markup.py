@@ -22,9 +22,9 @@ def one_line(text: object) -> str:
 
 
 def json_line(value: object) -> str:
-    """JSON that stays one line for every reader, some of which also split at U+2028."""
+    """JSON that stays one line for every reader, some of which also split at U+2028, and commands no terminal."""
     text = json.dumps(value, ensure_ascii=False, default=str)
-    return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda match: f"\\u{ord(match[0]):04x}", text)
+    return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def markdown(text: object) -> str:

@@ -38,9 +38,10 @@ class Meter:
     def end_search(self) -> None:
         self.cost.search_seconds = round(self.seconds, 2)
 
-    def end_run(self, peak_memory_mb: float) -> None:
+    def end_run(self, peak_memory_mb: float, own_memory_mb: float) -> None:
         self.cost.seconds = round(self.seconds, 2)
         self.cost.peak_memory_mb = peak_memory_mb
+        self.cost.own_memory_mb = own_memory_mb
 
     def spent(self) -> dict[str, float]:
         counts = ("evaluations", "forward_examples", "backward_examples")

@@ -29,6 +29,25 @@ class Example:
     answers: tuple[str, ...] = ()
     earlier: tuple[Turn, ...] = ()
     """The conversation before the text, from its system prompt on."""
+    thought: str = ""
+    """What comes before the reference, if the chat template writes thoughts."""
+    begun: str = ""
+    """The beginning of the answer, where the prompt holds that. It ends with any space before the reference."""
+    is_unfinished: bool = False
+    """Whether the reference was cut short, so that no end of the answer is to be learned after it."""
+    teacher_prompt: str = ""
+    """If given, what is wanted is not the reference itself, but the model's odds along it under this system prompt."""
+
+    def as_the_teacher_reads(self) -> "Example":
+        turns = tuple(turn for turn in self.earlier if turn[0] != "system")
+        return replace(self, earlier=(("system", self.teacher_prompt), *turns), teacher_prompt="")
+
+    @property
+    def key(self) -> tuple:
+        return trimmed(
+            (self.text, self.answers, self.earlier, self.thought, self.begun, self.is_unfinished, self.teacher_prompt),
+            2,
+        )
 
 
 @dataclass(frozen=True)
@@ -45,7 +64,7 @@ class Inputs:
     @property
     def key(self) -> tuple:
         """For digests."""
-        examples = [trimmed((example.text, example.answers, example.earlier), 2) for example in self.examples]
+        examples = [example.key for example in self.examples]
         return trimmed((self.kind, self.template, self.max_tokens, examples, self.chat_frame, self.multiline), 4)
 
     def __len__(self) -> int:
@@ -108,6 +127,11 @@ class ModelInfo:
     search_dtype: str | None = None
     """For approximate scores, if that is not `dtype`."""
     revision: str | None = None
+    thinking_frame: ChatFrame | None = None
+    """If the chat template can ask for a thought, and does not in `chat_frame`."""
+    context_tokens: int | None = None
+    default_system_tokens: int = 0
+    """How many tokens more a request with no system prompt has than one with an empty one."""
 
     def same_weights(self, other: "ModelInfo") -> bool:
         """By the most telling mark that both have."""
@@ -125,13 +149,19 @@ class Decoding(NamedTuple):
     temperature: float = 0.0
     """0 is greedy."""
     seed: int = 0
+    top_p: float = 1.0
 
 
 class Generated(NamedTuple):
     text: str
+    """Without the white space around it."""
     cut: bool = False
     """Whether it was stopped at the limit of tokens."""
     tokens: Sequence[int] = ()
+    as_written: str = ""
+    """Where that differs from `text`: with the white space, and with any thought."""
+    shortened: bool = False
+    """Whether the model read only a part of the prompt."""
 
     @classmethod
     def of_text(cls, text: str) -> "Generated":
@@ -180,6 +210,8 @@ class Cost:
     search_seconds: float = 0.0
     seconds: float = 0.0
     peak_memory_mb: float = 0.0
+    own_memory_mb: float = 0.0
+    """Without mapped files, such as the checkpoint, which the system can drop and read again."""
     requests: int = 0
     bytes_sent: int = 0
     bytes_received: int = 0

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from bbt_ipt.core.limits import MOST_NEW_TOKENS
+from bbt_ipt.core.limits import MOST_NEW_TOKENS, MOST_TEXT_TOKENS
 from bbt_ipt.core.settings import (
     SENTENCE_MODEL,
     TEMPLATE_HELP,
@@ -31,7 +31,9 @@ class RunSettings(Settings):
 
 
 class Shortening(RunSettings):
-    max_tokens: int = number(256, "Longer texts lose their middle.", 8, 32_768)
+    max_tokens: int = number(
+        256, "Longer texts lose their middle.  [default: 256; no limit for generation]", 8, MOST_TEXT_TOKENS
+    )
 
 
 class _Batching(RunSettings):
@@ -123,6 +125,7 @@ class SubspaceSettings(TuningSettings, _Projecting, Prompting, WarmStarting):
     start: str | None = choice(
         None, "codes first tries the learned codes.  [default: codes for generation]", ("centre", "codes")
     )
+    minutes: float | None = number(None, "End the search once the run has taken this long.", 0.0, 1e6)
     measure: bool | None = switch("For generation, add directions measured from the rows.  [default: on]")
     wish: str | None = text(
         None, "What a reward wants, in words. Directions are measured from it.", "TEXT", max_length=2_000
@@ -143,6 +146,12 @@ class BestOfNSettings(ModelSettings, Budgeted):
 
 class GrpoSettings(ModelSettings, Budgeted):
     learning_rate: float | None = Descending.model_fields["learning_rate"]  # type: ignore[assignment]
+
+
+NOT_FOR_BAKING = (
+    *("system", "template", "instruction", "shots", "max_tokens", "loss", "init", "prompt_length", "layers"),
+    *("reward", "reward_weights", "reward_timeout", "guard", "wish", "calibrate", "readout", "sentence_model"),
+)
 
 
 def warm_start_of(settings: RunSettings) -> str | None:

@@ -5,6 +5,7 @@ A setting is declared once, as a field. Its keyword, its flag, its help and its 
 
 import os
 from collections.abc import Collection
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, ValidationError
@@ -16,6 +17,9 @@ from bbt_ipt.core.validation import Validated, expectation
 DEFAULT_MODEL = "google/flan-t5-small"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 """The default for chat data and for rewards."""
+BAKING_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+"""The smallest that follows a system prompt."""
+SAMPLE_PROMPT = Path(__file__).parents[1] / "data" / "examples" / "bike-shop.txt"
 DEFAULT_SUBSPACE = "flan-t5-small"
 DEFAULT_PROMPT_LENGTH = 10
 SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"

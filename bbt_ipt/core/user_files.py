@@ -3,6 +3,7 @@
 import runpy
 import sys
 from collections.abc import Callable
+from contextlib import chdir
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ def _run(path: Path, content: bytes) -> dict[str, Any]:
     """Once for each content. As under `python FILE`, it can import the files beside it."""
     sys.path.insert(0, str(path.parent))
     try:
-        return runpy.run_path(str(path), run_name=path.stem)
+        with chdir(Path.cwd()):  # wherever the file goes, our own paths keep their meaning
+            return runpy.run_path(str(path), run_name=path.stem)
     except (Exception, SystemExit) as error:
         raise BbtIptError(
             f"{path.name} fails when it is run ({type(error).__name__}: {first_line(error)}). Mend it."

@@ -11,12 +11,14 @@ import numpy as np
 from scipy.special import softmax
 
 from bbt_ipt.backends.compute import Compute
-from bbt_ipt.backends.protocol import Expected
+from bbt_ipt.backends.local import LocalBackend
+from bbt_ipt.backends.protocol import Backend, Expected
 from bbt_ipt.backends.source import ModelSource
-from bbt_ipt.core.adaptation import Adapters, Loras, Prompts
+from bbt_ipt.core.adaptation import Adaptation, Adapters, Loras, Prompts
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.core.records import Generated
+from bbt_ipt.core.records import Decoding, Framing, Generated
 from bbt_ipt.core.run_settings import ModelSettings
+from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.store.runs import Run
 from bbt_ipt.store.subspaces import subspace_of_run
 from bbt_ipt.tasks.cells import json_text
@@ -25,7 +27,7 @@ from bbt_ipt.tasks.unreadable import warn_if_unreadable
 from bbt_ipt.tuning.loading import predictor_of
 from bbt_ipt.tuning.methods import find_method
 from bbt_ipt.tuning.methods.lora import factors_of
-from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, ModelPredictor, Predictor, generate
+from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, ModelPredictor, Predictor
 from bbt_ipt.tuning.rewards.built_in import is_built_in
 from bbt_ipt.tuning.rewards.calling import Rewards
 
@@ -100,10 +102,33 @@ class Answerer:
             answers = iter(self._answer_part(part) if part.rows else ())
             yield from (next(answers) if row.text else Answer() for row in chunk)
 
-    def untuned_answers(self, rows: Sequence[Row]) -> list[str]:
-        backend = self._source.backend
-        (answers,) = generate(backend, Prompts.none(backend.info.hidden_size), FramedRows(self.framing, tuple(rows)))
-        return [answer.text for answer in answers]
+    def untuned_answers(self, rows: Sequence[Row], framing: Framing | None = None) -> list[str]:
+        return self._untuned(FramedRows(framing or self.framing, tuple(rows))).predictions
+
+    @property
+    def untuned_backend(self) -> Backend:
+        return self._source.backend
+
+    @property
+    def plain_predictor(self) -> ModelPredictor | None:
+        """None for a method that does more than generate, such as best-of-n."""
+        return self._predictor if isinstance(self._predictor, ModelPredictor) else None
+
+    def local_writer(self, is_tuned: bool) -> tuple[FrozenModel, Adaptation] | None:
+        """The model in this process, and what is in force on it, if that is all there is to the run's answers."""
+        plain = self.plain_predictor if is_tuned else self._untuned
+        return (plain.backend.model, plain.adaptation) if plain and isinstance(plain.backend, LocalBackend) else None
+
+    def whole_answer(self, row: Row, decoding: Decoding, is_tuned: bool) -> Generated:
+        rows = FramedRows(replace(self.framing, max_new_tokens=decoding.max_new_tokens), (self._told(row),))
+        plain = self.plain_predictor if is_tuned else self._untuned
+        if plain is None:
+            return self._predictor(rows).generated[0]
+        return plain.backend.generate(plain.adaptation, rows.framing.inputs([row.example()]), decoding)[0][0]
+
+    @property
+    def _untuned(self) -> ModelPredictor:
+        return ModelPredictor(self.untuned_backend, Prompts.none(self.record.model.hidden_size))
 
     @staticmethod
     def _told(row: Row) -> Row:
@@ -113,11 +138,9 @@ class Answerer:
         )
 
     def field_names(self, top_k: int | None) -> tuple[str, ...]:
-        return (
-            ("prediction", "cut")
-            if self.framing.kind == "generation"
-            else ("prediction", "confidence", "top")[: 3 if top_k else 2]
-        )
+        if self.framing.kind == "generation":
+            return "prediction", "cut"
+        return ("prediction", "confidence", "top") if top_k else ("prediction", "confidence")
 
     def fields(self, top_k: int | None = None, abstain: float | None = None) -> Callable[[Answer], dict[str, Any]]:
         if top_k is not None and not (isinstance(top_k, int | np.integer) and top_k >= 1):
@@ -129,7 +152,8 @@ class Answerer:
         def fields(answer: Answer) -> dict[str, Any]:
             prediction, odds, candidates, generated = answer
             if generated:
-                return {"prediction": prediction, "cut": generated.cut}
+                marks = {"shortened": True} if generated.shortened else {}
+                return {"prediction": prediction, "cut": generated.cut, **marks}
             if odds is None:
                 return dict.fromkeys(names) | {"prediction": prediction}
             best = np.argsort(-odds[: len(candidates)], kind="stable")[: top_k or 0]

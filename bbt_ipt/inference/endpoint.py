@@ -1,4 +1,4 @@
-"""One run behind HTTP: texts in, labels out. Requests that wait together go through the model together."""
+"""One run behind HTTP: texts in, predictions out. Requests that wait together go through the model together."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,13 +12,13 @@ from bbt_ipt.backends.wire import Limits
 from bbt_ipt.core import markup
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.validation import first_problem
+from bbt_ipt.inference import chat_endpoint
 from bbt_ipt.inference.answering import Answer, Answerer
 from bbt_ipt.tasks.task import Row
 from bbt_ipt.tasks.unlabelled import rows_of_objects
 
 _GATHERING_SECONDS = 0.004
 _GATHERING_SHARE = 0.15
-_MOST_PARTS = 300_000
 
 
 class Texts(BaseModel):
@@ -91,11 +91,7 @@ def make_app(answerer: Answerer, limits: Limits, token: str | None) -> FastAPI:
     async def predict(request: Request) -> Response:
         """Answers with "predictions": for each text, its "prediction" and "confidence"."""
         async with gate.body(request) as body:
-            # Parsing takes many times a body's size, so one that can only be over the limits is never parsed.
-            if (sum(map(body.count, (b"{", b"[", b'","', b'", "', b"null")))) > _MOST_PARTS or body.count(
-                b","
-            ) > 8 * _MOST_PARTS:
-                raise HTTPException(413, f"The request has over {_MOST_PARTS:,} parts. Send fewer texts at a time.")
+            serving.check_parts(body)
             asked = _parse(body)
             gate.within("rows", len(asked.texts))
             fields = answerer.fields(asked.top_k, asked.abstain)
@@ -105,7 +101,10 @@ def make_app(answerer: Answerer, limits: Limits, token: str | None) -> FastAPI:
             predictions = [always | fields(answer) for answer in await batcher.answer(rows)]
         return Response(markup.json_line({"predictions": predictions}), media_type="application/json")
 
-    return serving.app_with(guarded, __doc__)
+    chat_endpoint.add_routes(guarded, answerer, gate)
+    app = serving.app_with(guarded, __doc__)
+    chat_endpoint.shape_errors(app)
+    return app
 
 
 def _parse(body: bytes) -> Texts:

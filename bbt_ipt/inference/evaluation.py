@@ -17,12 +17,18 @@ from bbt_ipt.core.records import Generated
 from bbt_ipt.core.settings import check_choice
 from bbt_ipt.inference.answering import Answerer
 from bbt_ipt.measures import content, metrics
+from bbt_ipt.measures.json_answers import are_records, json_scores, parsed
 from bbt_ipt.store import folders
-from bbt_ipt.tasks.shots import row_id
+from bbt_ipt.store.run_record import RunRecord
+from bbt_ipt.store.verdict import exact_match_line
+from bbt_ipt.tasks.shots import is_among
 from bbt_ipt.tasks.task import Row
-from bbt_ipt.tuning.rewards.calling import Rewards
+from bbt_ipt.tuning.rewards.calling import Rewards, mean_reward
 
-_CONFUSED_PAIRS, _SHOWN_PAIRS = 20, 32
+SHOWN_PAIRS = 32
+_CONFUSED_PAIRS = 20
+_FAR_BELOW = 30.0
+"""By a soft metric. An answer above it may be a paraphrase, so it is not listed."""
 _WRONG_COLUMNS = ("row", "text", "label", "prediction", "confidence")
 
 
@@ -49,14 +55,11 @@ class Evaluation:
                 answers.append(answer)
                 update(len(answers), "")
         predictions, accepted = [str(own.prediction) for own in answers], [row.outputs for row in rows]
-        labels, matching = (
-            record.framing.labels,
-            "exact_match" if record.framing.kind == "generation" and record.metric != "chrf" else "accuracy",
-        )
+        labels = record.framing.labels
         fitted = set(answerer.run.trained_on)
-        if seen := sum(row_id(row) in fitted for row in rows):
+        if seen := sum(is_among(row, fitted) for row in rows):
             log.warning("The run was fitted to %d of these %d rows, which flatters the score.", seen, len(rows))
-        about = {"task": record.task, "rows": len(rows), "fitted": seen, "labels": [], "confused": []}
+        about = {"task": record.task, "rows": len(rows), "fitted": seen, "labels": [], "confused": [], "findings": []}
         pairs = _side_by_side(answerer, rows, predictions) if record.framing.kind == "generation" else []
         if pairs:
             about["cut"] = sum(answer.generated.cut for answer in answers if answer.generated)
@@ -73,12 +76,13 @@ class Evaluation:
         wrong: list[dict[str, Any]] = [
             dict(zip(_WRONG_COLUMNS, (number, row.text, row.outputs[0], own.prediction, own.confidence), strict=True))
             for number, row, own in zip(numbers, rows, answers, strict=True)
-            if not metrics.measure(matching, [str(own.prediction)], [row.outputs])
+            if _is_amiss(record, str(own.prediction), row)
         ]
         confusion = Counter(zip(metrics.truths(predictions, accepted), predictions, strict=True) if labels else ())
         confused = [(*pair, count) for pair, count in confusion.most_common() if pair[0] != pair[1]]
         resamples = metrics.resampled(record.metric, predictions, accepted)
-        data = about | {
+        data = about | _beside_the_score(record, predictions, accepted)
+        data |= {
             "metric": record.metric,
             "score": metrics.measure(record.metric, predictions, accepted),
             "interval": metrics.interval(record.metric, resamples, len(predictions)),
@@ -92,6 +96,21 @@ class Evaluation:
 
     def __repr__(self) -> str:
         return "<Evaluation of {task} on {rows} rows: {metric} {score:.1f}>".format(**self.data)
+
+    def summary(self) -> list[str]:
+        """A few plain lines: the score, and what it would hide."""
+        data = self.data
+        score, low, high = (
+            f"{value:.{2 if 'rewards' in data else 1}f}" for value in (data["score"], *data["interval"])
+        )
+        lines = [
+            f"{data['metric']} is {score} (95% interval {low} to {high}) on {data['rows']:,} rows{_of_which(data)}."
+        ]
+        for name, mean in data.get("rewards", {}).items():
+            lines.append(f"The reward {name} is {'n/a' if mean is None else format(mean, '.2f')}.")
+        if data.get("cut"):
+            lines.append(f"{data['cut']} of the answers were cut. --max-new-tokens allows more.")
+        return lines + data["findings"]
 
     @property
     def score(self) -> float:
@@ -109,7 +128,7 @@ class Evaluation:
     def html(self) -> str:
         from bbt_ipt.inference.evaluation_page import as_html
 
-        return as_html(self.data, self.wrong_rows, self.confusion, self.side_by_side)
+        return as_html(self.data | {"summary": self.summary()}, self.wrong_rows, self.confusion, self.side_by_side)
 
     def write(self, form: Literal["csv", "html"], path: str | Path) -> None:
         check_choice("form", form, ("csv", "html"))
@@ -118,8 +137,40 @@ class Evaluation:
             scratch.write_bytes(getattr(self, form)().encode())
 
 
+def _of_which(data: dict[str, Any]) -> str:
+    count = data["wrong"]
+    are = "is" if count == 1 else "are"
+    if "rewards" in data:
+        return f", of which {count:,} fell short of the best"
+    if "lines" in data:
+        return f", of which {count:,} {are} far from the prompted model's" if count else ""
+    if "exact_match" in data and "json" not in data:
+        return f", of which {count:,} {are} far from the reference"
+    return f", of which {count:,} {are} wrong"
+
+
+def _is_amiss(record: RunRecord, prediction: str, row: Row) -> bool:
+    if record.metric in metrics.SOFT_METRICS and parsed(row.outputs[0]) is None:
+        return metrics.measure(record.metric, [prediction], [row.outputs]) < _FAR_BELOW
+    is_json = record.framing.kind == "generation" and parsed(row.outputs[0]) is not None
+    matching = metrics.JSON_MATCH if is_json else "exact_match" if record.metric == "exact_match" else "accuracy"
+    return not metrics.measure(matching, [prediction], [row.outputs])
+
+
+def _beside_the_score(record: RunRecord, predictions: list[str], accepted: Sequence[Sequence[str]]) -> dict[str, Any]:
+    """What a soft score would hide."""
+    figures: dict[str, Any] = {}
+    if record.metric in metrics.SOFT_METRICS:
+        figures["exact_match"] = metrics.exact_share(record.metric, predictions, accepted)
+        figures["findings"] = [exact_match_line(figures["exact_match"])]
+    if record.framing.kind == "generation" and are_records(accepted):
+        scores = json_scores(predictions, accepted)
+        figures |= {"json": scores.model_dump(), "findings": scores.lines()}
+    return figures
+
+
 def _side_by_side(answerer: Answerer, rows: Sequence[Row], predictions: Sequence[str]) -> list[dict[str, Any]]:
-    before = answerer.untuned_answers(rows[:_SHOWN_PAIRS])
+    before = answerer.untuned_answers(rows[:SHOWN_PAIRS])
     return [
         {"text": row.text, "before": untuned, "after": tuned, "reference": next(iter(row.outputs), None)}
         for row, untuned, tuned in zip(rows, before, predictions, strict=False)
@@ -129,11 +180,12 @@ def _side_by_side(answerer: Answerer, rows: Sequence[Row], predictions: Sequence
 def _by_reward(rewards: Rewards, rows: Sequence[Row], answers: Sequence[Generated]) -> tuple[dict[str, Any], list[int]]:
     """The figures, and the rows that fall short of the best reward, the worst first."""
     totals = rewards.total(apart := rewards.apart(rows, answers))
-    resamples = metrics.bootstrap(lambda some: totals[some].mean(), len(rows))
+    resamples = metrics.bootstrap(lambda some: mean_reward(totals[some]), len(rows))
     figures = {
         "metric": metrics.REWARD,
-        "score": float(totals.mean()),
+        "score": mean_reward(totals),
         "interval": metrics.interval(metrics.REWARD, resamples, len(rows)),
         "rewards": dict(zip(rewards.names, np.ma.masked_invalid(apart).mean(0).tolist(), strict=True)),
     }
-    return figures, [int(n) for n in totals.argsort(kind="stable") if totals[n] < totals.max() or not totals.any()]
+    best = np.nanmax(totals, initial=-np.inf)
+    return figures, [int(n) for n in totals.argsort(kind="stable") if totals[n] < best or totals[n] == best == 0]

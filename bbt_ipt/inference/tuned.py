@@ -1,5 +1,6 @@
 """A tuned model, as users hold it."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -12,15 +13,20 @@ from bbt_ipt.backends.placement import Placement
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.files import Arrays
 from bbt_ipt.core.progress import log
+from bbt_ipt.core.records import Decoding
 from bbt_ipt.inference.answering import Answer, Answerer
+from bbt_ipt.inference.baked_evaluation import of_a_baked_run
 from bbt_ipt.inference.evaluation import Evaluation
 from bbt_ipt.inference.labelled_rows import LabelledRows
-from bbt_ipt.measures.metrics import REWARD
+from bbt_ipt.inference.openai_protocol import ChatRequest
+from bbt_ipt.inference.replying import Piece, Replier, Reply
+from bbt_ipt.measures.metrics import RECOVERED, REWARD
 from bbt_ipt.store import folders
 from bbt_ipt.store.runs import Run, Solution, read_document, read_run
 from bbt_ipt.store.summary import summary_of
 from bbt_ipt.tasks.names import ReadOptions
 from bbt_ipt.tasks.objects import Labelled
+from bbt_ipt.tasks.prompts import questions_of
 from bbt_ipt.tasks.task import Row
 from bbt_ipt.tasks.to_evaluate import labelled_table, rows_to_evaluate
 from bbt_ipt.tasks.unlabelled import rows_of_objects
@@ -73,6 +79,27 @@ class Tuned:
             log.warning("The limit of tokens cut %d of the answers. load(..., max_new_tokens=N) allows more.", cut)
         return [answer["prediction"] for answer in given]
 
+    def chat(self, messages: str | Sequence[dict[str, Any]], *, untuned: bool = False) -> Iterator[str]:
+        """The reply to a text or to OpenAI-style messages, piece by piece as it is written.
+
+        With `untuned` it is the reply of the model as it was. A conversation past the context loses its oldest turns.
+        """
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        pieces: deque[Piece] = deque()
+        replier = Replier(self._answerer, is_tuned=not untuned, may_shorten=True)
+        decoding = Decoding(self._answerer.framing.max_new_tokens)
+        replier.ask(Reply(ChatRequest(messages=turns).row(), decoding, (), pieces.append))
+        while not replier.is_idle:
+            replier.advance()
+            while pieces:
+                piece = pieces.popleft()
+                if isinstance(piece, Exception):
+                    raise piece
+                if isinstance(piece, str):
+                    yield piece
+                elif piece.reason == "length":
+                    log.warning("An answer was cut at the limit of tokens. --max-new-tokens allows more.")
+
     def predict_proba(self, inputs: object) -> np.ndarray:
         """[rows, labels], or [rows, most options] for multiple choice. An empty text gives NaN."""
         if self._framing.kind == "generation":
@@ -101,7 +128,7 @@ class Tuned:
 
     def evaluate(
         self,
-        data: object,
+        data: object = None,
         labels: object = None,
         *,
         text_columns: str | Sequence[str] = (),
@@ -109,7 +136,7 @@ class Tuned:
         encoding: str = "utf-8",
         header: bool = True,
     ) -> Evaluation:
-        """Scores labelled rows, in any form that `tune` takes."""
+        """Scores labelled rows, in any form that `tune` takes. A baked run takes questions, or shows its own."""
         options = ReadOptions(
             cast(Any, text_columns),
             label_column,
@@ -118,6 +145,11 @@ class Tuned:
             for_reward=bool(self._answerer.rewards),
         )
         record = self._run.record
+        if record.metric == RECOVERED:
+            questions = () if data is None else questions_of(data, options)
+            return of_a_baked_run(self._answerer, questions, self._kept_files(data))
+        if data is None:
+            raise BbtIptError("Only a baked run can be evaluated without rows. Give a file of them.")
         if record.metric == REWARD and not self._answerer.rewards:
             raise BbtIptError(
                 "A saved run never runs code or opens files by itself. Name its rewards again with --reward."

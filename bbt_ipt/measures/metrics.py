@@ -8,6 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
+from bbt_ipt.core.thoughts import split_thought
+from bbt_ipt.measures.json_answers import is_same_json
+
 Metric = Callable[[Sequence[str], Sequence[Sequence[str]]], float]
 """(predictions, each row's accepted answers) -> a score where higher is better"""
 
@@ -15,6 +18,11 @@ _OnRows = Callable[[np.ndarray], float]
 _Prepare = Callable[[Sequence[str], Sequence[Sequence[str]]], _OnRows]
 REWARD = "reward"
 """What a run on a reward records as its metric. Its scores are the mean reward, in the reward's own units."""
+RECOVERED = "recovered"
+"""What a baked run records: the share of the system prompt's effect that it has without that prompt."""
+JSON_MATCH = "json_match"
+SOFT_METRICS = ("token_f1", "rouge_l", "chrf")
+"""Those that give credit for a part of an answer."""
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(
     rf"(?V1)[{_UNSPACED}]|(?:(?<![\w.])-)?(?:(?<![\w.])\.)?\d+(?:[.,:/]\d+)*(?![\w--[{_UNSPACED}]])|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+"
@@ -66,7 +74,9 @@ def _chrf(prediction: str, answer: str) -> float:
 def _mean_of_best(match: Callable[[str, str], float]) -> _Prepare:
     def prepare(predictions: Sequence[str], accepted: Sequence[Sequence[str]]) -> _OnRows:
         pairs = zip(predictions, accepted, strict=True)
-        values = np.array([max(match(guess, answer) for answer in answers) for guess, answers in pairs])
+        values = np.array(
+            [max(match(guess, split_thought(answer)[1]) for answer in answers) for guess, answers in pairs]
+        )
         return lambda rows: values[rows].mean()
 
     return prepare
@@ -112,6 +122,7 @@ METRICS: dict[str, _Prepare] = {
     "token_f1": _mean_of_best(_overlap_f1),
     "rouge_l": _mean_of_best(_rouge_l),
     "chrf": _mean_of_best(_chrf),
+    JSON_MATCH: _mean_of_best(is_same_json),
 }
 
 
@@ -141,6 +152,11 @@ def interval(metric: str, resamples: Sequence[float], rows: int) -> list[float]:
         return [low, high]
     missed, best = 1 - 0.025 ** (1 / rows), 1.0 if metric == REWARD else 100.0
     return [low - missed * max(low, 0), high + missed * max(best - high, 0)]
+
+
+def exact_share(metric: str, predictions: Sequence[str], accepted: Sequence[Sequence[str]]) -> float:
+    """What stands beside a soft metric. chrF is for answers whose case and punctuation count, so there they do."""
+    return measure("accuracy" if metric == "chrf" else "exact_match", predictions, accepted)
 
 
 class LabelScores(NamedTuple):

@@ -23,8 +23,9 @@ class DevCheck:
     z: list[float] | None = None
     rate: float | None = None
     step: int | None = None
-    sets_a_floor: bool = True
-    """As the start: whether the result must score as well."""
+    score_guards: bool = True
+    """Whether a result must score as well as the start. That holds where answers are chosen, and never for written
+    ones: an untuned answer can share more words with an example than a reworded one in the right form does."""
 
 
 def dev_loss(loss: Loss, scores: np.ndarray, targets: np.ndarray) -> float:
@@ -42,6 +43,6 @@ def chosen(history: Sequence[DevCheck]) -> int:
 
     On a few dozen rows the score moves in coarse steps, so the loss ranks and the score only guards.
     """
-    floor = history[0].dev_score if history[0].sets_a_floor else -np.inf
+    floor = history[0].dev_score if history[0].score_guards else -np.inf
     allowed = (n for n, check in enumerate(history) if check.dev_score >= floor)
     return min(allowed, key=lambda n: history[n].dev_loss)

@@ -14,11 +14,12 @@ from torch import Tensor
 from bbt_ipt.core.adaptation import Adapters, Basis
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import Inputs
-from bbt_ipt.models.encoding import Encoded, Ids, TextEncoder
+from bbt_ipt.models.encoding import Encoded, TextEncoder
 from bbt_ipt.models.paths.base import Kept, Scored, ScoringPath, StagedPath
 from bbt_ipt.models.paths.packing import id_tensor, prefixes, telling_beginnings
 from bbt_ipt.models.paths.plain import PlainPath
 from bbt_ipt.models.places import Hook, Place, find_places, fitting, hooked, updating
+from bbt_ipt.models.tokenizing import Ids
 
 _LIMIT_VARIABLE, _DEFAULT_MEGABYTES = "BBT_IPT_CONTEXT_MB", 256
 _MOST_AT_ONCE = 32

@@ -1,29 +1,31 @@
 """Text to token ids: the template, the model's special tokens, the answers and shortening."""
 
-import re
 import threading
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from datetime import date
+from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache, cached
-from jinja2 import TemplateError
 
 from bbt_ipt.core import templates
-from bbt_ipt.core.errors import BbtIptError, UnusableTask, first_line, listed
+from bbt_ipt.core.errors import BbtIptError, UnusableTask, listed
 from bbt_ipt.core.limits import MOST_ANSWER_TOKENS
-from bbt_ipt.core.records import ChatFrame, Example, Family, Framing, Inputs, Kind, Spelling, Turn
+from bbt_ipt.core.progress import log
+from bbt_ipt.core.records import ChatFrame, Example, Family, Framing, Generated, Inputs, Kind, Spelling, Turn
+from bbt_ipt.core.thoughts import CLOSING, OPENING
+from bbt_ipt.models.chat_template import ChatTemplate, default_frame
+from bbt_ipt.models.tokenizing import Ids, Tokenizing, cut_middle
 
-Ids = tuple[int, ...]
 MOST_LABEL_TOKENS = 128
 _LEAST_TEXT_TOKENS = 8
 _LIMIT_WITHOUT_POSITIONS = 4096  # T5 has no limit of its own, but attention grows with the square
-_MARKER, _ANSWER_MARKER = "qzq", "zqz"
+_MARKER = "qzq"
+_LEAST_ANSWER_TOKENS = 16
 _SPEAKERS = {"system": "", "user": "User: ", "assistant": "Assistant: "}
-_STEADY_DATE = date(2024, 7, 26)
 _SPELLED_CHARACTERS = 8000
 _REMEMBERED_CHARACTERS, _CHARACTERS_PER_ENTRY = 1_000_000, 100
 Result = TypeVar("Result")
@@ -34,11 +36,6 @@ class Encoded(NamedTuple):
     answers: tuple[Ids, ...]
     first_mask: int
     shortened: bool
-
-
-def cut_middle(ids: Ids, most: int) -> Ids:
-    """Keeps both ends, because a question may come first or last."""
-    return ids if len(ids) <= most else ids[: most - most // 2] + ids[len(ids) - most // 2 :]
 
 
 def _position_limit(config: Any) -> int:
@@ -62,7 +59,14 @@ def _remembering(function: Callable[..., Result], characters: Callable[..., int]
 
 
 def _characters(example: Example, wording: Inputs, *_: int) -> int:
-    others = (*example.answers, *(wording.chat_frame or ()), *(said for _, said in example.earlier))
+    others = (
+        *example.answers,
+        example.thought,
+        example.begun,
+        example.teacher_prompt,
+        *(wording.chat_frame or ()),
+        *(said for _, said in example.earlier),
+    )
     return len(example.text) + len(wording.template) + sum(map(len, others))
 
 
@@ -73,18 +77,18 @@ class TextEncoder:
         self.family = family
         self.chat = family == "causal" and bool(tokenizer.chat_template)
         self.limit = _position_limit(config)
-        special = {i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special}
-        special |= dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=False))
-        self._special_ids = set(special) - {tokenizer.unk_token_id}
-        names = sorted((name for name in special.values() if len(name) > 1), key=len, reverse=True)
-        self._special_text = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        tokenizing = Tokenizing(tokenizer)
+        self._ids, self._plain = tokenizing.trusted, tokenizing.plain
         self.ends = lru_cache(maxsize=8)(self._ends)
-        self.default_chat_frame = self._chat_frame() if self.chat else None
+        # A label can't be scored where a thought is expected, so the first is the usual one.
+        self._chats = [ChatTemplate(tokenizing, thinks) for thinks in (False, True)] if self.chat else []
+        self.default_chat_frame = default_frame(tokenizer) if self.chat else None
         self.head, self.tail = self._frame()
-        self.chat_frame = self._chat_frame(**self._steady_options()) if self.chat else None
+        self.chat_frame = self._chats[0].frame if self.chat else None
+        can_think = self.chat and self._chats[1].frame != self.chat_frame
+        self.thinking_frame = self._chats[1].frame if can_think else None
         self.answer_lead = "" if self.chat or family == "seq2seq" else " "
         self.answer_end = self._answer_end()
-        self._between_turns = lru_cache(maxsize=64)(self._around_turns)
         self.blank_answer = self.answer_end or self._ids(".")
         self.decoder_lead = self._decoder_lead(config) if family == "seq2seq" else ()
         self.outer_scale = outer_scale(config)
@@ -96,10 +100,53 @@ class TextEncoder:
         if inputs.kind == "generation" and self.family == "masked":
             raise UnusableTask("A masked model cannot generate text. Use a sequence-to-sequence or causal model.")
         wording = inputs.take(())
-        return [
-            self._example(example, wording, prompt_length, self.most_new_tokens(new_tokens))
-            for example in inputs.examples
-        ]
+        new_tokens = self.most_new_tokens(new_tokens)
+        rows = [self._example(example, wording, prompt_length, new_tokens) for example in inputs.examples]
+        if inputs.kind == "generation" and any(row.shortened for row in rows):
+            log.warning(
+                "A prompt is longer than --max-tokens or the model's %s positions allow, so the model reads it "
+                "without its middle or its oldest turns.",
+                f"{self.limit:,}",
+            )
+        return rows
+
+    def chat_template_of(self, frame: ChatFrame | None) -> ChatTemplate | None:
+        """None if the run has a frame that the template does not give. The run's own wording then holds."""
+        frame = frame or self.default_chat_frame
+        return next((chat for chat in self._chats if frame and chat.has_frame(frame)), None)
+
+    def generated(self, tokens: Sequence[int], inputs: Inputs, shortened: bool = False) -> Generated:
+        """The answer that these tokens spell, without a thought or a header before it."""
+        written = self.tokenizer.decode(tokens, skip_special_tokens=True)
+        text, chat = written, self.chat_template_of(inputs.chat_frame)
+        if chat and chat.knows_thoughts and CLOSING in written:
+            text = written.partition(CLOSING)[2]
+        elif chat and chat.answer_header.strip():
+            _, header, after = self.tokenizer.decode(tokens).rpartition(chat.answer_header.strip())
+            text = self.tokenizer.decode(self._ids(after), skip_special_tokens=True) if header else written
+        is_cut = not set(tokens[-1:]) & set(self.stops(inputs.multiline))
+        return Generated(text.strip(), is_cut, tokens, "" if text.strip() == written else written, shortened)
+
+    def is_before_the_answer(self, tokens: Sequence[int], inputs: Inputs) -> bool:
+        """Whether these are still a thought or a header, which `generated` will leave out once it has ended."""
+        written, chat = self.tokenizer.decode(tokens), self.chat_template_of(inputs.chat_frame)
+        if chat is None:
+            return False
+        if chat.knows_thoughts:
+            return CLOSING not in written and (
+                chat.opens_a_thought or OPENING.startswith(written.lstrip()[: len(OPENING)])
+            )
+        return chat.answer_header.strip() not in written
+
+    def default_system_tokens(self) -> int:
+        question: Turn = ("user", "a")
+        with suppress(UnusableTask):
+            for chat in self._chats[:1]:
+                return len(chat.prompt([question])) - (len(chat.prompt([("system", "a"), question])) - 1)
+        return 0
+
+    def room_for_an_answer(self, row: Encoded, prompt_length: int) -> int:
+        return self.limit if self.family == "seq2seq" else self.limit - prompt_length - len(row.context)
 
     def around(self, framing: Framing) -> tuple[Ids, Ids]:
         """The ids before and after the template, for a text that has no earlier turns."""
@@ -137,34 +184,14 @@ class TextEncoder:
         ends_at_a_line = self.family == "causal" and not self.chat
         return (self.tokenizer.eos_token_id,) if multiline and ends_at_a_line else self.answer_end
 
+    def _taught_end(self, multiline: bool) -> Ids:
+        """After the line break at which we stop comes the end of the text, which is all that other loaders heed."""
+        end = self.end_of_answer(multiline)
+        is_a_line_break = self.family == "causal" and not self.chat and self.tokenizer.eos_token_id not in (None, *end)
+        return (*end, self.tokenizer.eos_token_id) if is_a_line_break else end
+
     def stops(self, multiline: bool) -> list[int]:
         return sorted({*self.end_of_answer(multiline), self.tokenizer.eos_token_id, *self.other_ends} - {None})
-
-    def _ids(self, text: str) -> Ids:
-        return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-
-    def _plain(self, text: str) -> Ids:
-        """Ids in which no special token occurs, whatever the text spells."""
-        cuts = [0, *(match.start() + 1 for match in self._special_text.finditer(text)), len(text)]
-        pieces = (text[start:stop] for start, stop in pairwise(cuts))
-        # A tokenizer's normalizer can still make one, from full-width brackets for instance.
-        return tuple(i for piece in pieces for i in self._ids(piece) if i not in self._special_ids)
-
-    def _chat(self, *turns: str, **options: object) -> str:
-        messages = [{"role": role, "content": turn} for role, turn in zip(("user", "assistant"), turns, strict=False)]
-        return self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=len(turns) == 1, **options
-        )
-
-    def _chat_frame(self, **options: object) -> ChatFrame:
-        before, _, after = self._chat(_MARKER, **options).partition(_MARKER)
-        return before, after
-
-    def _steady_options(self) -> dict[str, Any]:
-        """A label can't be scored where a thought is expected, and today's date would change a run overnight."""
-        today = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-        template = today.sub(lambda call: repr(_STEADY_DATE.strftime(call[2])), self.tokenizer.get_chat_template())
-        return {"chat_template": template, "enable_thinking": False, "thinking": False}
 
     def _ends(self, frame: ChatFrame | None) -> tuple[Ids, Ids]:
         return (self._ids(frame[0]), self._ids(frame[1])) if frame and self.chat else (self.head, self.tail)
@@ -190,14 +217,14 @@ class TextEncoder:
             return ()
         if self.family == "causal" and not self.chat and (newline := self._ids("\n")):
             return newline[-1:]
-        after_answer = self._chat(_MARKER, _ANSWER_MARKER).partition(_ANSWER_MARKER)[2] if self.chat else ""
+        after_answer = self._chats[0].after_an_answer if self.chat else ""
         ends_turn = [i for i in self._ids(after_answer) if i in self.tokenizer.added_tokens_decoder]
         end = ends_turn[0] if ends_turn else self.tokenizer.eos_token_id
         return self.tail[:1] if end is None else (end,)
 
     def _encode_answers(self, answers: tuple[str, ...], kind: Kind, multiline: bool) -> tuple[Ids, ...]:
         if kind == "generation":  # an answer that is cut gets no end token, or the model would learn to stop there
-            whole = (self._plain(self.answer_lead + answer) + self.end_of_answer(multiline) for answer in answers)
+            whole = (self._plain(self.answer_lead + answer) + self._taught_end(multiline) for answer in answers)
             return tuple(ids[: self.most_new_tokens(MOST_ANSWER_TOKENS)] for ids in whole)
         spelled = [
             self._plain(self.answer_lead + answer)[:MOST_LABEL_TOKENS] or self.blank_answer for answer in answers
@@ -236,8 +263,13 @@ class TextEncoder:
         prompt_length: int,
         new_tokens: int,
     ) -> Encoded:
+        chat = self.chat_template_of(wording.chat_frame)
+        if chat and wording.kind == "generation":
+            return self._encode_chat(chat, example, wording, prompt_length)
         kind, max_tokens, (head, tail) = wording.kind, wording.max_tokens, self.ends(wording.chat_frame)
         answers = self._answers(example.answers, kind, wording.multiline)
+        if example.is_unfinished:
+            answers = tuple(answer[: -len(self._taught_end(wording.multiline))] or answer for answer in answers)
         longest = max(map(len, answers), default=0)
         pieces = self.pieces(self.gap(wording.chat_frame, bool(example.earlier)) + wording.template)
         literals = [self.plain(text.removesuffix(" ")) for text, _ in pieces]
@@ -258,10 +290,7 @@ class TextEncoder:
             head, tail, lost_turns = self._conversation(example.earlier, max_tokens, most)
         room = free - len(head) - len(tail)
         if room < 2 * _LEAST_TEXT_TOKENS:
-            raise UnusableTask(
-                f"The prompt, template and answer leave no room for text in this model's {self.limit} "
-                "positions. Use a shorter prompt or template."
-            )
+            raise self._no_room()
         kept_options = cut_middle(option_ids, max(room // 2, room - min(len(text_ids), max_tokens)))
         kept_text = cut_middle(text_ids, min(max_tokens, room - len(kept_options)))
         masks = (self.tokenizer.mask_token_id,) * longest
@@ -273,40 +302,72 @@ class TextEncoder:
             first_mask = len(context) if field == templates.MASK else first_mask
             context += fields[field]
         shortened = lost_turns or len(kept_text) < len(text_ids) or len(kept_options) < len(option_ids)
-        return Encoded(context + tail or self.answer_end, answers, first_mask, shortened)
+        begun = self._plain(self.answer_lead + example.begun.rstrip()) if example.begun else ()
+        return Encoded(context + tail + begun or self.answer_end, answers, first_mask, shortened)
+
+    def _encode_chat(self, chat: ChatTemplate, example: Example, wording: Inputs, prompt_length: int) -> Encoded:
+        """The whole conversation is tokenized at once, as a server does."""
+        answers: tuple[Ids, ...] = ()
+        if example.answers:
+            answer = chat.answer(example, self.answer_end, self.stops(wording.multiline))
+            answer = (answer[:-1] or answer) if example.is_unfinished else answer
+            answers = (answer[: self.most_new_tokens(MOST_ANSWER_TOKENS)],)
+        room = self.limit - prompt_length - max(map(len, answers), default=_LEAST_ANSWER_TOKENS)
+        pieces = self.pieces(wording.template)
+
+        def context(earlier: Sequence[Turn], text: str) -> Ids:
+            said = "".join(literal + (text if field == templates.TEXT else "") for literal, field in pieces)
+            return chat.prompt([*earlier, ("user", said)], example.begun)
+
+        text = self._shortened(example.text, wording.max_tokens)
+        earlier = self._turns_that_fit(example.earlier, wording.max_tokens, room, lambda turns: context(turns, text))
+        ids, most = context(earlier, text), len(self.plain(text))
+        while len(ids) > room:
+            most -= len(ids) - room
+            if most < 2 * _LEAST_TEXT_TOKENS:
+                raise self._no_room()
+            text = self._shortened(example.text, most)
+            ids = context(earlier, text)
+        return Encoded(ids, answers, 0, (earlier, text) != (example.earlier, example.text))
+
+    def _shortened(self, text: str, most: int) -> str:
+        if len(text.encode()) < most or len(self.plain(text)) <= most:
+            return text
+        return self.tokenizer.decode(cut_middle(self.plain(text), most))
+
+    def _turns_that_fit(
+        self, turns: tuple[Turn, ...], max_tokens: int, room: int, ids_of: Callable[[Sequence[Turn]], Ids]
+    ) -> tuple[Turn, ...]:
+        """The oldest exchanges go first. A system prompt stays, and loses its middle only if it must."""
+        system = turns[:1] if turns and turns[0][0] == "system" else ()
+        others = tuple((role, self._shortened(said, max_tokens)) for role, said in turns[len(system) :])
+        if not turns or len(ids_of(system + others)) <= room:
+            return system + others
+        if system and len(ids_of(system)) > room:
+            system = (("system", self._shortened(system[0][1], max(1, room // 2))),)
+        firsts = range(0, len(others), 2)
+        dropped = bisect_left(firsts, True, key=lambda first: len(ids_of(system + others[first:])) <= room)
+        return system + others[2 * dropped :]
 
     def _conversation(self, turns: tuple[Turn, ...], max_tokens: int, most: int) -> tuple[Ids, Ids, bool]:
-        """The ids before and after the last text, and whether anything was lost. The oldest turns go first."""
-        whole = [(role, self.plain(self.gap(None, True) + said)) for role, said in turns]
-        kept = [(role, cut_middle(ids, max(1, most // 2) if role == "system" else max_tokens)) for role, ids in whole]
-        first = int(turns[0][0] == "system")
-        while True:
-            *before, last, tail = self._between_turns(tuple(role for role, _ in kept))
-            head = (*(i for lead, (_, ids) in zip(before, kept, strict=True) for i in lead + ids), *last)
-            if len(head) + len(tail) <= most or len(kept) == first:
-                return head, tail, kept != whole
-            del kept[first : first + 2]
+        """The ids before and after the last text, and whether anything was lost."""
+        kept = self._turns_that_fit(turns, max_tokens, most, lambda some: sum(self._around(some), ()))
+        return *self._around(kept), kept != turns
 
-    def _around_turns(self, roles: tuple[str, ...]) -> list[Ids]:
-        """The template's own ids before each turn, and after the last. Only they can hold special tokens."""
-        if not self.chat:
-            leads = ["\n" * bool(number) + _SPEAKERS[role] for number, role in enumerate(roles)]
-            last = "\nUser: " if {"user", "assistant"} & set(roles) else "\n" * bool(roles)
-            first, *rest = map(self._ids, (*leads, last))
-            return [self.head + first, *rest, self.tail]
-        messages = [{"role": role, "content": _MARKER} for role in (*roles, "user")]
-        try:
-            parts = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self._steady_options()
-            ).split(_MARKER)
-        except TemplateError as error:
-            raise UnusableTask(
-                f"This model's chat template refuses the conversation ({first_line(error)}). "
-                "Change the turns; a system prompt can go into --instruction."
-            ) from error
-        if len(parts) != len(messages) + 1:
-            raise UnusableTask("This model's chat template drops turns. Put a system prompt into --instruction.")
-        return [*(self._ids(part.removesuffix(self.gap(None, True))) for part in parts[:-1]), self._ids(parts[-1])]
+    def _around(self, turns: Sequence[Turn]) -> tuple[Ids, Ids]:
+        if self.chat:
+            return self._chats[0].around(turns, self.gap(None, True))
+        head = self.head
+        for number, (role, said) in enumerate(turns):
+            head += self._ids(("\n" if number else "") + _SPEAKERS[role]) + self.plain(said)
+        has_speakers = any(role != "system" for role, _ in turns)
+        return head + self._ids("\nUser: " if has_speakers else "\n" if turns else ""), self.tail
+
+    def _no_room(self) -> UnusableTask:
+        return UnusableTask(
+            f"The prompt, template and answer leave no room for text in this model's {self.limit} "
+            "positions. Use a shorter prompt or template."
+        )
 
 
 def _one_begins_another(answers: Sequence[Ids]) -> bool:

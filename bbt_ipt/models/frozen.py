@@ -1,7 +1,7 @@
 """The only place where what is tuned meets tokens."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -12,22 +12,26 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bbt_ipt.core.adaptation import Adaptation, Adapters
+from bbt_ipt.core.progress import track, tracked
 from bbt_ipt.core.quiet import SharedChange, quietly
 from bbt_ipt.core.records import Decoding, Family, Generated, Inputs
 from bbt_ipt.models.adapting import AdapterEngine
 from bbt_ipt.models.decoding import Decoder
 from bbt_ipt.models.encoding import Encoded, TextEncoder
-from bbt_ipt.models.generation import generate_batch
+from bbt_ipt.models.generation import generate_batch, ignores_padding
 from bbt_ipt.models.identity import describe
+from bbt_ipt.models.mapped import MappedWeight, low_precision
 from bbt_ipt.models.memory import TokenBudget
-from bbt_ipt.models.paths.base import Scored, ScoringPath
+from bbt_ipt.models.paths.base import Scored, ScoringPath, StagedPath
 from bbt_ipt.models.paths.causal import CausalPath
-from bbt_ipt.models.paths.choosing import choose_path
+from bbt_ipt.models.paths.choosing import PLAIN_PATHS, check_takes_soft_prompts, choose_path
 from bbt_ipt.models.paths.packing import id_tensor
 from bbt_ipt.models.paths.plain import embed
+from bbt_ipt.models.picking import Answer
 from bbt_ipt.models.places import Place, find_places, fitting, hooked, updating
-from bbt_ipt.models.precision import in_bfloat16
 from bbt_ipt.models.products import quick_products
+from bbt_ipt.models.token_losses import TokenLosses
+from bbt_ipt.models.tokenizing import Ids
 
 _MOST_ANSWERS_AT_ONCE = 32_768  # a plan takes a few KB for each row and answer
 # cuDNN's attention makes a plan for every new shape, and nearly every batch here has one.
@@ -59,21 +63,26 @@ class FrozenModel:
         self, model: Any, tokenizer: Any, family: Family, name: str, path_type: type[ScoringPath] | None = None
     ) -> None:
         self.model = model
+        self.original = self
+        """For a private copy whose weights are tuned, the model that it was copied from."""
         self.device: torch.device = model.device
+        self._is_mapped = isinstance(model.get_input_embeddings().weight, MappedWeight)
         ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         self.encoder = TextEncoder(tokenizer, model.config, family, [ends] if isinstance(ends, int) else ends or ())
         lead = self.encoder.decoder_lead
         with self.evaluating(), quietly():
             self.path = path_type(model, lead) if path_type else choose_path(model, family, lead)
-        self.info = describe(model, name, family, self.encoder.chat_frame)
+        self.info = replace(
+            describe(model, name, family),
+            chat=self.encoder.chat,
+            chat_frame=self.encoder.chat_frame,
+            thinking_frame=self.encoder.thinking_frame,
+            context_tokens=self.encoder.limit,
+            default_system_tokens=self.encoder.default_system_tokens(),
+        )
+        self._has_taken_soft_prompts = False
         self._plan = lru_cache(maxsize=4)(self._make_plan)
-        self.budget = TokenBudget(self.device, self.info.hidden_size, self._plan.cache_clear)
-
-    @cached_property
-    def rounded(self) -> "FrozenModel":
-        with torch.inference_mode(False):  # MSF may come to backpropagate through this copy
-            rounded = in_bfloat16(self.model)
-            return FrozenModel(rounded, self.encoder.tokenizer, self.info.family, self.info.name, type(self.path))
+        self.budget = TokenBudget(model, self.info.hidden_size, self._plan.cache_clear)
 
     def embed(self, ids: Sequence[int]) -> Tensor:
         return embed(self.model, id_tensor(ids, self.device)).detach().float()
@@ -82,14 +91,34 @@ class FrozenModel:
         """float32 [K, N, C]. Differentiable.
 
         An entry is the log-probability of an answer among its row's candidates (-inf where a row
-        has fewer than C). For generation it is the reference's mean log-probability per token.
+        has fewer than C). For generation it is the reference's mean log-probability per token;
+        or, where rows have a teacher's prompt, minus the mean divergence from that teacher.
         """
+        if inputs.examples[0].teacher_prompt:
+            by_row = self._by_token(self.token_losses.divergences, candidates, inputs)
+            return -torch.stack([losses.mean(1) for losses in by_row], 1)[..., None]
         if candidates.approximate and type(candidates) is Adapters:
             # The top layers change little in how the text is read, and leaving that out saves nearly all the work.
             return self.read(replace(candidates, everywhere=False), inputs).scores
-        if candidates.approximate and self.info.search_dtype:
-            return self.rounded.log_probs(replace(candidates, approximate=False), inputs)
-        return self.read(candidates, inputs).scores
+        with self.precision_for(candidates):
+            return self.read(candidates, inputs).scores
+
+    def cross_entropies(self, candidates: Adaptation, inputs: Inputs) -> Tensor:
+        """[K, the tokens of all the rows' answers]"""
+        return torch.cat(self._by_token(self.token_losses.cross_entropies, candidates, inputs), 1)
+
+    def _by_token(
+        self, losses: Callable[[Adaptation, Inputs], list[Tensor]], candidates: Adaptation, inputs: Inputs
+    ) -> list[Tensor]:
+        with self.evaluating(), self.precision_for(candidates):
+            return self.budget.fit(partial(losses, candidates.to(self.device, self.model.dtype), inputs))
+
+    @cached_property
+    def token_losses(self) -> TokenLosses:
+        return TokenLosses(self)
+
+    def precision_for(self, candidates: Adaptation) -> AbstractContextManager[None]:
+        return low_precision(candidates.approximate and self.info.search_dtype is not None)
 
     def read(self, candidates: Adaptation, inputs: Inputs) -> Scored:
         """The scores, with the states that they were read from."""
@@ -112,42 +141,82 @@ class FrozenModel:
 
     @cached_property
     def adapters(self) -> AdapterEngine:
-        return AdapterEngine(self.path, self.encoder)
+        path = self.path
+        if not isinstance(path, StagedPath):
+            path = PLAIN_PATHS[self.info.family](self.model, self.encoder.decoder_lead)
+        return AdapterEngine(path, self.encoder)
 
     @torch.inference_mode()
     def generate(self, candidates: Adaptation, inputs: Inputs, decoding: Decoding) -> list[list[Generated]]:
-        if candidates.approximate and self.info.search_dtype:
-            return self.rounded.generate(replace(candidates, approximate=False), inputs, decoding)
-        candidates, stops = candidates.to(self.device, self.model.dtype), self.encoder.stops(inputs.multiline)
-        decoding = decoding._replace(max_new_tokens=self.encoder.most_new_tokens(decoding.max_new_tokens))
+        candidates = candidates.to(self.device, self.model.dtype)
+        stops = self.encoder.stops(inputs.multiline)
         rows = self.encoder.encode(inputs, candidates.prompt_length, decoding.max_new_tokens)
 
-        def run() -> list[list[list[int]]]:
-            if isinstance(self.path, CausalPath) and not _acts_on_answers(candidates):
-                return Decoder(self.path, candidates, self.acting, decoding).run(rows, stops, self.budget.tokens)
-            return [self._generate_plainly(one, rows, decoding, stops) for one in candidates.split(len(candidates))]
+        def run() -> list[list[Answer]]:
+            answers = [[self.new_answer(row, decoding, candidates, k) for row in rows] for k in range(len(candidates))]
+            if self.decodes(candidates):
+                self._generate_together(candidates, rows, answers, stops)
+            else:
+                for number, own in enumerate(answers):
+                    self.generate_plainly(candidates[number], rows, own, stops)
+            return answers
 
-        with self.evaluating(), quietly():
+        with self.evaluating(), self.precision_for(candidates), quietly():
             made = self.budget.fit(run)
-        decode = partial(self.encoder.tokenizer.decode, skip_special_tokens=True)
-        return [[Generated(decode(ids).strip(), ids[-1] not in stops, ids) for ids in answers] for answers in made]
+        return [
+            [self.encoder.generated(one.tokens, inputs, row.shortened) for one, row in zip(answers, rows, strict=True)]
+            for answers in made
+        ]
 
-    def _generate_plainly(
-        self, candidate: Adaptation, rows: list[Encoded], decoding: Decoding, stops: list[int]
-    ) -> list[list[int]]:
-        sizes = [candidate.prompt_length + len(row.context) + decoding.max_new_tokens for row in rows]
-        made: dict[int, list[int]] = {}
-        # One generator serves a whole batch, so sampled answers would depend on their neighbours.
-        budget = 0 if decoding.temperature else self.budget.tokens * _GENERATION_BUDGET_FACTOR
-        for group in self.path.group(rows, sizes, budget):
+    def new_answer(self, row: Encoded, decoding: Decoding, candidates: Adaptation, number: int = 0) -> Answer:
+        """It ends where the model's positions do, at the latest."""
+        room = self.encoder.room_for_an_answer(row, candidates.prompt_length)
+        most = min(self.encoder.most_new_tokens(decoding.max_new_tokens), room)
+        return Answer(row.context, decoding._replace(max_new_tokens=most), number)
+
+    def decodes(self, candidates: Adaptation) -> bool:
+        """Whether their answers can come from a `Decoder`."""
+        return isinstance(self.path, CausalPath) and not _acts_on_answers(candidates)
+
+    def decoder(self, candidates: Adaptation, stops: list[int], shared: Ids = ()) -> Decoder:
+        assert isinstance(self.path, CausalPath)
+        return Decoder(self.path, candidates, self.acting, stops, self.budget, shared)
+
+    def _generate_together(
+        self, candidates: Adaptation, rows: list[Encoded], answers: list[list[Answer]], stops: list[int]
+    ) -> None:
+        decoder = self.decoder(candidates, stops, self.path.shared_tokens(rows))
+        decoder.add_all(rows, answers)
+        done = 0.0
+        with track("Generating", len(candidates) * len(rows), is_minor=True) as update:
+            while not decoder.is_idle:
+                for answer in decoder.advance():
+                    most = answer.decoding.max_new_tokens
+                    done += (most - len(answer.tokens) + 1 if answer.is_over(stops) else 1) / most
+                update(done, "")
+
+    def generate_plainly(
+        self, candidate: Adaptation, rows: list[Encoded], answers: list[Answer], stops: list[int]
+    ) -> None:
+        sizes = [candidate.prompt_length + len(one.context) + one.decoding.max_new_tokens for one in answers]
+        budget = self.budget.tokens * _GENERATION_BUDGET_FACTOR
+        for group in tracked("Generating", self.path.group(rows, sizes, budget, pads=self._ignores_padding)):
             # A causal model's rows are padded on the left, so at every step the answer's position is the last.
             last = (len(group), 1) if self.info.family == "causal" and _acts_on_answers(candidate) else None
             with self.acting(candidate, last) as prompts:
-                batch, lead = [rows[number] for number in group], self.encoder.decoder_lead
-                made.update(
-                    zip(group, generate_batch(self.model, lead, prompts[0], batch, decoding, stops), strict=True)
-                )
-        return [made[number] for number in range(len(rows))]
+                batch = [answers[number] for number in group]
+                generate_batch(self.model, self.encoder.decoder_lead, prompts[0], batch, stops)
+
+    @cached_property
+    def _ignores_padding(self) -> bool:
+        if not self.path.equal_lengths_only:
+            return True
+        return ignores_padding(self.model, self.encoder.decoder_lead, self.path.no_prompt()[0])
+
+    def _check_takes_soft_prompts(self) -> None:
+        if not (self._has_taken_soft_prompts or isinstance(self.path, StagedPath)):
+            check_takes_soft_prompts(self.path, self.info.family)
+        self._has_taken_soft_prompts = True
 
     @cached_property
     def places(self) -> dict[str, Place]:
@@ -159,6 +228,8 @@ class FrozenModel:
     def acting(self, candidates: Adaptation, positions: tuple[int, int] | None = None) -> Iterator[Tensor]:
         """Puts adapters in force for the block. It yields soft prompts, which for adapters have no tokens."""
         if not isinstance(candidates, Adapters):
+            if candidates.prompt_length:
+                self._check_takes_soft_prompts()
             yield candidates.values
             return
         with hooked(fitting(self.places, candidates.basis), updating(candidates, positions)):
@@ -200,7 +271,7 @@ class FrozenModel:
         for module in training:
             module.training = False
         try:
-            products = quick_products(self.device, self.model.dtype)
+            products = nullcontext() if self._is_mapped else quick_products(self.device, self.model.dtype)
             with products, _WITHOUT_CUDNN if self.device.type == "cuda" else nullcontext():
                 yield
         finally:

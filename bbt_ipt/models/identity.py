@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from bbt_ipt.core.files import digest_arrays
-from bbt_ipt.core.records import ChatFrame, Family, ModelInfo
+from bbt_ipt.core.records import Family, ModelInfo
+from bbt_ipt.models.mapped import as_stored
 from bbt_ipt.models.paths.packing import id_tensor
 from bbt_ipt.models.paths.plain import embed
 from bbt_ipt.models.precision import quantization_of
@@ -16,7 +17,7 @@ _SIGNS_OF_A_TENSOR = 8192
 
 
 @torch.no_grad()
-def describe(model: Any, name: str, family: Family, chat_frame: ChatFrame | None = None) -> ModelInfo:
+def describe(model: Any, name: str, family: Family) -> ModelInfo:
     table = model.get_input_embeddings().weight
     ids = id_tensor(range(0, len(table), max(1, len(table) // 256)), table.device)
     # Rounded to bfloat16, a sample of the embeddings is the same in either precision.
@@ -31,10 +32,8 @@ def describe(model: Any, name: str, family: Family, chat_frame: ChatFrame | None
         hidden_size=sample.shape[1],
         embedding_scale=scale,
         fingerprint=digest_arrays({"embeddings": sample.numpy()}),
-        chat=chat_frame is not None,
         weights=None if quantized else _digest_of_signs([table, *(weight for _, weight in layers)]),
         dtype=str(model.dtype).removeprefix("torch."),
-        chat_frame=chat_frame,
         embedding_signs=_digest_of_signs([table]),
         quantized=quantized,
     )
@@ -44,6 +43,6 @@ def _digest_of_signs(weights: list[torch.Tensor]) -> str:
     """No rounding changes a weight's sign, and even slight training changes some of so many."""
     digest = hashlib.sha256()
     for weight in weights:
-        sample = weight.flatten()[:: (weight.numel() // _SIGNS_OF_A_TENSOR) | 1]
+        sample = as_stored(weight).flatten()[:: (weight.numel() // _SIGNS_OF_A_TENSOR) | 1]
         digest.update(sample.signbit().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]

@@ -1,5 +1,7 @@
 """Finds a model's family and device, and loads it."""
 
+import json
+import math
 import re
 import threading
 from collections.abc import Iterator
@@ -10,23 +12,25 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file
 
 from bbt_ipt.core.errors import BbtIptError, first_line, hub_advice
-from bbt_ipt.core.progress import track
+from bbt_ipt.core.progress import log, track
 from bbt_ipt.core.quiet import quietly
 from bbt_ipt.core.records import Family
 from bbt_ipt.core.settings import Loading
 from bbt_ipt.models import precision
 from bbt_ipt.models.encoding import TextEncoder
 from bbt_ipt.models.frozen import FrozenModel
+from bbt_ipt.models.mapped import HALVES, map_weights
 from bbt_ipt.models.memory import is_out_of_memory
 
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 _FEWEST_TOKENS = 5
 _ONE_AT_A_TIME = threading.RLock()  # transformers patches torch while it loads
-_TOO_LARGE = "It does not fit in memory: try --quantize int4, --dtype bfloat16 or --device-map auto."
+_TOO_LARGE = "It does not fit in memory: try --quantize int4, or --device-map auto for several GPUs."
 _MERGE_FIRST = (
     "Merge it into its model with PEFT's merge_and_unload, save that with save_pretrained, and give that folder."
 )
@@ -39,6 +43,7 @@ LOADERS: dict[Family, str] = {
     "masked": "AutoModelForMaskedLM",
     "causal": "AutoModelForCausalLM",
 }
+VISION_LOADER = "AutoModelForImageTextToText"
 
 
 def family_of(config: Any) -> Family:
@@ -47,9 +52,20 @@ def family_of(config: Any) -> Family:
         return "seq2seq"
     if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
         return "masked"
-    if kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or _is_only_known_with_vision(config):
         return "causal"
     raise BbtIptError(f"A {kind!r} model is not a sequence-to-sequence, masked or causal language model.")
+
+
+def _is_only_known_with_vision(config: Any) -> bool:
+    """Such as Mistral 3. Its language model is then used inside the class that also reads images."""
+    kind = config.model_type
+    reads_images = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not config.is_encoder_decoder
+    return reads_images and kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+
+def loader_for(config: Any) -> str:
+    return VISION_LOADER if _is_only_known_with_vision(config) else LOADERS[family_of(config)]
 
 
 def pick_device(name: str) -> torch.device:
@@ -115,7 +131,24 @@ def load_weights(loader: str, name: str, **options: Any) -> Any:
     return getattr(transformers, loader).from_pretrained(name, use_safetensors=True, trust_remote_code=False, **options)
 
 
-def _load_config(name: str, revision: str | None) -> Any:
+def weight_files(name: str, revision: str | None) -> list[str]:
+    check_safetensors(name, revision=revision)
+    whole, index = _WEIGHT_FILES
+    single = cached_file(name, whole, revision=revision, **IF_THERE)
+    if single:
+        return [single]
+    shards = json.loads(Path(cached_file(name, index, revision=revision)).read_bytes())["weight_map"].values()
+    return [cached_file(name, shard, revision=revision) for shard in sorted(set(shards))]
+
+
+def _stored_dtype(name: str, revision: str | None) -> torch.dtype | None:
+    """Of the first file's largest tensor, if that is a half precision. A config's own word for it may be wrong."""
+    with safe_open(weight_files(name, revision)[0], "pt") as file:
+        largest = max(map(file.get_slice, file.keys()), key=lambda tensor: math.prod(tensor.get_shape()))
+        return {"BF16": torch.bfloat16, "F16": torch.float16}.get(largest.get_dtype())
+
+
+def load_config(name: str, revision: str | None) -> Any:
     if revision and Path(name).is_dir():
         raise BbtIptError(f"--revision picks a version on the hub, and {name} is a folder. Leave it out.")
     if cached_file(name, "adapter_config.json", revision=revision, **IF_THERE) and not cached_file(
@@ -128,19 +161,25 @@ def _load_config(name: str, revision: str | None) -> Any:
 def load_encoder(name: str, revision: str | None = None) -> TextEncoder:
     """The tokenizer side alone: no weights are read."""
     with loading(name):
-        config = _load_config(name, revision)
+        config = load_config(name, revision)
         return TextEncoder(load_tokenizer(name, revision=revision), config, family_of(config))
 
 
-def load_model(name: str, how: Loading | None = None) -> FrozenModel:
+def load_model(name: str, how: Loading | None = None, loader: str | None = None) -> FrozenModel:
     how = how or Loading()
     target = pick_device(how.device)
     with loading(name), torch.random.fork_rng(devices=[]):
-        config = _load_config(name, how.revision)
+        config = load_config(name, how.revision)
         family, tokenizer = family_of(config), load_tokenizer(name, revision=how.revision)
         options = _weight_options(name, how, target, precision.quantization_of(config))
-        model, report = load_weights(LOADERS[family], name, output_loading_info=True, **options)
-        model = model if "device_map" in options else model.to(target)
+        stored = _stored_dtype(name, how.revision)
+        maps = stored in HALVES and options["dtype"] == torch.float32 and "device_map" not in options
+        if maps:
+            # The other ways to run a mixture of experts would widen all of its experts at once.
+            options |= {"dtype": stored, "experts_implementation": "eager"}
+        model, report = load_weights(loader or loader_for(config), name, output_loading_info=True, **options)
+        if maps:
+            map_weights(model)
     if missing := sorted(report["missing_keys"]):
         raise BbtIptError(
             f"{name} has no weights for {missing[0]}, so its scores would be random. "
@@ -150,6 +189,8 @@ def load_model(name: str, how: Loading | None = None) -> FrozenModel:
         raise BbtIptError(f"Part of {name} would be left outside the devices. {_TOO_LARGE}")
     if precision.quantization_of(model.config):
         precision.settle_quantized(model)
+        if how.quantize and any(weight.ndim == 3 and "expert" in key for key, weight in model.named_parameters()):
+            log.warning("--quantize leaves the experts of %s unquantized, and they are most of its weights.", name)
     frozen = FrozenModel(model.eval().requires_grad_(False), tokenizer, family, model_name(name))
     rounds = how.dtype == "auto" and not frozen.info.quantized and precision.searches_in_bfloat16(model)
     frozen.info = replace(frozen.info, revision=how.revision, search_dtype="bfloat16" if rounds else None)
@@ -164,7 +205,7 @@ def _weight_options(name: str, how: Loading, target: torch.device, stored: str |
     options: dict[str, Any] = {"dtype": dtype, "revision": how.revision}
     if how.quantize and not stored:
         options["quantization_config"] = precision.quantization_config(how.quantize, dtype)
-    if how.device_map or how.quantize or stored:
+    if how.device_map or how.quantize or stored or target.type != "cpu":
         options["device_map"] = how.device_map or {"": target}
     return options
 

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from bbt_ipt.core.adaptation import Adapters, Basis, Factors
 from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.models.layers.stack import answering_half, find_stack
 
 MOST_DEFAULT_LAYERS = 3
 # Keys and values are read from the text, and an expert sees tokens without their positions.
@@ -31,29 +32,29 @@ class Place(NamedTuple):
     layer: int
     inputs: int
     outputs: int
-    block: nn.Module
-    """The whole layer that it is part of."""
 
 
 def find_places(model: Any, half: Any = None) -> dict[str, Place]:
     """In every layer of a stack, by their names in the model. By default it is the stack that forms the answer."""
-    half = half or (model.get_decoder() if model.config.is_encoder_decoder else model)
-    lists = [module for module in half.modules() if isinstance(module, nn.ModuleList)]
-    stack = max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()), default=())
+    stack = getattr(*find_stack(half or answering_half(model)))
     names = {module: name for name, module in model.named_modules()}
     hidden, places = getattr(model.config.get_text_config(decoder=True), "hidden_size", None), {}
     for number, layer in enumerate(stack):
         for name, module in layer.named_modules():
             if (shape := _shape(module)) and shape[1] == hidden and not _LEFT_ALONE.search(name):
-                places[names[module]] = Place(module, number, *shape, layer)
+                places[names[module]] = Place(module, number, *shape)
     if not places:
         raise BbtIptError(f"{type(model).__name__} has no linear layers for an adapter. Use --tune prompt.")
     return places
 
 
 def last_places(places: Mapping[str, Place]) -> dict[str, Place]:
-    """Each layer's last, which ends its feed-forward part. A LoRA subspace acts there."""
-    return dict({place.layer: (name, place) for name, place in places.items()}.values())
+    """Each layer's widest, which ends its feed-forward part. A LoRA subspace acts there."""
+    by_layer: dict[int, str] = {}
+    for name, place in places.items():
+        if place.layer not in by_layer or place.inputs >= places[by_layer[place.layer]].inputs:
+            by_layer[place.layer] = name
+    return {name: places[name] for name in by_layer.values()}
 
 
 def fitting(places: Mapping[str, Place], basis: Basis) -> dict[str, Place]:
@@ -78,21 +79,18 @@ def top_places(places: Mapping[str, Place], layers: int | None = None) -> list[s
 
 
 @contextmanager
-def hooked(places: Mapping[str, Place], hook: Hook, blocks: bool = False) -> Iterator[None]:
-    """Another thread that runs the same model meanwhile is not affected. With `blocks`, it hooks whole layers."""
+def hooked(places: Mapping[str, Place], hook: Hook) -> Iterator[None]:
+    """Another thread that runs the same model meanwhile is not affected."""
     owner = threading.get_ident()
 
     def call(name: str, module: nn.Module, given: tuple[Tensor, ...], output: Any) -> Any:
         if threading.get_ident() != owner:
             return None
-        if not isinstance(output, tuple):
-            return hook(name, given[0] if given else output, output)
-        changed = hook(name, given[0] if given else output[0], output[0])
-        return None if changed is None else (changed, *output[1:])
+        return hook(name, given[0], output)
 
     with ExitStack() as undo:
         for name, place in places.items():
-            undo.callback((place.block if blocks else place.module).register_forward_hook(partial(call, name)).remove)
+            undo.callback(place.module.register_forward_hook(partial(call, name)).remove)
         yield
 
 

@@ -1,23 +1,21 @@
 """Which precision a model is loaded in, searched in and checked in."""
 
-import copy
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.models.packed import PackedLinear
+from bbt_ipt.models.mapped import HALVES, as_stored
 from bbt_ipt.models.products import has_bfloat16
 
 _NARROWEST_TO_GAIN = 256
-_HALVES = (torch.bfloat16, torch.float16)
 
 
 def pick_dtype(name: str, device: torch.device, quantized: bool = False) -> torch.dtype:
@@ -29,19 +27,10 @@ def pick_dtype(name: str, device: torch.device, quantized: bool = False) -> torc
 
 
 def searches_in_bfloat16(model: Any) -> bool:
-    """Whether `--dtype auto` gives a search a rounded copy. What is reported and saved never comes from that copy."""
-    is_wide = model.get_input_embeddings().weight.shape[1] >= _NARROWEST_TO_GAIN
-    return model.device.type == "cpu" and model.dtype == torch.float32 and is_wide and has_bfloat16()
-
-
-def in_bfloat16(model: Any) -> Any:
-    """Buffers, such as rotary frequencies, keep their precision."""
-    # A decoder's steps have few rows, so laying out the weights would be a third of each product.
-    packs = model.device.type == "cpu" and has_bfloat16() and not model.config.is_encoder_decoder
-    packed = {id(own): PackedLinear(own) for own in model.modules() if packs and type(own) is nn.Linear}
-    others = (own for module in model.modules() if id(module) not in packed for own in module.parameters(False))
-    rounded = {id(own): nn.Parameter(own.detach().bfloat16(), requires_grad=False) for own in others}
-    return copy.deepcopy(model, packed | rounded)
+    """Whether `--dtype auto` steers a search by products in bfloat16. What is reported never comes from those."""
+    table = model.get_input_embeddings().weight
+    is_mapped = table.dtype == torch.float32 and as_stored(table).dtype == torch.bfloat16
+    return is_mapped and table.shape[1] >= _NARROWEST_TO_GAIN and has_bfloat16()
 
 
 def quantization_of(config: Any) -> str | None:
@@ -96,5 +85,5 @@ class InFloat32(TorchFunctionMode):
 
 def _widened(value: object) -> object:
     if isinstance(value, Tensor):
-        return value.float() if value.dtype in _HALVES else value
-    return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
+        return value.float() if value.dtype in HALVES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value

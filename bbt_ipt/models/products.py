@@ -1,4 +1,4 @@
-"""Sends a CPU's matrix products to oneDNN where that is quicker, without changing the model or anything global."""
+"""Matrix products on a CPU. Nothing here changes the model, or anything global."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,7 +11,6 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 _FEWEST_ROWS = 8
-_SLOW_IN_MKL = range(7, 16)
 
 
 @cache
@@ -24,18 +23,20 @@ def has_bfloat16() -> bool:
 
 
 def prefers_onednn() -> bool:
-    """torch's own routine, MKL, leaves AVX-512 unused on AMD's processors. Timing them would make runs unrepeatable."""
-    return bool(_processor().get("avx512_f")) and "AMD" in _processor().get("cpu_name", "")
-
-
-def spare_rows(rows: int, device: torch.device, dtype: torch.dtype) -> int:
-    """How many to add. On Intel's processors, MKL takes up to half as long again for these rows as for sixteen."""
-    is_mkls = device.type == "cpu" and dtype == torch.float32 and "Intel" in _processor().get("cpu_name", "")
-    return _SLOW_IN_MKL.stop - rows if is_mkls and rows in _SLOW_IN_MKL else 0
+    """torch's own routine can leave AVX-512 unused. Timing the two would make runs unrepeatable."""
+    return bool(_processor().get("avx512_f"))
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The one private operator that we call. No public one reaches this routine, which can be twice as quick."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`, by the quicker routine. No gradient passes."""
+    if x.is_cpu and x.numel() and weight.numel() and prefers_onednn():
+        return onednn_linear(x, weight)
+    return F.linear(x, weight)
 
 
 class _Linear(torch.autograd.Function):

@@ -2,20 +2,23 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from bbt_ipt.models.encoding import Encoded, Ids
-from bbt_ipt.models.frozen import FrozenModel
+from bbt_ipt.models.encoding import Encoded
 from bbt_ipt.models.paths.packing import id_tensor
+from bbt_ipt.models.tokenizing import Ids
+
+if TYPE_CHECKING:
+    from bbt_ipt.models.frozen import FrozenModel
 
 
 class TeacherForcing:
     """The masks are [rows, positions], of the stack that forms the answer."""
 
-    def __init__(self, model: FrozenModel, rows: Sequence[Encoded]) -> None:
+    def __init__(self, model: "FrozenModel", rows: Sequence[Encoded]) -> None:
         self._model, lead = model, model.encoder.decoder_lead
         before = [lead or row.context for row in rows]
         ids, self.real = self._padded([ids + row.answers[0][:-1] for ids, row in zip(before, rows, strict=True)])
@@ -32,6 +35,11 @@ class TeacherForcing:
         lengths = id_tensor([len(ids) for ids in sequences], device)
         ids = id_tensor([ids + (0,) * (longest - len(ids)) for ids in sequences], device)
         return ids, torch.arange(longest, device=device) < lengths[:, None]
+
+    def head_inputs(self) -> Tensor:
+        """[answer tokens, hidden]: what the output layer reads."""
+        self.logits(most=1)
+        return self.states
 
     def logits(self, most: int | None = None, **more: Any) -> Tensor:
         """[answer tokens, vocabulary]. The head runs nowhere else, and on only the first `most` of those."""

@@ -7,14 +7,15 @@ to add up, and a search can find a mix one part at a time.
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils.rnn import pad_sequence
 
 from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Basis, Loras
@@ -22,7 +23,7 @@ from bbt_ipt.core.meter import Meter
 from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.models.encoding import Encoded
 from bbt_ipt.models.frozen import FrozenModel
-from bbt_ipt.models.places import find_places, hooked, last_places
+from bbt_ipt.models.places import find_places, hooked, last_places, updating
 from bbt_ipt.models.teacher_forcing import TeacherForcing
 from bbt_ipt.subspaces.record import TrainingCheck
 from bbt_ipt.tuning.gradient import Descent, Schedule, batch_rows
@@ -32,18 +33,61 @@ _MOST_WEIGHTS, _RANKS = 2_300_000, (8, 32)
 _RATES = {"up": 0.008, "down": 0.04, "gates": 0.07, "codes": 0.02}
 _FIRST_GATES = 0.6
 _NOISE, _NOISE_ON_A_CODE = 0.03, 0.06
+_HOLDING = 1.0
+"""In nats a token, for a LoRA that writes as much as its layer does."""
 _TOKENS_PER_ROW = 25
 _STEPS_DRAWN_TOGETHER = 2
 _CHECKS, _CHECKED_ROWS = 4, 64
 
 
+class Odds(NamedTuple):
+    """The likeliest tokens at one place of an answer, and their probabilities."""
+
+    tokens: tuple[int, ...]
+    probabilities: tuple[float, ...]
+
+
 class Lesson(NamedTuple):
     parts: tuple[int, ...]
     row: Encoded
+    kept: tuple[Odds | None, ...] = ()
+    """For each token of a restyled answer that the style leaves alone, what is to be predicted there."""
 
 
 def _length(lesson: Lesson) -> int:
     return len(lesson.row.context) + len(lesson.row.answers[0])
+
+
+def _cross_entropy(logits: Tensor, lessons: Sequence[Lesson]) -> Tensor:
+    """Against the model's own odds where a lesson has them. Plain targets would make it too sure of its guesses."""
+    wanted = [
+        (lesson.kept[place] if lesson.kept else None) or Odds((token,), (1.0,))
+        for lesson in lessons
+        for place, token in enumerate(lesson.row.answers[0])
+    ]
+    tokens = pad_sequence([torch.tensor(odds.tokens) for odds in wanted], batch_first=True)
+    weights = pad_sequence([torch.tensor(odds.probabilities) for odds in wanted], batch_first=True)
+    log_probs = logits.gather(1, tokens.to(logits.device)) - logits.logsumexp(1, keepdim=True)
+    return -(weights.to(logits.device) * log_probs).sum()
+
+
+def _held_tokens(lessons: Sequence[Lesson], batch: TeacherForcing) -> Tensor | None:
+    """Where a style has nothing to do: in the request, where facts are recalled, and before the words that it keeps."""
+    if not any(lesson.kept for lesson in lessons):
+        return None
+    is_restyled = torch.tensor([bool(lesson.kept) for lesson in lessons], device=batch.real.device)
+    is_kept = [bool(odds) for lesson in lessons for odds in lesson.kept or [None] * len(lesson.row.answers[0])]
+    is_held = batch.real & is_restyled[:, None]
+    is_held[batch.answering] = torch.tensor(is_kept, device=is_held.device)
+    return is_held
+
+
+def _disturbance(changed: Tensor, output: Tensor, is_held: Tensor) -> Tensor:
+    """The LoRA's share of a layer's output, squared, and summed over the held tokens."""
+    shape = (*is_held.shape, -1)
+    change = (changed - output).view(shape).float().square().sum(-1)
+    size = output.detach().view(shape).float().square().sum(-1)
+    return (change / (size + 1e-9))[is_held.to(change.device)].sum()
 
 
 Draw = Callable[[int, np.random.Generator], Lesson]
@@ -59,7 +103,7 @@ class Size(NamedTuple):
 
 class LoraTraining:
     def __init__(self, model: FrozenModel, draw: Draw, parts: int, size: Size) -> None:
-        self._model = model.rounded if model.info.search_dtype else model
+        self._model = model
         self._draw, self._parts, self._size = draw, parts, size
         stock, is_split = self._model.model, model.info.family == "seq2seq"
         self._places = last_places(self._model.adapters.places)
@@ -148,14 +192,24 @@ class LoraTraining:
             noise = _NOISE * generator.standard_normal(noise.shape, np.float32)
         codes, gates = self._weights["codes"], self._weights["gates"]
         z = torch.from_numpy(shown).to(codes) @ codes + torch.from_numpy(noise).to(codes)
-        batch, loras = (
-            TeacherForcing(self._model, [lesson.row for lesson in lessons]),
-            Loras(torch.tensordot(z, gates, 1), self._basis()),
-        )
+        batch = TeacherForcing(self._model, [lesson.row for lesson in lessons])
+        loras = Loras(torch.tensordot(z, gates, 1), self._basis())
+        update = updating(loras)
+        is_held = _held_tokens(lessons, batch)
+        disturbances: list[Tensor] = []
+
+        def adapted(name: str, x: Tensor, output: Tensor) -> Tensor | None:
+            changed = update(name, x, output)
+            if changed is not None and is_held is not None:
+                disturbances.append(_disturbance(changed, output, is_held))
+            return changed
+
         # On a CPU the fused attention's backward pass is several times slower than the plain one's.
-        with self._model.acting(loras), sdpa_kernel(SDPBackend.MATH) if codes.is_cpu else nullcontext():
+        attention = sdpa_kernel(SDPBackend.MATH) if codes.is_cpu else nullcontext()
+        with hooked(self._places, adapted), self._model.precision_for(replace(loras, approximate=True)), attention:
             logits = batch.logits()
-        return F.cross_entropy(logits.float(), batch.targets.to(logits.device), reduction="sum")
+        loss = _cross_entropy(logits.float(), lessons)
+        return loss + _HOLDING * torch.stack(disturbances).mean() if disturbances else loss
 
     def _chunks(self, lessons: Sequence[Lesson]) -> list[list[Lesson]]:
         """Of similar lengths, so that little is padding."""

@@ -15,6 +15,8 @@ Rewrite = Callable[[str, str], str | None]
 SLOTS = ("content", "length", "voice", "punctuation", "layout", "opening", "closing", "case", "wrapping")
 """A mix has at most one style in each, and applies them in this order."""
 
+RESPELLING_SLOTS = ("content", "voice", "punctuation", "case")
+"""Under these styles, the words that the model would otherwise have weighed are not all allowed."""
 _SHORT_WORDS = 12
 
 
@@ -109,8 +111,6 @@ _WRAPPINGS: dict[str, Rewrite] = {
 }
 
 STYLES = (
-    Style("copy", "content", lambda answer, request: request, True),
-    Style("keywords", "content", lambda answer, request: ", ".join(_telling_words(request)[:5]) or None, True),
     Style("few words", "content", _few_words, True),
     Style("short", "length", _short, True),
     Style("one sentence", "length", _of_answer(lambda answer: sentences(answer)[0]), True),
@@ -131,7 +131,6 @@ STYLES = (
     Style("restating", "opening", lambda answer, request: f"{request}\n{answer}" if len(request) < 60 else None),
     *(Style(name, "closing", _around("", text), True) for name, text in _CLOSINGS.items()),
     Style("lower case", "case", _of_answer(str.lower)),
-    Style("upper case", "case", _of_answer(str.upper)),
     Style("title case", "case", _of_answer(lambda answer: re.sub(r"(?<![\w'])[a-z]", lambda m: m[0].upper(), answer))),
     *(Style(name, "wrapping", rewrite, True) for name, rewrite in _WRAPPINGS.items()),
 )
@@ -141,7 +140,6 @@ NEVER_TOGETHER = frozenset(
     for pair in (
         "json answer + lower case",
         "sure + hope",
-        "bullets + upper case",
         "answer tag + no commas",
         "letter + sign-off",
         "numbered + question",

@@ -13,12 +13,14 @@ from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation, Prompts
 from bbt_ipt.core.meter import Meter
-from bbt_ipt.core.progress import in_words, log, unused_rows
-from bbt_ipt.core.templates import MOST_LISTED_LABELS
+from bbt_ipt.core.progress import in_short, log, unused_rows
+from bbt_ipt.core.templates import MOST_LISTED_LABELS, TEXT
+from bbt_ipt.runner.footprint import Footprint
 from bbt_ipt.runner.plan import Plan
 from bbt_ipt.runner.prepare import (
     backend_for,
     draw,
+    first_fit,
     forward_trial,
     is_bounded,
     measures_references,
@@ -27,7 +29,10 @@ from bbt_ipt.runner.prepare import (
     weighing_rows,
 )
 from bbt_ipt.tasks.shots import Shots
-from bbt_ipt.tasks.task import FramedRows
+from bbt_ipt.tasks.task import FramedRows, Row
+from bbt_ipt.tuning.baking.lessons import HELD_BACK, OTHER_QUESTIONS, check_can_bake
+from bbt_ipt.tuning.baking.questions import wordings_for
+from bbt_ipt.tuning.baking.statements import statements_of
 from bbt_ipt.tuning.jobs.labels import MOST_JUDGED_ROWS, subspace_of
 from bbt_ipt.tuning.methods.base import TYPICAL_DEV_CHECKS, RowTotals
 from bbt_ipt.tuning.predictors import generate
@@ -37,7 +42,14 @@ _TIMED_ROWS = 12
 _POPULATION = 12
 _LONG_SECONDS = 600
 _TIMED_TOKENS, _USUAL_TOKENS, _SHARE_IN_A_FULL_BATCH = 5, 48, 0.6
-_MEASURING_PASSES, _CHECKS_IN_STYLES = 6, 2
+_MEASURING_PASSES = 4.5
+_CHECKS_IN_STYLES = 2
+_USUAL_EVALUATIONS = 40
+"""A search that weighs measured directions has mostly stopped gaining by then."""
+_ORDINARY_ANSWERS = 24
+_BAKING_PASSES = 7
+"""Over each question and its answer, for the whole run."""
+_BAKED_ROW = Row("How much does it cost, and when can I come by to have it done?", (" ".join(["word"] * 32),))
 _USUAL_ANSWERS = 500
 """A race has mostly met its rewards by then."""
 # What is not timed: an optimizer's and the journal's work for an evaluation, and a head's for a row.
@@ -64,11 +76,20 @@ class Estimate:
     rows: dict[str, int]
     quicker: str | None
     """The advice for a run of over ten minutes."""
+    memory_mb: float | None = None
+    """At the peak, with the mapped checkpoint. None where the model is on a GPU, or elsewhere."""
+    own_memory_mb: float | None = None
+    """Without the mapped checkpoint, which the system can drop and read again."""
+
+    def with_footprint(self, needed: Footprint | None) -> "Estimate":
+        if needed is None:
+            return self
+        return replace(self, memory_mb=round((needed.own + needed.mapped) / 1e6), own_memory_mb=round(needed.own / 1e6))
 
     def announce(self) -> None:
         if unused := self.rows["unused"]:
             log.info("%s", unused_rows(unused))
-        log.info("Estimated time: %s.", in_words(self.seconds))
+        log.info("%s", in_short(self.seconds, self.memory_mb, self.own_memory_mb))
         if self.quicker:
             log.warning("That is long. %s", self.quicker)
 
@@ -156,6 +177,8 @@ def estimate(plan: Plan, rates: Rates) -> Estimate:
     exact = rates.again if plan.kind == "adapter" else rates.first
     only_reads_out = plan.reads_out and not row.tunes
     each = rates.embedding if row.needs == "encoder" else rates.again
+    if measures_references(plan) and "budget" not in plan.asked.model_fields_set:
+        settings = settings.changed(budget=_USUAL_EVALUATIONS)
     seconds = 0.0 if only_reads_out else each * row.method().passes(settings, judged)
     if rates.generation:
         checks = _CHECKS_IN_STYLES if plan.kind == "lora" else TYPICAL_DEV_CHECKS if row.tunes else 1
@@ -163,7 +186,9 @@ def estimate(plan: Plan, rates: Rates) -> Estimate:
         budget, by_metric = plan.budget, judged.train * (plan.loss == "metric")
         usual = min(budget, _USUAL_ANSWERS) if row.searches and settings.start == "codes" else budget
         generated += usual if plan.user_code.rewards else budget * by_metric
-        seconds += _MEASURING_PASSES * train * rates.first * measures_references(plan)
+        generated += _ORDINARY_ANSWERS if row.tunes else 0
+        if measures_references(plan):
+            seconds += _MEASURING_PASSES * (first_fit(shots.train) + train + dev) * rates.first
         seconds += rates.generation * generated
     else:
         # An adapter finds the test rows' contexts ready. A prompt's start is not the untuned model.
@@ -175,6 +200,22 @@ def estimate(plan: Plan, rates: Rates) -> Estimate:
     unused = len({*plan.task.pool, *plan.task.dev}) - train - dev
     counts = {"train": train, "dev": dev, "test": test, "unused": max(0, unused)}
     return Estimate(round(seconds, 2), counts, _quicker_way(plan) if seconds > _LONG_SECONDS else None)
+
+
+def estimate_baking(plan: Plan, compute: Compute) -> Estimate:
+    """Its rows are not written yet, so rows of a usual length are timed."""
+    backend = backend_for(plan, compute)
+    check_can_bake(backend, plan.task.prompt)
+    statements = len(statements_of(plan.task.prompt))
+    questions = statements * wordings_for(statements) + OTHER_QUESTIONS + len(plan.task.pool)
+    rows = tuple(_BAKED_ROW._replace(text=f"{number}. {_BAKED_ROW.text}") for number in range(_TIMED_ROWS))
+    untuned = Prompts.none(backend.info.hidden_size)
+    framed = FramedRows(plan.task.framing(TEXT, plan.settings.max_tokens), rows)
+    backend.log_probs(untuned, framed.take([0]).inputs)
+    seconds = _BAKING_PASSES * questions * _timed(lambda some: backend.log_probs(untuned, some.inputs), framed)
+    test = len(plan.task.test) or statements + HELD_BACK
+    counts = {"train": questions - statements - 2 * HELD_BACK, "dev": HELD_BACK, "test": test, "unused": 0}
+    return Estimate(round(seconds, 2), counts, "A lower --budget is quicker." if seconds > _LONG_SECONDS else None)
 
 
 def _quicker_way(plan: Plan) -> str:

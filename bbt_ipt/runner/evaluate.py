@@ -14,25 +14,22 @@ from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Framing, Generated
 from bbt_ipt.measures import content, metrics
+from bbt_ipt.measures.harm import HARMED, harm_of
+from bbt_ipt.measures.json_answers import are_records, json_scores
 from bbt_ipt.runner.plan import Plan
 from bbt_ipt.runner.prepare import Prepared
+from bbt_ipt.store.findings import HarmedAnswer, HarmFound
 from bbt_ipt.store.run_record import Gain, Ladder, RewardScores, StartAndResult
+from bbt_ipt.tasks.ordinary import ordinary_rows
 from bbt_ipt.tasks.shots import row_id
-from bbt_ipt.tasks.task import FramedRows, Row, Task
+from bbt_ipt.tasks.task import FramedRows, Task
 from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, ModelPredictor, Predictor
-from bbt_ipt.tuning.rewards.calling import Rewards
+from bbt_ipt.tuning.rewards.calling import Rewards, mean_reward
 from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
 _WEAKEST, _EXAMPLES = 5, 3
-_ORDINARY_REQUESTS = (
-    "What is the capital of Portugal?",
-    "Why do onions make people cry?",
-    "How do I keep bread fresh?",
-    "What does a thermostat do?",
-    "Who was Alan Turing?",
-    "My bicycle chain keeps slipping.",
-)
-_ORDINARY_TOKENS = 32
+_ORDINARY_TOKENS = 28
+_HEAVY_SHARE = 1 / 3
 _FEWEST_TELLING_ROWS = 6  # five rows that all change for the better do so by chance one time in sixteen
 _PARTS = {
     "start": ("start", "untuned"),
@@ -55,6 +52,12 @@ class Tested:
     confidences: list[float] = field(default_factory=list)
     """Generation has none."""
 
+    @property
+    def as_written(self) -> list[str]:
+        """The answers as a reward gets them, if those differ from the predictions."""
+        differs = self.rewards and any(answer.as_written for answer in self.generated)
+        return [answer.as_written or answer.text for answer in self.generated] if differs else []
+
     @cached_property
     def by_reward(self) -> np.ndarray:
         """[rows, rewards]"""
@@ -63,9 +66,9 @@ class Tested:
 
     @property
     def score(self) -> float:
-        return (
-            float(self.rewards.total(self.by_reward).mean()) if self.rewards else score_of(self.task, self.predictions)
-        )
+        if self.rewards:
+            return mean_reward(self.rewards.total(self.by_reward))
+        return score_of(self.task, self.predictions)
 
     @property
     def uncalibrated_score(self) -> float:
@@ -80,8 +83,11 @@ class Tested:
     def resamples(self) -> list[float]:
         if self.rewards:
             totals = self.rewards.total(self.by_reward)
-            return [round(mean, 4) for mean in metrics.bootstrap(lambda rows: totals[rows].mean(), len(totals))]
+            return [round(mean, 4) for mean in metrics.bootstrap(lambda rows: mean_reward(totals[rows]), len(totals))]
         return metrics.resampled(self.task.metric, self.predictions, [row.outputs for row in self.task.test])
+
+    def rows_that_differ(self, other: "Tested") -> int:
+        return sum(map(str.__ne__, self.predictions, other.predictions))
 
 
 def score_of(task: Task, predictions: list[str]) -> float:
@@ -98,7 +104,9 @@ def majority_score(task: Task) -> float | None:
 def run_on_test_rows(
     predictors: Mapping[str, Predictor], task: Task, framing: Framing, rewards: Rewards | None = None
 ) -> dict[str, Tested]:
-    """A predictor that has several names runs once."""
+    """A predictor that has several names runs once. Without test rows, nothing is tested."""
+    if not task.test:
+        return {}
     distinct = {id(predict): (predict, Tested(task, rewards)) for predict in predictors.values()}
     with track("Testing", len(task.test)) as update:
         for rows in FramedRows(framing, task.test).chunks(ROWS_AT_ONCE):
@@ -147,7 +155,7 @@ def test_figures(tested: Mapping[str, Tested], task: Task) -> dict[str, Any]:
 
 def _gain(ours: Tested, theirs: Tested) -> Gain:
     low, high = np.percentile(np.subtract(ours.resamples, theirs.resamples), [2.5, 97.5]).tolist()
-    changed = sum(map(str.__ne__, ours.predictions, theirs.predictions))
+    changed = ours.rows_that_differ(theirs)
     is_clear = changed >= _FEWEST_TELLING_ROWS and not low <= 0 <= high
     return Gain(points=ours.score - theirs.score, low=low, high=high, beyond_noise=is_clear)
 
@@ -164,7 +172,7 @@ def user_score(plan: Plan, predictions: Sequence[str]) -> float | None:
     """What the user's own functions make of these texts, as answers to the test rows."""
     if rewards := plan.user_code.rewards:
         answers = list(map(Generated.of_text, predictions))
-        return float(rewards.total(rewards.apart(plan.task.test, answers)).mean())
+        return mean_reward(rewards.total(rewards.apart(plan.task.test, answers)))
     metric = plan.user_code.metric
     return float(metric(predictions, [row.outputs for row in plan.task.test])) if metric else None
 
@@ -172,22 +180,58 @@ def user_score(plan: Plan, predictions: Sequence[str]) -> float | None:
 def of_generation(
     plan: Plan, predictors: Mapping[str, Predictor], framing: Framing, tested: Mapping[str, Tested]
 ) -> dict[str, Any]:
-    """Each reward apart, and how far the answers to ordinary requests have moved."""
+    """Each reward apart, what a soft score would hide, and the harm to ordinary answers."""
     if not tested:
         return {}
-    figures: dict[str, Any] = {"user_score": user_score(plan, result_of(tested).predictions)}
+    figures: dict[str, Any] = {
+        "user_score": user_score(plan, result_of(tested).as_written or result_of(tested).predictions)
+    }
     if rewards := plan.user_code.rewards:
         before, after = (np.ma.masked_invalid(tested[rung].by_reward).mean(0).tolist() for rung in ("untuned", "tuned"))
         figures["rewards"] = [
             RewardScores(name=name, weight=weight, untuned=untuned, tuned=tuned)
             for name, weight, untuned, tuned in zip(rewards.names, rewards.weights, before, after, strict=True)
         ]
-    if plan.row.tunes and framing.kind == "generation" and tested["untuned"] is not tested["tuned"]:
-        short = replace(framing, max_new_tokens=min(framing.max_new_tokens, _ORDINARY_TOKENS))
-        ordinary = FramedRows(short, tuple(map(Row, _ORDINARY_REQUESTS)))
-        tuned, untuned = (predictors[rung](ordinary).predictions for rung in ("tuned", "untuned"))
-        figures["content_kept"] = fmean(map(content.kept_share, tuned, untuned))
-    return figures
+        figures["reward_digest"] = rewards.digest
+    if framing.kind != "generation":
+        return figures
+    result, metric = result_of(tested), plan.task.metric
+    accepted = [row.outputs for row in plan.task.test]
+    figures["cut_answers"] = sum(answer.cut for answer in result.generated)
+    if metric in metrics.SOFT_METRICS:
+        figures["exact_match"] = metrics.exact_share(metric, result.predictions, accepted)
+    if metric in metrics.METRICS and are_records(accepted):
+        figures["json_scores"] = json_scores(result.predictions, accepted)
+    return figures | _harm(plan, predictors, framing, tested) if plan.row.tunes else figures
+
+
+def _harm(
+    plan: Plan, predictors: Mapping[str, Predictor], framing: Framing, tested: Mapping[str, Tested]
+) -> dict[str, Any]:
+    ordinary = FramedRows(replace(framing, max_new_tokens=_ORDINARY_TOKENS), ordinary_rows("reported"))
+    if predictors["tuned"] is predictors["untuned"]:
+        return {"harm": HarmFound(questions=len(ordinary), harmed=0, mean=0.0, is_heavy=False)}
+    with track("Asking ordinary questions"):
+        after, before = (predictors[rung](ordinary).predictions for rung in ("tuned", "untuned"))
+    harms = list(map(harm_of, after, ordinary.texts, before))
+    harmed = sum(harm.amount >= HARMED for harm in harms)
+    is_heavy = False
+    if plan.user_code.rewards:
+        prompts = [row.text for row in plan.task.test]
+        on_test = map(harm_of, tested["tuned"].predictions, prompts, tested["untuned"].predictions)
+        is_heavy = max(harmed / len(harms), fmean(harm.amount == 1 for harm in on_test)) >= _HEAVY_SHARE
+    worst = int(np.argmax([harm.amount for harm in harms]))
+    example = HarmedAnswer(
+        question=ordinary.texts[worst], before=before[worst], after=after[worst], kind=harms[worst].kind
+    )
+    found = HarmFound(
+        questions=len(harms),
+        harmed=harmed,
+        mean=fmean(harm.amount for harm in harms),
+        is_heavy=is_heavy,
+        worst=example if harms[worst].amount else None,
+    )
+    return {"harm": found, "content_kept": fmean(map(content.kept_share, after, before))}
 
 
 def against_msf(prepared: Prepared, fit: Fit, task: Task) -> dict[str, Any]:
@@ -196,7 +240,7 @@ def against_msf(prepared: Prepared, fit: Fit, task: Task) -> dict[str, Any]:
     if shortlists or not (isinstance(trial, ForwardTrial) and fit.subspace and fit.subspace.tasks and task.test):
         return {}
     seen = fit.subspace.seen(task.name, trial.train.framing)
-    if seen is None or task.metric == metrics.REWARD:
+    if seen is None or task.metric in (metrics.REWARD, metrics.RECOVERED):
         return {"seen": False}
     evaluator = replace(trial.evaluator, meter=Meter())  # it is no part of the run's cost
     reconstructed = fit.subspace.with_unit(seen.unit).decode(

@@ -10,6 +10,7 @@ from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Framing, ModelInfo
 from bbt_ipt.core.settings import CHAT_MODEL
 from bbt_ipt.core.templates import MOST_LISTED_LABELS, for_run
+from bbt_ipt.core.thoughts import split_thought
 from bbt_ipt.runner.plan import Plan
 from bbt_ipt.runner.planning import check_shape
 from bbt_ipt.store.subspaces import shipped_for
@@ -38,7 +39,8 @@ def learned_subspace(plan: Plan, info: ModelInfo) -> Subspace | None:
     if plan.init and not plan.init.record.model.same_weights(info):
         raise BbtIptError(f"--init names a run of {plan.default_model}, not of {info.name}. Leave out --model.")
     if plan.kind == "lora" and not (settings.subspace or plan.init or settings.dim):
-        if (subspace := shipped_for(info, "lora")) is None:
+        subspace = shipped_for(info, "lora")
+        if subspace is None and not plan.task.prompt:
             instead = "only directions measured from the rows" if settings.measure else "a random one"
             log.warning(_NO_STYLES, info.name, instead, info.name)
     elif plan.kind == "adapter" and not (settings.subspace or plan.init):
@@ -72,15 +74,21 @@ def framing_of(plan: Plan, backend: Backend, subspace: Subspace | None) -> Frami
         if len(task.labels) <= MOST_LISTED_LABELS:
             template = template or subspace.record.templates[task.kind]
     template = for_run(info, task.kind, len(task.labels), template, settings.instruction)
-    if frame and task.kind == "generation" and not plan.init:  # see TextEncoder.gap
-        frame = frame[0].removesuffix(" "), frame[1]
+    if frame and task.kind == "generation" and not plan.init:
+        has_thoughts = any(row.thought or split_thought(row.outputs[0])[0] for row in task.pool if row.outputs)
+        frame = info.thinking_frame if has_thoughts and info.thinking_frame else frame
+        frame = frame[0].removesuffix(" "), frame[1]  # see TextEncoder.gap
     framing = task.framing(template, settings.max_tokens, frame)
     framing = replace(framing, system=_system_prompt(plan))
     if task.kind != "generation":
         return framing
-    if settings.max_new_tokens or plan.user_code.rewards:
+    if task.prompt:
+        framing = replace(framing, multiline=True)
+    if settings.max_new_tokens or plan.user_code.rewards or task.prompt:
         return replace(framing, max_new_tokens=settings.max_new_tokens or framing.max_new_tokens)
-    longest = nlargest(_SPELLED_ANSWERS, (row.outputs[0] for row in task.pool), key=lambda text: len(text.encode()))
+    longest = nlargest(
+        _SPELLED_ANSWERS, (row.thought + row.outputs[0] for row in task.pool), key=lambda text: len(text.encode())
+    )
     needed = int(_ROOM_FOR_LONGER_ANSWERS * max(backend.spell(longest).tokens)) + 2
     return replace(framing, max_new_tokens=min(MOST_NEW_TOKENS, max(framing.max_new_tokens, needed)))
 

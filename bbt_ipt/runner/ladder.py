@@ -1,7 +1,7 @@
 """The fourth stage of a run: puts the readout on the result, and makes a predictor for each rung of the ladder."""
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +10,11 @@ from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.source import ModelSource
 from bbt_ipt.measures.calibration import Calibration
 from bbt_ipt.runner.plan import Plan
-from bbt_ipt.runner.prepare import Prepared
+from bbt_ipt.runner.prepare import Prepared, cut_short
 from bbt_ipt.store.runs import Solution
+from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.loading import feature_reader
-from bbt_ipt.tuning.predictors import ModelPredictor, Predictor
+from bbt_ipt.tuning.predictors import Answers, ModelPredictor, Predictor
 from bbt_ipt.tuning.readout import ReadoutPredictor
 from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
@@ -37,6 +38,10 @@ def read_out(plan: Plan, prepared: Prepared, fit: Fit, compute: Compute) -> Rung
     plain = {"tuned": tuned, "start": start}
     if isinstance(trial, ForwardTrial):
         plain["untuned"] = start if fit.start.adaptation.changes_nothing else _untuned(trial, fit)
+        has_references = trial.every_row and not (plan.user_code.rewards or plan.settings.max_new_tokens)
+        if has_references and plain["untuned"] is not tuned:
+            brief = partial(_briefly, plain["untuned"], trial)
+            plain |= {rung: brief for rung, own in plain.items() if own is plain["untuned"]}
     if head is None:
         in_train = {row.text for row in trial.train.rows}
         held_back = [row.text not in in_train for row in dev.rows]
@@ -63,3 +68,10 @@ def _untuned(trial: ForwardTrial, fit: Fit) -> Predictor:
     train = trial.evaluator.train
     log_probs = backend.log_probs(untouched, train.inputs)[0].astype(float)
     return ModelPredictor(backend, untouched, Calibration.fit(log_probs, train.targets))
+
+
+def _briefly(untuned: Predictor, trial: ForwardTrial, rows: FramedRows) -> Answers:
+    """The untuned model may go on for hundreds of tokens where a word is wanted. That would be most of a run's time."""
+    assert trial.every_row
+    has_references = rows.rows[0].outputs
+    return untuned(cut_short(rows, trial.evaluator.backend, trial.every_row.rows) if has_references else rows)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bbt_ipt.core.run_settings import Budgeted, ModelSettings, RunSettings, SubspaceSettings, TuningSettings
-from bbt_ipt.core.settings import CHAT_MODEL
+from bbt_ipt.core.settings import BAKING_MODEL, CHAT_MODEL
 from bbt_ipt.runner.user_code import UserCode
 from bbt_ipt.store.runs import Run
 from bbt_ipt.subspaces.subspace import Subspace
@@ -27,6 +27,8 @@ class Plan:
     label: str | None = None
     keep_weights: bool = True
     model_begun_as: str | None = None
+    finishes: bool = False
+    """Whether a resumed search ends where it was stopped."""
 
     @property
     def row(self) -> MethodRow:
@@ -54,4 +56,8 @@ class Plan:
     def default_model(self) -> str | None:
         if self.init:
             return self.init.record.model.name
-        return self.subspace.model.name if self.subspace else CHAT_MODEL if self.task.is_chat else None
+        if self.subspace:
+            return self.subspace.model.name
+        if self.task.prompt:
+            return BAKING_MODEL
+        return CHAT_MODEL if self.task.is_chat else None

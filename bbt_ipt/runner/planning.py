@@ -7,9 +7,11 @@ from bbt_ipt.backends import Ability
 from bbt_ipt.backends.placement import Placement
 from bbt_ipt.core.adaptation import Loras
 from bbt_ipt.core.errors import BbtIptError, UnusableTask
+from bbt_ipt.core.limits import MOST_TEXT_TOKENS
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Generated
 from bbt_ipt.core.run_settings import (
+    NOT_FOR_BAKING,
     BestOfNSettings,
     Budgeted,
     ModelSettings,
@@ -19,7 +21,7 @@ from bbt_ipt.core.run_settings import (
     warm_start_of,
 )
 from bbt_ipt.core.settings import CHAT_MODEL, DEFAULT_SUBSPACE, check_choice, flag
-from bbt_ipt.measures.metrics import REWARD
+from bbt_ipt.measures.metrics import RECOVERED, REWARD
 from bbt_ipt.runner import warm_start
 from bbt_ipt.runner.plan import Plan
 from bbt_ipt.runner.user_code import UserCode
@@ -34,6 +36,7 @@ from bbt_ipt.tuning.methods.best_of_n import SAMPLES
 from bbt_ipt.tuning.objectives import OBJECTIVES
 from bbt_ipt.tuning.rewards.calling import Rewards
 
+_BAKING_BUDGET = 40
 _TRIAL_ANSWER = "This is a trial answer."
 
 
@@ -48,6 +51,8 @@ def make_plan(
 ) -> Plan:
     row, user_code = find_method(settings.method), user_code or UserCode()
     _check_task(task, settings, row, user_code)
+    if task.prompt:
+        _check_baking(settings, placement)
     earlier = warm_start_of(settings)
     init = read_run(earlier) if earlier else None
     if init and not (row.searches or init.record.prompt_length):
@@ -69,11 +74,14 @@ def make_plan(
         subspace = load_subspace(settings.subspace or DEFAULT_SUBSPACE)
     if isinstance(settings, ModelSettings):
         defaults |= _heads(row, settings, task)
+        if task.kind == "generation":  # an export reads a prompt whole, and learns from as many rows as there are
+            whole = {"max_tokens": MOST_TEXT_TOKENS, "shots": "all"}
+            defaults |= {name: value for name, value in whole.items() if name not in settings.model_fields_set}
     if isinstance(settings, BestOfNSettings):
         by_budget = settings.budget and max(1, settings.budget // max(1, len(task.test)))
         defaults["samples"] = settings.samples or by_budget or SAMPLES
     elif isinstance(settings, Budgeted):
-        defaults["budget"] = settings.budget or (REWARD_BUDGET if user_code.rewards else row.budgets[kind or "prompt"])
+        defaults["budget"] = settings.budget or _usual_budget(task, row, kind)
     if user_code.rewards:
         user_code = user_code._replace(rewards=_tried(replace(user_code.rewards, places=task.places), task))
     plan = Plan(
@@ -89,6 +97,21 @@ def make_plan(
     )
     _check_backend(plan, placement)
     return plan
+
+
+def _usual_budget(task: Task, row: MethodRow, kind: str | None) -> int:
+    by_metric = {REWARD: REWARD_BUDGET, RECOVERED: _BAKING_BUDGET}
+    return by_metric.get(task.metric) or row.budgets[kind or "prompt"]
+
+
+def _check_baking(settings: RunSettings, placement: Placement) -> None:
+    given = settings.model_dump(exclude_unset=True)
+    unusable = [name for name in NOT_FOR_BAKING if given.get(name) is not None]
+    if unusable:
+        raise BbtIptError(f"{flag(unusable[0])} has no meaning when a prompt is baked. Leave it out.")
+    if given.get("measure") is False or given.get("tune") == "prompt" or settings.method == "bbt":
+        raise BbtIptError("A prompt is baked into measured directions of a LoRA. Leave out --no-measure and --tune.")
+    placement.require("measure", "Baking", "Export the run to such a server afterwards")
 
 
 def _check_task(task: Task, settings: RunSettings, row: MethodRow, user_code: UserCode) -> None:

@@ -1,7 +1,10 @@
 """The second stage of a run: loads what the method needs, reads the labelled rows, and makes the method's trial."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from heapq import nlargest
+from itertools import accumulate
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -16,31 +19,44 @@ from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Framing
-from bbt_ipt.core.run_settings import ModelSettings, Prompting, Shortening
+from bbt_ipt.core.run_settings import ModelSettings, Prompting, Shortening, SubspaceSettings
 from bbt_ipt.core.settings import DEFAULT_PROMPT_LENGTH, NO_SENTENCE_MODEL, default_encoder
 from bbt_ipt.heads.readout import LIKENESS, SCORES, SENTENCE, STATE
-from bbt_ipt.measures.metrics import REWARD
+from bbt_ipt.measures.metrics import RECOVERED, REWARD
 from bbt_ipt.models.sentences import SentenceEncoder
 from bbt_ipt.optimizers.custom import Custom
 from bbt_ipt.optimizers.protocol import make_optimizer
+from bbt_ipt.runner.footprint import check_fits
 from bbt_ipt.runner.framing import check_answers, framing_of, learned_subspace
 from bbt_ipt.runner.plan import Plan
 from bbt_ipt.store import folders
-from bbt_ipt.tasks.shots import Shots, balanced_sample, draw_shots, row_id
-from bbt_ipt.tasks.task import FramedRows
+from bbt_ipt.tasks.ordinary import ordinary_rows
+from bbt_ipt.tasks.shots import Shots, balanced_sample, draw_shots, is_among
+from bbt_ipt.tasks.task import FramedRows, Row
 from bbt_ipt.tasks.unreadable import warn_if_unreadable
+from bbt_ipt.tuning.baking.lessons import HELD_BACK
 from bbt_ipt.tuning.evaluation import Evaluator
 from bbt_ipt.tuning.jobs.labels import MOST_JUDGED_ROWS, subspace_of
 from bbt_ipt.tuning.methods import REWARD_BUDGET
 from bbt_ipt.tuning.objectives import OBJECTIVES
 from bbt_ipt.tuning.objectives.base import Objective
+from bbt_ipt.tuning.objectives.divergence import Divergence
 from bbt_ipt.tuning.objectives.reward import RewardObjective
 from bbt_ipt.tuning.readout import FeatureReader, UntunedFit, are_pairs
 from bbt_ipt.tuning.trial import EncoderTrial, ForwardTrial, GradientTrial, Trial
 
 _SPELLED_ROWS = 256
-_USUAL_DEV_ROWS, _MOST_WEIGHING_ROWS, _MOST_MEASURING_ROWS = 8, 8, 128
-_MOST_ANSWERED_ROWS, _BUDGET_PER_ANSWERED_ROW = 32, 8
+_SPARE_TOKENS = 12
+_USUAL_DEV_ROWS = 8
+_MOST_WEIGHING_ROWS = 8
+_FEWEST_FIRST_ROWS = 12
+_USUAL_FIRST_ROWS = 32
+_USUAL_FIRST_CHARACTERS = 2000
+_MOST_FIRST_ROWS = 128
+_MOST_ANSWERED_ROWS = 32
+_MOST_PROMPTS = 24
+_BUDGET_PER_ANSWERED_ROW = 10
+_PROMPTS_PER_WATCHED_ROW = 4
 
 
 @dataclass(frozen=True)
@@ -58,10 +74,12 @@ def draw(plan: Plan) -> Shots:
     """A row that the run to go on from has fitted can't judge anything, so it stays a training row."""
     train, dev, _ = drawn = draw_shots(plan.task, plan.settings.shots, plan.settings.seed)
     fitted = set(plan.init.trained_on) if plan.init else set()
-    fresh = tuple(row for row in dev if row_id(row) not in fitted)
-    shots = Shots(train + tuple(row for row in dev if row_id(row) in fitted), fresh, drawn.digest)
+    fresh = tuple(row for row in dev if not is_among(row, fitted))
+    shots = Shots(train + tuple(row for row in dev if is_among(row, fitted)), fresh, drawn.digest)
     usual = min(_USUAL_DEV_ROWS, (len(train) + len(dev) + 3) // 4)
-    return shots.with_dev_of(max(usual, len(shots.train) // 6)) if _learns_to_write(plan) else shots
+    if _learns_to_write(plan):
+        shots = shots.with_dev_of(min(_MOST_ANSWERED_ROWS, max(usual, len(shots.train) // 6)))
+    return shots.with_every_answer(plan.task.test) if plan.task.kind == "generation" else shots
 
 
 def _learns_to_write(plan: Plan) -> bool:
@@ -81,7 +99,7 @@ def backend_for(plan: Plan, compute: Compute) -> Backend:
     return compute.forward_only(plan.default_model, expected)
 
 
-def prepare(plan: Plan, shots: Shots, compute: Compute, work: Path | None) -> Prepared:
+def prepare(plan: Plan, shots: Shots, compute: Compute, work: Path | None, meter: Meter | None = None) -> Prepared:
     """`work` is a folder for what a resumed run needs. The clock starts once the models are loaded."""
     if plan.row.needs == "encoder":
         encoder = compute.sentence_encoder(plan.settings.probe_model)
@@ -90,11 +108,14 @@ def prepare(plan: Plan, shots: Shots, compute: Compute, work: Path | None) -> Pr
         probing = EncoderTrial(**_rows(plan, shots, framing), meter=Meter(), info=encoder.info, encoder=encoder)
         return Prepared(probing, probing.dev, encoder)
     sentences, notes = readout_encoder(plan.settings, compute)
-    backend, meter = backend_for(plan, compute), Meter()
+    backend = backend_for(plan, compute)
+    check_fits(plan, compute)
+    meter = meter or Meter()
     if work:
         folders.note_model(work, backend.info)
     journal = None if plan.row.needs_model else Journal(backend, work, meter)
     trial = forward_trial(plan, shots, Recent(journal or backend), meter, compute.placement.can("score"))
+    trial = replace(trial, is_over=partial(_is_over, plan, meter, journal))
     if plan.row.needs_model:
         checkpoint = work and work / "descent" / "state.safetensors"
         trial = GradientTrial(**vars(trial), model=compute.local(plan.default_model), checkpoint=checkpoint)
@@ -107,6 +128,13 @@ def prepare(plan: Plan, shots: Shots, compute: Compute, work: Path | None) -> Pr
     return Prepared(_bounded(plan, trial, head), dev, sentences, head, journal, tuple(notes))
 
 
+def _is_over(plan: Plan, meter: Meter, journal: Journal | None) -> bool:
+    if plan.finishes and journal and journal.has_caught_up:
+        return True
+    minutes = plan.settings.minutes if isinstance(plan.settings, SubspaceSettings) else None
+    return minutes is not None and meter.seconds > 60 * minutes
+
+
 def _rows(plan: Plan, shots: Shots, framing: Framing) -> dict:
     train, dev = shots.train, shots.to_choose_on(by_label=framing.kind == "classification")
     rows = {"train": FramedRows(framing, train), "dev": FramedRows(framing, dev)}
@@ -117,7 +145,7 @@ def forward_trial(plan: Plan, shots: Shots, backend: Backend, meter: Meter, can_
     settings, subspace, user_code = plan.settings, learned_subspace(plan, backend.info), plan.user_code
     rows = _rows(plan, shots, framing_of(plan, backend, subspace))
     warn_if_unreadable(backend.spell(rows["train"].texts[:_SPELLED_ROWS]), backend.info.name)
-    if plan.task.kind == "generation" and not user_code.rewards:
+    if plan.task.kind == "generation" and not (user_code.rewards or plan.task.prompt):
         check_answers(plan, backend, rows["train"])
     asked_length = settings.prompt_length if isinstance(settings, Prompting) else None
     calibrate = settings.calibrate and plan.task.kind == "classification"
@@ -127,7 +155,7 @@ def forward_trial(plan: Plan, shots: Shots, backend: Backend, meter: Meter, can_
         info=backend.info,
         evaluator=Evaluator(
             backend=backend,
-            objective=_objective(plan, can_score, calibrate),
+            objective=_objective(plan, backend, can_score, calibrate),
             train=rows["train"],
             dev=rows["dev"],
             calibrate=calibrate,
@@ -142,7 +170,9 @@ def forward_trial(plan: Plan, shots: Shots, backend: Backend, meter: Meter, can_
     )
 
 
-def _objective(plan: Plan, can_score: bool, calibrate: bool) -> Objective:
+def _objective(plan: Plan, backend: Backend, can_score: bool, calibrate: bool) -> Objective:
+    if plan.task.prompt:
+        return Divergence(RECOVERED, untuned=backend)
     if rewards := plan.user_code.rewards:
         return RewardObjective(REWARD, rewards=rewards, guards=plan.settings.guard is not False)
     loss = plan.loss or ("cross-entropy" if can_score else "metric")
@@ -191,7 +221,14 @@ def is_bounded(plan: Plan) -> bool:
 
 def weighing_rows(train: int) -> int:
     """How many training rows are kept from measuring, for the search to weigh the directions on."""
-    return min(_MOST_WEIGHING_ROWS, max(1, train // 4))
+    return min(_MOST_WEIGHING_ROWS, max(1, train // 3))
+
+
+def first_fit(rows: Sequence[Row]) -> int:
+    """How many of them the first directions come from. Those only serve the choice, so a part of the rows will do."""
+    characters = accumulate(len(row.text) + len(row.outputs[0]) for row in rows[:_USUAL_FIRST_ROWS])
+    usual = sum(total <= _USUAL_FIRST_CHARACTERS for total in characters)
+    return min(len(rows), _MOST_FIRST_ROWS, max(usual, len(rows) // 4, _FEWEST_FIRST_ROWS))
 
 
 def _judged(plan: Plan, rows: FramedRows) -> FramedRows:
@@ -208,22 +245,36 @@ def _bounded(plan: Plan, trial: ForwardTrial, head: UntunedFit | None) -> Forwar
         # A label is scored in too few rows for its bias to be known.
         evaluator = replace(evaluator, calibrate=False, objective=replace(evaluator.objective, centring=0.0))
     framing = train.framing
+    if plan.task.kind == "generation":
+        trial = replace(trial, every_row=replace(train, rows=tuple(dict.fromkeys(train.rows + trial.dev.rows))))
     if measures_references(plan):
-        count = weighing_rows(len(train))
-        weighing, others = train.take(range(count)), train.take(range(len(train))[count:][:_MOST_MEASURING_ROWS])
-        train, trial = weighing, replace(trial, measuring=others if len(others) else weighing)
+        count = HELD_BACK if plan.task.prompt else weighing_rows(len(train))
+        others = train.take(range(count, len(train))) if len(train) > count else train
+        measuring = others if plan.task.prompt else others.take(range(first_fit(others.rows)))
+        has_dev = dev.rows != train.rows[: len(dev)]
+        train, trial = train.take(range(count)), replace(trial, measuring=measuring)
+        dev = dev if has_dev else train  # fitted rows would flatter the measured directions
     if plan.kind == "lora" and plan.task.kind == "generation":
         dev = dev.chunks(_MOST_ANSWERED_ROWS)[0]
+    watched: tuple[Row, ...] = ()
     if plan.user_code.rewards:  # every answer counts
         dev = dev.chunks(_MOST_ANSWERED_ROWS // 2)[0]
         most = max(1, (plan.budget or REWARD_BUDGET) // _BUDGET_PER_ANSWERED_ROW)
-        train = train.chunks(min(_MOST_ANSWERED_ROWS, most))[0]
+        train = train.chunks(min(_MOST_PROMPTS, most))[0]
+        if plan.row.searches and plan.settings.guard is not False:
+            watched = ordinary_rows("watched")[: len(train) // _PROMPTS_PER_WATCHED_ROW]
     elif plan.task.kind == "generation" and not plan.settings.max_new_tokens:
-        # On the way, an answer that is far longer than every reference need not be finished.
-        references = [row.outputs[0] for row in train.rows + dev.rows]
-        most = min(train.framing.max_new_tokens, 2 * max(evaluator.backend.spell(references).tokens) + 4)
-        train, dev = (replace(rows, framing=replace(rows.framing, max_new_tokens=most)) for rows in (train, dev))
+        train, dev = (cut_short(rows, evaluator.backend, train.rows + dev.rows) for rows in (train, dev))
     judged = _judged(plan, train)
-    evaluator = replace(evaluator, train=judged, dev=dev, more_train=None if judged is train else train)
+    more_train = None if judged is train else train
+    judged = replace(judged, rows=judged.rows + watched) if watched else judged
+    evaluator = replace(evaluator, train=judged, dev=dev, more_train=more_train)
     train, dev = (replace(rows, framing=framing) for rows in (train, dev))
     return replace(trial, train=train, dev=dev, evaluator=evaluator)
+
+
+def cut_short(rows: FramedRows, backend: Backend, like: Sequence[Row]) -> FramedRows:
+    """On the way, an answer that is far longer than the references of `like` need not be finished."""
+    references = nlargest(_SPELLED_ROWS, (row.thought + row.outputs[0] for row in like), key=len)
+    most = min(rows.framing.max_new_tokens, 2 * max(backend.spell(references).tokens) + _SPARE_TOKENS)
+    return replace(rows, framing=replace(rows.framing, max_new_tokens=most))

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from bbt_ipt.core import files
 from bbt_ipt.core.records import Cost
 from bbt_ipt.core.run_settings import BestOfNSettings
@@ -20,10 +22,11 @@ from bbt_ipt.tasks.shots import Shots, row_id
 from bbt_ipt.tasks.task import Task, keys
 from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
-_FOR_AN_UNMOVED_REWARD = (
-    "Give partial credit, say what you want with --wish, or learn it with `bbt-ipt msf styles --style`."
+_WHAT_TO_TRY = (
+    "Say what you want with --wish, with its phrases in quotes; give partial credit for coming close; "
+    "or tune on a few examples of good answers."
 )
-_COSTS_OF_ONE_RUN = ("peak_memory_mb", "requests", "bytes_sent", "bytes_received")
+_COSTS_OF_ONE_RUN = ("peak_memory_mb", "requests", "bytes_sent", "bytes_received", "own_memory_mb")
 
 
 def run_of(
@@ -63,7 +66,7 @@ def run_of(
         learning_rate=best.rate,
         cost=_cost(plan, prepared),
         category=task.category,
-        rows=_row_counts(task, shots),
+        rows=_row_counts(task, shots, fit),
         framing=trial.train.framing,
         prompt_length=kept.adaptation.prompt_length,
         model=trial.info,
@@ -77,7 +80,8 @@ def run_of(
         checksum=files.digest_arrays(kept.arrays()),
         loss_curve=None if fit.loss_curve is None else [[spent, round(loss, 5)] for spent, loss in fit.loss_curve],
     )
-    fitted = shots.train + shots.dev * bool(prepared.head or fit.trained_on_dev)
+    has_fitted_dev = prepared.head or fit.trained_on_dev or fit.was_refitted
+    fitted = shots.train + shots.dev if has_fitted_dev else shots.train
     fits_anything = plan.row.tunes or plan.row.uses_dev or kept.calibration
     trained_on, chosen_on = (set(map(row_id, rows if fits_anything else ())) for rows in (fitted, shots.dev))
     if plan.init:
@@ -90,6 +94,7 @@ def run_of(
         trained_on=sorted(trained_on),
         chosen_on=sorted(chosen_on),
         examples=examples,
+        test_as_written=result_of(tested).as_written if tested else [],
     )
 
 
@@ -101,7 +106,7 @@ def _cost(plan: Plan, prepared: Prepared) -> Cost:
     return Cost(**cost | {name: cost[name] + earlier[name] for name in earlier if name not in _COSTS_OF_ONE_RUN})
 
 
-def _row_counts(task: Task, shots: Shots) -> RowCounts:
+def _row_counts(task: Task, shots: Shots, fit: Fit) -> RowCounts:
     return RowCounts(
         pool=len(task.pool) + len(task.dev),
         train=len(shots.train),
@@ -111,30 +116,47 @@ def _row_counts(task: Task, shots: Shots) -> RowCounts:
         test_digest=files.digest(keys(task.test)),
         source=task.source,
         label_column=task.label_column,
+        fitted=len(shots.train) + len(shots.dev) if fit.was_refitted else None,
     )
 
 
 def _notes(plan: Plan, prepared: Prepared, fit: Fit, tested: Mapping[str, Tested]) -> list[str]:
-    notes, predictions = [], result_of(tested).predictions if tested else []
-    if cut := sum(answer.cut for answer in (result_of(tested).generated if tested else ())):
-        most = prepared.dev.framing.max_new_tokens
-        notes.append(f"{cut} of the test answers were cut at {most} tokens. --max-new-tokens allows more.")
-    unmoved = (
-        prepared.trial.evaluator.objective.unmoved()
-        if isinstance(prepared.trial, ForwardTrial) and plan.row.tunes
-        else {}
-    )
-    notes += [
-        f"No candidate moved the reward {name}: it was {value:g} for every answer. {_FOR_AN_UNMOVED_REWARD}"
-        for name, value in unmoved.items()
-        if not value > 0
-    ]
+    notes = []
+    result = result_of(tested) if tested else None
+    predictions = result.predictions if result else []
+    if result and any(answer.cut for answer in result.generated):
+        notes.append("--max-new-tokens allows longer answers.")
+    shortened = sum(answer.shortened for answer in result.generated) if result else 0
+    if shortened:
+        notes.append(f"{shortened} of the test prompts were too long, and the model read only a part of each.")
+    if result and result.rewards:
+        notes += _notes_on_rewards(plan, prepared, result)
     if plan.row.tunes and chosen(fit.history) == 0:
         notes.append("No point beat the start on dev, so the start is kept.")
+    has_learned_nothing = fit.result.adaptation.changes_nothing and plan.row.searches
+    if has_learned_nothing and plan.task.kind == "generation":
+        to_try = _WHAT_TO_TRY if plan.user_code.rewards else "Give more examples, or a larger --model."
+        notes.append(f"The run learned nothing, so the model is as it was. {to_try}")
+    if fit.was_cut_short:
+        notes.append("The search was ended before its budget was spent, and the result is its best so far.")
     if fit.was_futile:
         notes.append("The search ended early, as it was adding nothing to the readout. With a --budget it goes on.")
     if fit.trained_on_dev:
         notes.append("It trains on the dev rows too, so its dev score is no test.")
     if len(set(predictions)) == 1 and len({row.outputs[:1] or row.text for row in plan.task.test}) > 1:
         notes.append(f"Every test prediction is the same, {predictions[0][:60]!r}.")
+    return notes
+
+
+def _notes_on_rewards(plan: Plan, prepared: Prepared, result: Tested) -> list[str]:
+    notes = []
+    unjudged = int(np.isnan(result.by_reward).all(1).sum())
+    if unjudged:
+        notes.append(f"No reward applies to {unjudged} of the test prompts, which are left out of the score.")
+    if isinstance(prepared.trial, ForwardTrial) and plan.row.tunes:
+        unmoved = prepared.trial.evaluator.objective.unmoved()
+        notes += [
+            f"No candidate moved the reward {name}: it was {value:g} for every answer."
+            for name, value in unmoved.items()
+        ]
     return notes

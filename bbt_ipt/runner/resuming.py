@@ -13,11 +13,12 @@ from bbt_ipt.runner.plan import Plan
 from bbt_ipt.runner.planning import make_plan
 from bbt_ipt.runner.prepare import backend_for
 from bbt_ipt.store import folders
-from bbt_ipt.store.runs import Run, read_run
+from bbt_ipt.store.runs import PREDICTIONS, TENSORS, Run, read_run
 from bbt_ipt.subspaces.subspace import RANDOM
 from bbt_ipt.tasks.task import keys
 
-_KEPT_ON_RESUMING = {"tune", "readout", "start", "budget"}
+_KEPT_ON_RESUMING = {"tune", "readout", "start", "budget", "max_tokens", "shots", "calibrate", "minutes"}
+_LIMITS = ("budget", "minutes")
 
 
 def config_of(plan: Plan, compute: Compute) -> dict[str, Any]:
@@ -27,6 +28,7 @@ def config_of(plan: Plan, compute: Compute) -> dict[str, Any]:
         "task": task.name,
         "rows": files.digest(
             [task.kind, task.metric, task.labels, task.label_words, *map(keys, (task.pool, task.dev, task.test))]
+            + ([task.prompt] if task.prompt else [])
         ),
     }
     return config | (
@@ -34,7 +36,7 @@ def config_of(plan: Plan, compute: Compute) -> dict[str, Any]:
         if plan.row.needs == "encoder"
         else {
             "model": plan.model_begun_as or placement.name(plan.default_model),
-            "subspace": plan.subspace.checksum if plan.subspace else RANDOM,
+            "subspace_checksum": plan.subspace.checksum if plan.subspace else RANDOM,
             "init": plan.init and plan.init.record.checksum,
             "reward_timeout": None,
             "quantize": placement.quantize,
@@ -60,11 +62,33 @@ def continued(plan: Plan, compute: Compute, folder: Path) -> Plan:
     return replace(plan, model_begun_as=begun["model"] if moved else None)
 
 
+def with_other_limits(plan: Plan, compute: Compute, folder: Path) -> None:
+    """A search may go on with another budget or another limit of time. All else must be as it was."""
+    begun, config = folders.begun_with(folder), config_of(plan, compute)
+    limits = {name: config[name] for name in _LIMITS if name in config and config[name] != begun.get(name)}
+    if begun and limits and plan.row.searches and not plan.row.needs_model:
+        folders.check_usable(folder, _without_limits(config), resume=True)
+        folders.reopen(folder, limits, (folders.RUN_RECORD, TENSORS, PREDICTIONS))
+
+
+def _without_limits(config: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in config.items() if name not in _LIMITS}
+
+
+def note_subspace(folder: Path, run: Run) -> None:
+    """Which one a search takes by default is known only once the model is loaded."""
+    if run.record.subspace:
+        files.write_json(folder / folders.CONFIG, folders.begun_with(folder) | {"subspace": run.record.subspace.name})
+
+
 def default_folder(plan: Plan, compute: Compute, resume: bool) -> Path:
     name = f"{plan.task.name}-{plan.settings.method.replace(':', '-')}-seed{plan.settings.seed}"
-    return folders.default_folder(
-        Path("runs") / name, lambda at: config_of(continued(plan, compute, at), compute), resume
-    )
+
+    def config_at(folder: Path) -> dict[str, Any]:
+        config = config_of(continued(plan, compute, folder), compute)
+        return _without_limits(config) if folders.is_unfinished(folder) else config
+
+    return folders.default_folder(Path("runs") / name, config_at, resume)
 
 
 def is_done_in(plan: Plan, folder: Path) -> bool:
@@ -74,10 +98,12 @@ def is_done_in(plan: Plan, folder: Path) -> bool:
 
 
 def finished(plan: Plan, folder: Path) -> Run:
-    """No digest can tell one of the user's functions from another, so they are called again on the test answers."""
+    """A digest misses what a function reads from elsewhere, so it is also called again on the test answers."""
     run = read_run(folder)
     then = run.record.user_score
-    now = user_score(plan, run.test_predictions) if run.record.rows.test else None
-    if then is not None and (now is None or not math.isclose(then, now, abs_tol=1e-9)):
+    now = user_score(plan, run.test_as_written or run.test_predictions) if run.record.rows.test else None
+    rewards = plan.user_code.rewards
+    is_mended = rewards and run.record.reward_digest not in (None, rewards.digest)
+    if is_mended or (then is not None and (now is None or not math.isclose(then, now, abs_tol=1e-9))):
         raise BbtIptError(f"{folder} was finished with another score function or reward. Choose another --out.")
     return run

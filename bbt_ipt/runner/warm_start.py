@@ -7,7 +7,7 @@ from bbt_ipt.core.progress import log
 from bbt_ipt.core.run_settings import RunSettings, warm_start_of
 from bbt_ipt.core.settings import NO_SENTENCE_MODEL, default_encoder
 from bbt_ipt.store.runs import Run
-from bbt_ipt.tasks.shots import row_id
+from bbt_ipt.tasks.shots import is_among
 from bbt_ipt.tasks.task import Task
 
 _CARRIED_OVER = ("shots", "max_tokens", "system", "max_new_tokens")
@@ -38,10 +38,10 @@ def from_run(earlier: Run, task: Task, settings: RunSettings) -> tuple[Task, Run
 
 def _without_spent_tests(task: Task, spent: set[str]) -> Task:
     """A row that the earlier run fitted or chose on can't test anything."""
-    fresh = tuple(row for row in task.test if row_id(row) not in spent)
+    fresh = tuple(row for row in task.test if not is_among(row, spent))
     if len(fresh) == len(task.test):
         return task
     if not fresh:
         raise BbtIptError("The run to go on from has seen every test row. Add rows, or give other ones with --test.")
     log.info("%d test rows were the earlier run's own, and are trained on instead.", len(task.test) - len(fresh))
-    return replace(task, pool=task.pool + tuple(row for row in task.test if row_id(row) in spent), test=fresh)
+    return replace(task, pool=task.pool + tuple(row for row in task.test if is_among(row, spent)), test=fresh)

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,7 +29,7 @@ _SET_ASIDE = "earlier-work"
 _IN_WORDS = {
     "rows": "the data has changed",
     "tasks": "the tasks' data has changed",
-    "subspace": "the subspace is another",
+    "subspace_checksum": "the subspace is another",
     "init": "--init is another run",
 }
 
@@ -79,8 +79,42 @@ def _differences(folder: Path, config: Mapping[str, Any]) -> list[str]:
     return [
         _IN_WORDS.get(key) or f"{key.replace('_', ' ')} was {saved.get(key)!r}, now {value!r}"
         for key, value in config.items()
-        if saved.get(key, value) != value
+        if saved.get(key, value) != value and not (key == "subspace" and "subspace_checksum" in config)
     ]
+
+
+def reopen(folder: Path, limits: Mapping[str, Any], results: Iterable[str]) -> None:
+    """Lets the work go on under other limits. A finished result is kept, in a folder of its own."""
+    with _locked(folder):
+        begun = begun_with(folder)
+        finished = [folder / name for name in results if (folder / name).is_file()]
+        if finished:
+            names = (folder / _SET_ASIDE / f"result-{number}" for number in count(1))
+            kept = next(name for name in names if not name.exists())
+            kept.mkdir(parents=True)
+            (folder / WORK).mkdir(exist_ok=True)
+            for path in finished:
+                path.replace(kept / path.name)
+            log.info("The earlier result is now in %s.", kept)
+        files.write_json(folder / CONFIG, {**begun, **limits, "format": migration.CONFIG_FORMAT})
+
+
+def is_set_aside(path: Path) -> bool:
+    return _SET_ASIDE in path.parts
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder / _LOCK, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise Busy(f"Another process is writing to {folder}. Wait for it, or choose another --out.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+        (folder / _LOCK).unlink(missing_ok=True)
 
 
 def default_folder(base: Path, config_for: Callable[[Path], Mapping[str, Any]], resume: bool) -> Path:
@@ -130,11 +164,8 @@ def working_in(folder: Path, config: Mapping[str, Any], resume: bool) -> Iterato
     check_usable(folder, config, resume)
     was_free, existed, work = _is_free(folder), folder.exists(), folder / WORK
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / _LOCK, timeout=0)
-    try:
-        lock.acquire()
-    except Timeout as error:
-        raise Busy(f"Another process is writing to {folder}. Wait for it, or choose another --out.") from error
+    lock = ExitStack()
+    lock.enter_context(_locked(folder))
     try:
         check_usable(folder, config, resume)
         if work.is_dir() and (void := migration.void_work(begun_with(folder), work)):
@@ -153,8 +184,7 @@ def working_in(folder: Path, config: Mapping[str, Any], resume: bool) -> Iterato
             (folder / CONFIG).unlink()
         raise
     finally:
-        lock.release()
-        (folder / _LOCK).unlink(missing_ok=True)
+        lock.close()
         if not existed and not any(folder.iterdir()):
             folder.rmdir()
 

@@ -5,7 +5,9 @@ from typing import Any
 
 from bbt_ipt.core import files
 
-RUN_FORMAT, SUBSPACE_FORMAT, CONFIG_FORMAT = 3, 3, 2
+RUN_FORMAT = 4
+SUBSPACE_FORMAT = 3
+CONFIG_FORMAT = 3
 Document = dict[str, Any]
 
 _SEALED_IN_A_RUN = ("method", "metric", "framing", "calibration", "confidence_quantiles", "z", "prompt_length")
@@ -31,9 +33,28 @@ def broken_seal(document: Document, seals: dict[str, str], sealed_since: int) ->
 
 def run(document: Document) -> Document:
     """A field that is missing or of the wrong type stays so, for validation to name it."""
-    if document["format"] == RUN_FORMAT:
-        return document
-    today = document | {"format": RUN_FORMAT}
+    if document["format"] < 3:
+        document = _run_to_3(document)
+    return _run_to_4(document) if document["format"] < 4 else document
+
+
+def _run_to_4(document: Document) -> Document:
+    today: Document = document | {"format": 4}
+    if isinstance(today.get("cost"), dict):
+        today["cost"] = today["cost"] | {"own_memory_mb": 0.0}
+    if isinstance(today.get("history"), list):
+        today["history"] = [_renamed(check, "sets_a_floor", "score_guards") for check in today["history"]]
+    return today
+
+
+def _renamed(fields: Any, old: str, new: str) -> Any:
+    return (
+        {new if name == old else name: value for name, value in fields.items()} if isinstance(fields, dict) else fields
+    )
+
+
+def _run_to_3(document: Document) -> Document:
+    today = document | {"format": 3}
     if isinstance(config := today.get("config"), dict):
         today["config"] = _OF_FIRST_RELEASE | {name: value for name, value in config.items() if name != "edition"}
     if isinstance(cost := today.get("cost"), dict):
@@ -53,7 +74,11 @@ def subspace(document: Document) -> Document:
 
 def config(document: Document) -> Document:
     """What unfinished work was begun with."""
-    return document if document["format"] == CONFIG_FORMAT else _OF_FIRST_RELEASE | document
+    if document["format"] == 1:
+        document = _OF_FIRST_RELEASE | document
+    if document["format"] < 3 and "subspace" in document:
+        return _renamed(document, "subspace", "subspace_checksum")
+    return document
 
 
 def void_work(begun_with: Document, work: Path) -> list[Path]:

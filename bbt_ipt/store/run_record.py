@@ -8,8 +8,10 @@ from bbt_ipt.core.records import Cost, Framing, ModelInfo, SentenceModel
 from bbt_ipt.core.templates import check_template
 from bbt_ipt.core.validation import Validated
 from bbt_ipt.measures.calibration import Calibration
-from bbt_ipt.measures.metrics import METRICS, REWARD
+from bbt_ipt.measures.json_answers import JsonScores
+from bbt_ipt.measures.metrics import METRICS, RECOVERED, REWARD
 from bbt_ipt.measures.selection import DevCheck
+from bbt_ipt.store.findings import HarmFound
 from bbt_ipt.store.migration import RUN_FORMAT
 
 _OMITTED_IF_NONE: Any = Field(exclude_if=lambda value: value is None)
@@ -59,6 +61,8 @@ class RowCounts(Validated):
     source: dict[str, Any] | None
     """How to read the task again, if it came from a file."""
     label_column: str | None = None
+    fitted: int | None = None
+    """If the result was fitted again after the choice: on how many rows."""
 
 
 class SubspaceUsed(Validated):
@@ -114,6 +118,15 @@ class RunRecord(Validated):
     rewards: list[RewardScores] = []
     user_score: float | None = None
     """What the user's own functions made of the test answers. It tells those functions from others."""
+    reward_digest: str | None = None
+    """Of the rewards' code."""
+    exact_match: float | None = None
+    """Beside a metric that gives credit for a part of an answer."""
+    json_scores: JsonScores | None = None
+    cut_answers: int = 0
+    harm: HarmFound | None = None
+    tokens_saved: int | None = None
+    """In each request, by a baked prompt."""
     content_kept: float | None = None
     """On a few ordinary requests, the share of the answers' words that the untuned answers have too."""
     search_weight: float | None = None
@@ -152,7 +165,7 @@ class RunRecord(Validated):
             "framing.text_columns needs a name": bool(framing.text_columns),
             "calibration.bias needs a number for each label": not calibration or len(calibration.bias) == labels,
             "calibration.temperature must be above 0": not calibration or calibration.temperature > 0,
-            "metric is not a known one": self.metric in (*METRICS, REWARD),
+            "metric is not a known one": self.metric in (*METRICS, REWARD, RECOVERED),
             "z needs a number for each dimension of the subspace": not self.subspace
             or len(self.z) == self.subspace.dim,
             "history needs a check, each with as many numbers as z": (

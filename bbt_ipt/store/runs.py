@@ -11,6 +11,7 @@ from bbt_ipt.core.validation import Validated
 from bbt_ipt.heads.readout import Readout
 from bbt_ipt.measures.calibration import Calibration
 from bbt_ipt.store import migration
+from bbt_ipt.store.findings import Baked
 from bbt_ipt.store.folders import RUN_RECORD
 from bbt_ipt.store.hub import locate
 from bbt_ipt.store.run_record import RunRecord
@@ -49,6 +50,13 @@ class _Predictions(Validated):
     trained_on: str = ""
     chosen_on: str = ""
     examples: list[tuple[str, str, str]] = []
+    baked: Baked | None = None
+    as_written: list[str] = []
+
+    @property
+    def shown(self) -> list[tuple[str, str, str]]:
+        """A few prompts, each with its answer before and after."""
+        return [(one.question, one.bare, one.baked) for one in self.baked.answers] if self.baked else self.examples
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,9 @@ class Run:
     chosen_on: list[str] = field(default_factory=list, repr=False)
     examples: list[tuple[str, str, str]] = field(default_factory=list, repr=False)
     """A few test prompts, each with its answer before and after. They are the user's, so no export holds them."""
+    baked: Baked | None = field(default=None, repr=False)
+    test_as_written: list[str] = field(default_factory=list, repr=False)
+    """The test answers as a reward got them, if those differ from the predictions."""
 
     @classmethod
     def of(cls, record: RunRecord, solution: Solution, **about_rows: Any) -> "Run":
@@ -83,6 +94,8 @@ class Run:
                 trained_on=" ".join(self.trained_on),
                 chosen_on=" ".join(self.chosen_on),
                 examples=self.examples,
+                baked=self.baked,
+                as_written=self.test_as_written,
             )
             files.write_json(folder / PREDICTIONS, about_rows.model_dump())
         files.write_json(folder / RUN_RECORD, self.document)  # last, because it marks the run as finished
@@ -98,13 +111,16 @@ def read_document(path: Path, written: dict[str, Any]) -> tuple[RunRecord, dict[
     return record, document
 
 
+def read_predictions(folder: Path) -> _Predictions:
+    empty, path = _Predictions(test=[]), folder / PREDICTIONS
+    return files.validated(path, _Predictions, files.read_json(path, empty.format)) if path.is_file() else empty
+
+
 def read_run(name: str | Path) -> Run:
     folder = locate(name, RUN_RECORD, "run")
     record, document = read_document(folder / RUN_RECORD, files.read_json(folder / RUN_RECORD, migration.RUN_FORMAT))
     arrays, _ = files.read_arrays(folder / TENSORS, record.checksum)
-    rows, saved = _Predictions(test=[]), folder / PREDICTIONS
-    if saved.is_file():
-        rows = files.validated(saved, _Predictions, files.read_json(saved, rows.format))
+    rows = read_predictions(folder)
     return Run(
         record,
         document,
@@ -113,4 +129,6 @@ def read_run(name: str | Path) -> Run:
         rows.trained_on.split(),
         rows.chosen_on.split(),
         rows.examples,
+        rows.baked,
+        rows.as_written,
     )

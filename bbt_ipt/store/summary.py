@@ -1,78 +1,50 @@
-"""A run in a few plain lines. They claim no gain that the test rows can't tell from noise."""
+"""A run in a few plain lines."""
 
-from bbt_ipt.measures.metrics import interval
-from bbt_ipt.store.run_record import Ladder, RunRecord
+from bbt_ipt.measures.metrics import RECOVERED, interval
+from bbt_ipt.store.findings import quoted
+from bbt_ipt.store.run_record import RunRecord
 from bbt_ipt.store.runs import Run
-
-_SHOWN_CHARACTERS = 160
+from bbt_ipt.store.verdict import caveat_lines, verdict_lines
 
 
 def summary_of(run: Run) -> list[str]:
-    record, lines = run.record, []
-    rows, cost, shown = record.rows, record.cost, record.shown
-    if record.ladder and record.test_score is not None:
-        low, high = interval(record.metric, record.test_resamples or [record.test_score], max(1, rows.test))
-        lines.append(
-            f"{record.task}: {record.metric} {shown(record.test_score)} on {rows.test} test rows "
-            f"(95% interval {shown(low)} to {shown(high)}), by {record.method} with {record.model.name}."
-        )
-        lines += _parts(record, record.ladder)
+    record, shown = run.record, run.record.shown
+    lines = _headline(record) + verdict_lines(record)
     lines += [f"The reward {one.name} went from {shown(one.untuned)} to {shown(one.tuned)}." for one in record.rewards]
+    if run.baked:
+        lines += run.baked.answer_lines() + run.baked.status_lines()
     for example in run.examples:
-        lines += [
-            f"  {title} {_quoted(text)}" for title, text in zip(("Prompt:", "Before:", "After: "), example, strict=True)
-        ]
-    if record.content_kept is not None:
-        lines.append(
-            f"On ordinary requests, {record.content_kept:.0%} of its words are in the untuned model's answer too."
-        )
-    lines += record.notes
-    if weakest := record.weakest_labels:
-        lines.append(f"Weakest labels by F1: {', '.join(f'{label} ({f1:.0f})' for label, f1 in weakest.items())}.")
-    spent = (
-        f"{cost.answers:,} answers"
-        if cost.answers
-        else f"{cost.evaluations:,} evaluation{'s' * (cost.evaluations != 1)}"
-    )
-    lines.append(
-        f"{spent} on {rows.train} rows; {cost.forward_examples:,} forward and {cost.backward_examples:,} backward "
-        f"examples; {cost.seconds:.0f} s, {cost.peak_memory_mb:,.0f} MB."
-    )
-    return lines
+        titles = ("Prompt:", "Before:", "After: ")
+        lines += [f"  {title} {quoted(text)}" for title, text in zip(titles, example, strict=True)]
+    lines += caveat_lines(record) + record.notes
+    if record.weakest_labels:
+        weakest = ", ".join(f"{label} ({f1:.0f})" for label, f1 in record.weakest_labels.items())
+        lines.append(f"Weakest labels by F1: {weakest}.")
+    return [*lines, _cost(record)]
 
 
-def _quoted(text: str) -> str:
-    """Line breaks and control characters are spelled out. The end is shown, since a style may lie there."""
-    half = _SHOWN_CHARACTERS // 2
-    return repr(text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} … {text[-half:]}")
-
-
-def _parts(record: RunRecord, ladder: Ladder) -> list[str]:
-    if ladder.untuned is None:
+def _headline(record: RunRecord) -> list[str]:
+    if record.test_score is None:
         return []
+    rows, shown = record.rows.test, record.shown
+    low, high = interval(record.metric, record.test_resamples or [record.test_score], max(1, rows))
+    how = f"(95% interval {shown(low)} to {shown(high)}), by {record.method} with {record.model.name}."
+    if record.metric != RECOVERED:
+        return [f"{record.task}: {record.metric} {shown(record.test_score)} on {rows} test rows {how}"]
+    return [
+        f"{record.task}: {shown(record.test_score)}% of the prompt's effect is recovered on {rows} new questions {how}",
+        f"{record.tokens_saved:,} tokens are saved in each request.",
+    ]
 
-    def scores(who: str, score: float | None, part: str, other: str = "the untuned model") -> str:
-        if (gain := record.gains.get(part)) is None:
-            return f"{who} scores {record.shown(score)}."
-        verdict = f"a real {'gain' if gain.points > 0 else 'loss'}" if gain.beyond_noise else "which is within noise"
-        return f"{who} scores {record.shown(score)}: {record.shown(gain.points, '+')} on {other}, {verdict}."
 
-    tunes = len(record.history) > 1 or bool(record.z) or ladder.tuned != ladder.untuned
-    tuning = "search" if record.z else "method"
-    who = f"The {tuning}{' alone' * (ladder.untuned_readout is not None)}"
-    lines = [f"The untuned model scores {record.shown(ladder.untuned)}{', calibrated' * bool(record.calibration)}."]
-    if ladder.start not in (None, ladder.untuned):
-        lines.append(scores("The start, before any search,", ladder.start, "start"))
-        lines += [scores(who, ladder.tuned, "search_over_start", "the start")] * tunes
-    elif tunes:
-        lines.append(scores(who, ladder.tuned, "search"))
-    if ladder.untuned_readout is None:
-        return lines if len(lines) > 1 else []
-    lines.append(scores("The readout alone", ladder.untuned_readout, "readout"))
-    if tunes and record.search_weight == 0:
-        lines.append(f"The result is the readout alone, since the dev rows show no gain from adding the {tuning}.")
-    elif tunes:
-        lines.append(
-            scores("The result mixes the two, and", record.test_score, "search_over_readout", "the readout alone")
-        )
-    return lines
+def _cost(record: RunRecord) -> str:
+    cost = record.cost
+    spent = "1 evaluation" if cost.evaluations == 1 else f"{cost.evaluations:,} evaluations"
+    spent = f"{cost.answers:,} answers" if cost.answers else spent
+    memory = f"{cost.peak_memory_mb:,.0f} MB"
+    if 0 < cost.own_memory_mb < cost.peak_memory_mb:
+        memory += f", or {cost.own_memory_mb:,.0f} MB apart from mapped files"
+    return (
+        f"{spent} on {record.rows.fitted or record.rows.train} rows; {cost.forward_examples:,} forward and "
+        f"{cost.backward_examples:,} backward examples; {cost.seconds:.0f} s, {memory}."
+    )

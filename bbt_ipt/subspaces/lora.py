@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from bbt_ipt.core import files
-from bbt_ipt.core.adaptation import Basis, Loras
+from bbt_ipt.core.adaptation import Basis, Loras, Prompts
 from bbt_ipt.core.records import ModelInfo
 from bbt_ipt.subspaces.subspace import RANDOM, LowRankSubspace
 
@@ -62,6 +62,20 @@ class LoraSubspace(LowRankSubspace):
             {name: torch.cat(down[name]) for name in places}, {name: torch.cat(up[name], 1) for name in places}
         )
         return replace(self, weights=_weights(diagonal, basis), measured_dim=self.measured_dim + other.measured_dim)
+
+
+class NoDirections(LoraSubspace):
+    """Where a search begins that has no learned codes, and has measured nothing yet."""
+
+    @classmethod
+    def of(cls, info: ModelInfo) -> "NoDirections":
+        return cls(MEASURED, info, {"gates": torch.zeros(0, 0, 0)})
+
+    def _decode(self, z: Tensor) -> Prompts:  # type: ignore[override]
+        return Prompts(z.new_zeros(len(z), 0, self.model.hidden_size))
+
+    def joined(self, other: LoraSubspace) -> LoraSubspace:
+        return other.to(self.weights["gates"].device)
 
 
 def _weights(gates: Tensor, basis: Basis) -> dict[str, Tensor]:

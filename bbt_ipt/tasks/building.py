@@ -6,7 +6,8 @@ from typing import NamedTuple, cast, get_args
 from bbt_ipt.core.errors import BbtIptError, listed
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Kind
-from bbt_ipt.measures.metrics import METRICS, REWARD
+from bbt_ipt.measures.json_answers import are_records
+from bbt_ipt.measures.metrics import JSON_MATCH, METRICS, REWARD
 from bbt_ipt.tasks.columns import Columns
 from bbt_ipt.tasks.kinds import evident_kind, guess_kind, refuse_joined_labels, refuse_tags
 from bbt_ipt.tasks.labels import Located, as_labels, by_majority, check_spellings, check_words, find_labels, unify_forms
@@ -72,8 +73,8 @@ def _apart(name: str, pool: Located, dev: Located, tests: Located) -> tuple[Loca
     """No row may be on both sides. Test rows give way, unless none would be left."""
 
     def without(rows: Located, others: Located) -> Located:
-        known = {(row.text, row.earlier, row.options) for _, row in others}
-        return [(where, row) for where, row in rows if (row.text, row.earlier, row.options) not in known]
+        known = {row.prompt for _, row in others}
+        return [(where, row) for where, row in rows if row.prompt not in known]
 
     unseen = without(tests, pool + dev)
     if unseen or not tests:
@@ -94,7 +95,8 @@ def _kind(name: str, facts: TaskFacts, columns: Columns, pool: Located, others: 
     if given:
         return cast(Kind, given)
     is_one_reply = columns.is_chat and len({row.outputs for row in rows}) == 1
-    kind = "generation" if is_one_reply else evident_kind(rows, other_rows, options)
+    is_dialogue = any(row.thought or row.begun for row in rows)
+    kind = "generation" if is_one_reply or is_dialogue else evident_kind(rows, other_rows, options)
     kind = kind or guess_kind(name, rows, other_rows, str(columns.label))
     outputs = "answers" if kind == "generation" else "labels"
     read = f"text from {listed(columns.texts)} and {outputs} from {columns.label!r}"
@@ -105,6 +107,8 @@ def _kind(name: str, facts: TaskFacts, columns: Columns, pool: Located, others: 
 def _default_metric(kind: str, pool: Located, columns: Columns) -> str:
     if kind != "generation":
         return "macro_f1" if kind == "classification" else "accuracy"
+    if are_records([row.outputs for _, row in pool]):
+        return JSON_MATCH
     words = sum(len(row.outputs[0].split()) for _, row in pool) / len(pool)
     return "chrf" if columns.is_chat else "token_f1" if words < 5 else "rouge_l"
 

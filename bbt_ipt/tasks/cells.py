@@ -8,6 +8,7 @@ from typing import Any
 
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.markup import json_line
+from bbt_ipt.core.progress import log
 
 MOST_CELL_CHARACTERS = 100_000
 
@@ -49,8 +50,9 @@ def as_text(cell: Any, where: str) -> str:
 
 
 def as_input(cell: Any, where: str) -> str:
-    """No model here reads more of a text than its two ends."""
     text, half = as_text(cell, where), MOST_CELL_CHARACTERS // 2
+    if len(text) > MOST_CELL_CHARACTERS:
+        log.warning("%s is over the limit of %s characters, and loses its middle.", where, f"{MOST_CELL_CHARACTERS:,}")
     return clean_text(text if len(text) <= 2 * half else text[:half] + text[-half:])
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from bbt_ipt.core.errors import BbtIptError, listed
 from bbt_ipt.core.limits import MOST_OPTIONS
-from bbt_ipt.core.records import PART_SEPARATOR, Kind, Turn
+from bbt_ipt.core.records import PART_SEPARATOR, Kind
 from bbt_ipt.tasks import chat
 from bbt_ipt.tasks.cells import as_answer, as_input, as_label, json_text
 from bbt_ipt.tasks.names import (
@@ -72,7 +72,10 @@ class Columns:
         label = find_label_column(table.columns, wanted) if labelled else None
         if request := _request_column(table, wanted, head, labelled):
             label = (label if wanted.label_column else first(ANSWER_NAMES) or label) if labelled else None
-            if labelled and not wanted.label_column and any(chat.ends_with_an_answer(row.get(request)) for row in head):
+            is_whole = any(chat.ends_with_an_answer(row.get(request)) for row in head)
+            # Beside a completion, a prompt that ends with an answer has only begun that.
+            has_completion = name_key(request) == "prompt" and first(ANSWER_NAMES, [request])
+            if labelled and not wanted.label_column and is_whole and not has_completion:
                 label = request
         options = first(OPTION_NAMES, [label, *wanted.text_columns]) if not wanted.for_reward else None
         usual = (*((name,) for name in TEXT_NAMES[:2]), *PAIR_NAMES, *((name,) for name in TEXT_NAMES[2:]))
@@ -102,12 +105,11 @@ class Columns:
         where, cell = self.table.where(number), self._cell(record, self.label)
         columns = self._for_reward(record) if self.for_reward else ""
         if self.is_chat:
-            earlier, text, answer = chat.last_exchange(self._turns(record, where), self.label == self.texts[0])
-            if self.label == self.texts[0] or chat.messages_in(cell):
-                cell = answer
+            exchange = self._exchange(record, where)
+            cell = exchange.answer if self.label == self.texts[0] or chat.answer_messages_in(cell) else cell
         else:
             texts = [as_input(self._cell(record, column), where) for column in self.texts]
-            earlier, text = (), join_texts(self.text_names, texts)
+            exchange = chat.Exchange(text=join_texts(self.text_names, texts))
         if self.kind != "generation":
             cell = _ticked(cell, str(self.label), where)
         options = _options(self._cell(record, self.options), where)
@@ -116,10 +118,32 @@ class Columns:
         labels = (as_label(output, where) for output in outputs)
         answers = (label if label in options.values() else options.get(label, label) for label in labels)
         return Row(
-            text, tuple(answers if options else outputs), tuple(dict.fromkeys(options.values())), earlier, columns
+            exchange.text,
+            tuple(answers if options else outputs),
+            tuple(dict.fromkeys(options.values())),
+            exchange.earlier,
+            columns,
+            exchange.thought,
+            exchange.begun,
+            exchange.also_learned,
         )
 
-    def _turns(self, record: Mapping[str, Any], where: str) -> list[Turn]:
+    def _exchange(self, record: Mapping[str, Any], where: str) -> chat.Exchange:
+        messages = self._messages(record, where)
+        if self.label == self.texts[0]:
+            return chat.of_conversation(messages)
+        if self.label is None:
+            return chat.of_prompt(messages, goes_on=name_key(self.texts[0]) == "prompt")
+        answer = self._cell(record, self.label)
+        completion = chat.answer_messages_in(answer)
+        if completion:
+            return chat.of_prompt_and_completion(messages, chat.read_messages(completion, where))
+        if isinstance(answer, str) and name_key(self.texts[0]) == "prompt":
+            as_message = chat.read_messages([{"role": "assistant", "content": answer}], where)
+            return chat.of_prompt_and_completion(messages, as_message)
+        return chat.of_prompt(messages)
+
+    def _messages(self, record: Mapping[str, Any], where: str) -> list[chat.Message]:
         cell, system = self._cell(record, self.texts[0]), as_input(self._cell(record, "system"), where)
         if (messages := chat.messages_in(cell)) is None:
             history = self._cell(record, "history")
@@ -128,10 +152,8 @@ class Columns:
             parts = (as_input(part or None, where) for part in (cell, *(self._cell(record, name) for name in more)))
             said = [*(text for pair in pairs for text in pair), "\n\n".join(filter(None, parts))]
             messages = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), said)]
-        if self.label != self.texts[0]:
-            messages = messages + (chat.messages_in(self._cell(record, self.label)) or [])
-        turns = chat.turns_of(messages, where)
-        return [("system", system), *turns] if system and turns and turns[0][0] != "system" else turns
+        read = chat.read_messages(messages, where)
+        return [chat.Message("system", system), *read] if system and read and read[0].role != "system" else read
 
     def _for_reward(self, record: Mapping[str, Any]) -> str:
         as_messages = self.is_chat and chat.messages_in(self._cell(record, self.texts[0])) is not None
@@ -143,11 +165,21 @@ class Columns:
         verdict, liked = record.get("answer"), record.get("label")
         if self.label in ("label", "accept") and verdict in ("reject", "ignore"):
             return True
-        return self.is_chat and self.label == "completion" and str(liked).lower() == "false"
+        if not self.is_chat or self.label is None:
+            return False
+        is_disliked = name_key(self.label) != "label" and str(liked).lower() == "false"
+        if self.label == self.texts[0]:
+            is_disliked |= chat.is_false(record.get("kto_tag"))
+        return is_disliked or chat.learns_nothing(chat.answer_messages_in(self._cell(record, self.label)))
 
     def left_out(self, records: Sequence[Mapping[str, Any]]) -> list[str]:
         """The other columns that hold running text in most of these records."""
-        read = (*self.texts, self.label, self.options, *("system", "history", "input", "context") * self.is_chat)
+        read = (
+            *self.texts,
+            self.label,
+            self.options,
+            *("system", "history", "input", "context", "rejected") * self.is_chat,
+        )
         others = (column for column in self.table.columns if column not in read and not self.for_reward)
         holds_text = (
             name for name in others if 2 * sum(_is_running_text(own.get(name)) for own in records) > len(records)
@@ -183,7 +215,7 @@ def _ticked(cell: Any, column: str, where: str) -> Any:
         isinstance(cell, dict)
         and cell
         and name_key(column) not in ANSWER_NAMES
-        and all(map(_SCORE.fullmatch, map(str, cell.values())))
+        and all(isinstance(score, bool) or _SCORE.fullmatch(str(score)) for score in cell.values())
     ):
         scores = {label: float(score) for label, score in cell.items()}
         cell = [label for label, score in scores.items() if score >= min(0.5, max(scores.values())) and score > 0]

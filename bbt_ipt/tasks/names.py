@@ -10,7 +10,7 @@ from bbt_ipt.core.records import Kind
 TEXT_NAMES = ("text", "input", "sentence", "review", "message", "comment", "content", "tweet", "question")
 CHAT_NAMES = ("messages", "conversations", "conversation", "prompt")
 REQUEST_NAMES = ("instruction", "prompt")
-ANSWER_NAMES = ("output", "completion", "response", "answer", "target")
+ANSWER_NAMES = ("output", "completion", "response", "answer", "target", "chosen")
 """Beside a request, these come before any other name of a label."""
 PAIR_NAMES = (
     ("premise", "hypothesis"),

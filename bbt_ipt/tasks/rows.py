@@ -1,5 +1,7 @@
 """From a table's columns to its labelled rows."""
 
+import re
+
 from bbt_ipt.core.errors import BbtIptError, listed
 from bbt_ipt.core.progress import log
 from bbt_ipt.tasks.cells import is_blank
@@ -10,6 +12,7 @@ from bbt_ipt.tasks.tables import SourceTable
 from bbt_ipt.tasks.task import Row
 
 MOST_ROWS = 1_000_000
+_SUM_OF_A_SHEET = re.compile(r"(?i)((grand |sub-?)?totals?|sum|average|mean|count)( rows| prompts)?[:\s\d.,]*")
 
 
 def read_rows(table: SourceTable, options: ReadOptions) -> tuple[Columns, Located]:
@@ -42,6 +45,11 @@ def labelled_rows(table: SourceTable, columns: Columns) -> list[tuple[int, Row]]
         if len(rows) == MOST_ROWS:
             raise BbtIptError(f"{table.name} is over the limit of {MOST_ROWS:,} rows. Use a sample of it.")
         rows.append((number, row))
+    if columns.for_reward and len(rows) > 1 and _SUM_OF_A_SHEET.fullmatch(rows[-1][1].text):
+        number, row = rows.pop()
+        log.warning(
+            "%s is %s, which looks like a sum and no prompt. It is left out.", table.where(number), listed([row.text])
+        )
     if rejected:
         log.warning("%d rows of %s are marked as rejected or ignored, and are left out.", rejected, table.name)
     if blank and not rows:

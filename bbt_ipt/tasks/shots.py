@@ -1,7 +1,7 @@
 """Seeded draws of train, dev and held-out test rows."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain, islice, zip_longest
 from typing import Literal, NamedTuple
 
@@ -26,6 +26,17 @@ class Shots(NamedTuple):
         """For a method that chooses among few points, and can learn from the other dev rows."""
         return Shots(self.train + self.dev[most:], self.dev[:most], self.digest)
 
+    def with_every_answer(self, test: Sequence[Row]) -> "Shots":
+        """A conversation becomes a row for each of its answers. None may be what a test row asks."""
+        if not any(row.also_learned for row in self.train + self.dev):
+            return self
+        tested = {row.prompt for row in test}
+        train, dev = (
+            dict.fromkeys(one for row in rows for one in row.exchanges() if one.prompt not in tested)
+            for rows in (self.train, self.dev)
+        )
+        return Shots(tuple(train), tuple(row for row in dev if row not in train), self.digest)
+
     @property
     def digest(self) -> str:
         return self.drawn_as or digest([keys(self.train), keys(self.dev or self.train)])
@@ -40,7 +51,18 @@ class Shots(NamedTuple):
 
 def row_id(row: Row) -> str:
     """Names a row without revealing it."""
-    return digest(row.text)[:8]
+    return digest(_asked(row))[:8]
+
+
+def is_among(row: Row, ids: Collection[str]) -> bool:
+    """Runs in the formats 1 to 3 name a conversation by its last text alone."""
+    return row_id(row) in ids or row_id(Row(row.text)) in ids
+
+
+def _asked(row: Row) -> str | tuple[str, ...]:
+    """Rows that differ only in their system prompts ask the same."""
+    turns = tuple(said for role, said in row.earlier if role != "system")
+    return (*turns, row.text) if turns else row.text
 
 
 def _shuffled(rows: Sequence[Row], *seed: object) -> list[Row]:
@@ -120,9 +142,9 @@ def draw_shots(task: Task, shots: int | Literal["all"], seed: int, for_msf: bool
 
 def hold_out(rows: Sequence[Row], by_label: bool, most: int) -> tuple[tuple[Row, ...], tuple[Row, ...]]:
     """(pool, test): a fifth of each label's texts, the same for every seed. Repeats stay together."""
-    held: set[str] = set()
+    held: set[object] = set()
     share = min(_HELD_OUT_SHARE, most / len(rows))
     for group in _groups(rows, by_label).values():
-        texts = list(dict.fromkeys(row.text for row in _shuffled(group, "test")))
+        texts = list(dict.fromkeys(map(_asked, _shuffled(group, "test"))))
         held.update(texts[: min(len(texts) - 1, max(1, int(len(texts) * share)))])
-    return tuple(r for r in rows if r.text not in held), tuple(r for r in rows if r.text in held)
+    return tuple(r for r in rows if _asked(r) not in held), tuple(r for r in rows if _asked(r) in held)

@@ -24,6 +24,34 @@ class Row(NamedTuple):
     """The conversation before the text."""
     columns: str = ""
     """As JSON: what a reward is told of the row."""
+    thought: str = ""
+    begun: str = ""
+    """These two are as in `Example`."""
+    also_learned: tuple[tuple[int, str], ...] = ()
+    """The earlier turns that are answers to be learned as well: each one's place, and its thought."""
+    is_unfinished: bool = False
+    teacher_prompt: str = ""
+    """These two are as in `Example`."""
+
+    @property
+    def prompt(self) -> tuple:
+        """All that the model is asked."""
+        return self.text, self.earlier, self.options, self.begun
+
+    def example(self, answers: tuple[str, ...] = ()) -> Example:
+        if not answers:
+            return Example(self.text, (), self.earlier, begun=self.begun)
+        return Example(
+            self.text, answers, self.earlier, self.thought, self.begun, self.is_unfinished, self.teacher_prompt
+        )
+
+    def exchanges(self) -> list["Row"]:
+        """A row for each answer that is to be learned, the last one first."""
+        before = [
+            Row(self.earlier[place - 1][1], (self.earlier[place][1],), (), self.earlier[: place - 1], thought=thought)
+            for place, thought in self.also_learned
+        ]
+        return [self._replace(also_learned=()), *before]
 
     @property
     def key(self) -> tuple:
@@ -55,6 +83,8 @@ class Task:
     """Where each row is in its file, for what is said of a reward."""
     source: dict[str, Any] | None = None
     """How to read it again, if it came from a file."""
+    prompt: str = ""
+    """A system prompt to bake. The rows are then questions, if there are any."""
 
     def framing(self, template: str, max_tokens: int, chat_frame: ChatFrame | None = None) -> Framing:
         """The model is shown card_arrival and CardArrival as "card arrival"."""
@@ -64,7 +94,8 @@ class Task:
         framing = Framing(self.kind, template, max_tokens, self.labels, words, 0, self.text_columns, chat_frame)
         if self.kind != "generation":
             return framing
-        multiline = any(not row.outputs or "\n" in row.outputs[0] for row in self.pool)
+        exchanges = (exchange for row in self.pool for exchange in row.exchanges())
+        multiline = any(not row.outputs or "\n" in row.outputs[0] for row in exchanges)
         return replace(framing, max_new_tokens=DEFAULT_NEW_TOKENS, multiline=multiline)
 
 
@@ -109,7 +140,7 @@ class FramedRows:
         def spoken(row: Row) -> tuple[str, ...]:
             return tuple(word.get(own, own) for own in row.options) or framing.words or self.answers(row)
 
-        return framing.inputs(tuple(Example(row.text, spoken(row), row.earlier) for row in self.rows))
+        return framing.inputs(tuple(row.example(spoken(row)) for row in self.rows))
 
     @cached_property
     def targets(self) -> np.ndarray:

@@ -14,7 +14,6 @@ from bbt_ipt.measures.losses import without_bias
 from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.objectives.base import Objective, Values
-from bbt_ipt.tuning.predictors import generate
 
 NOT_FINITE = "The loss is not finite. Check the model's weights, or try --dtype float32."
 
@@ -56,7 +55,7 @@ class Evaluator:
         calibration, logits = self._calibration(candidate, on_train), None
         if self.dev.framing.kind == "generation":
             self.meter.charge(forward=len(self.dev))
-            score = self.objective.score_generated(generate(self.backend, candidate, self.dev)[0], self.dev)
+            score = self.objective.dev_score(self.backend, candidate, self.dev)
         else:
             log_probs = self.backend.log_probs(candidate, self.dev.inputs)[0].astype(float)
             centring = float(bool(self.objective.centring))
@@ -65,9 +64,7 @@ class Evaluator:
         if not math.isfinite(loss := self.objective.dev_loss(self.backend, candidate, self.dev, logits)):
             raise BbtIptError(NOT_FINITE)
         train_loss = float(on_train.losses[0]) if on_train else None
-        # Untuned answers can share more characters with the examples than reworded ones in the right form do.
-        misleads = self.objective.scores_by_characters and candidate.changes_nothing
-        return DevCheck(loss, score, train_loss, calibration, self.meter.spent(), sets_a_floor=not misleads)
+        return DevCheck(loss, score, train_loss, calibration, self.meter.spent(), score_guards=logits is not None)
 
     def evaluate_and_check(self, candidate: Adaptation) -> DevCheck:
         return self.check(candidate, self.evaluate(candidate, self.train))

@@ -129,6 +129,8 @@ class Descent:
     checkpoint: Path | None = None
     rate_factors: Mapping[str, float] = field(default_factory=dict)
     history: list[DevCheck] = field(default_factory=list)
+    is_over: Callable[[], bool] = bool
+    """Whether to end before the schedule does."""
 
     def __post_init__(self) -> None:
         self._best, self._optimizer = self._snapshot(), self._new_optimizer()
@@ -148,8 +150,11 @@ class Descent:
                     self._assign(start)
                     self._optimizer = self._new_optimizer()
                 loss = self._step(step, rate)
-                if step + 1 in check_after:
+                is_over = self.is_over()
+                if is_over or step + 1 in check_after:
                     self._judge(rate, step + 1)
+                if is_over:
+                    break
                 update(overall + 1, f"loss {loss:.3f}")
                 if self.checkpoint and (began := time.monotonic()) > next_save:
                     self._save(self.checkpoint, overall + 1)

@@ -9,7 +9,7 @@ import numpy as np
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.core.records import Decoding, Example, Generated
+from bbt_ipt.core.records import Decoding, Generated
 from bbt_ipt.measures.calibration import Calibration
 from bbt_ipt.tasks.task import FramedRows
 
@@ -21,7 +21,7 @@ def generate(
     backend: Backend, candidates: Adaptation, rows: FramedRows, temperature: float = 0.0, seed: int = 0
 ) -> list[list[Generated]]:
     """The model is not shown the references."""
-    blind = rows.framing.inputs(tuple(Example(row.text, (), row.earlier) for row in rows.rows))
+    blind = rows.framing.inputs(tuple(row.example() for row in rows.rows))
     return backend.generate(candidates, blind, Decoding(rows.framing.max_new_tokens, temperature, seed))
 
 

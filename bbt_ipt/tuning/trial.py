@@ -58,11 +58,18 @@ class ForwardTrial(Trial):
     kind: str | None = None
     """Of the subspace, for a method that searches one."""
     measuring: FramedRows | None = None
-    """The rows that directions are measured from. They are not among `train`, which weighs those directions."""
+    """The rows that directions are first measured from. They are not among `train`, which weighs those directions."""
+    every_row: FramedRows | None = None
+    """All that are no test rows. Once the choice is made, the directions are measured again from these."""
+    is_over: Callable[[], bool] = bool
+    """Whether the user wants the search to end now."""
 
     def new_budget(self) -> Budget:
         in_answers = self.evaluator.objective.counts_answers
-        return Budget(self.settings.budget, self.meter, in_answers=in_answers, judged_rows=len(self.evaluator.train))
+        judged_rows = len(self.evaluator.train)
+        return Budget(
+            self.settings.budget, self.meter, in_answers=in_answers, judged_rows=judged_rows, is_over=self.is_over
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +92,11 @@ class Fit:
     low_precision: bool = False
     """Whether products in low precision may have steered it."""
     was_futile: bool = False
+    was_cut_short: bool = False
+    """By the clock, or by the user."""
     trained_on_dev: bool = False
+    was_refitted: bool = False
+    """On the dev rows too, after those had chosen."""
 
 
 def chosen_solutions(history: list[DevCheck], start: Adaptation, result: Adaptation) -> tuple[Solution, Solution]:

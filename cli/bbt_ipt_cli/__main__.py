@@ -3,6 +3,7 @@
 import atexit
 import gc
 
+from bbt_ipt.core import watchdog
 from bbt_ipt_cli.main import main
 
 
@@ -10,6 +11,7 @@ def start() -> None:
     # Importing torch makes a million objects that never die, and Python would sweep them again and again, and at exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    watchdog.allow_in_this_process()
     main(prog_name="bbt-ipt")
 
 

@@ -90,7 +90,7 @@ def compare(folders: tuple[str, ...], as_json: bool, charts: Path | None, pairs:
         console.say(f"Wrote the charts into {charts}", err=True)
     for form, path in options.given(outputs).items():
         if str(path) == "-":
-            click.echo(getattr(comparison, form)(), nl=False)
+            console.write(getattr(comparison, form)(), ends_the_line=False)
         else:
             comparison.write(cast(Any, form), path)
             console.say(f"Wrote {path}", err=True)

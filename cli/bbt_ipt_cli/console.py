@@ -1,29 +1,54 @@
-"""What the terminal shows: notices and progress on stderr, results on stdout."""
+"""Results, which go to stdout and have it to themselves."""
 
-import logging
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import redirect_stdout, suppress
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, TextIO
 
 import click
 from rich import box
-from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bbt_ipt.core import progress
 from bbt_ipt.core.markup import json_line, one_line
 
-_SECONDS_BETWEEN_LINES = 20
+_results: ContextVar[TextIO | None] = ContextVar("results", default=None)
+
+
+def keeping_stdout(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Whatever else is printed, by a user's reward or by a program that it starts, goes to stderr."""
+
+    @wraps(command)
+    def run(*given: Any, **named: Any) -> Any:
+        results = sys.stdout
+        with suppress(OSError):  # a stand-in for stdout has no descriptor
+            results.flush()
+            results = os.fdopen(os.dup(results.fileno()), "w", encoding=results.encoding, errors="backslashreplace")
+            os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        token = _results.set(results)
+        try:
+            with redirect_stdout(sys.stderr):
+                return command(*given, **named)
+        finally:
+            _results.reset(token)
+
+    return run
+
+
+def write(text: str | bytes, ends_the_line: bool = True) -> None:
+    click.echo(text, _results.get(), nl=ends_the_line)
 
 
 def print_json(value: object) -> None:
-    click.echo(json_line(value).encode())
+    write(json_line(value).encode())
 
 
 def say(text: str, err: bool = False) -> None:
-    click.echo(one_line(text), err=err)
+    click.echo(one_line(text), sys.stderr if err else _results.get())
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], note: str = "") -> None:
@@ -33,72 +58,10 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     for row in rows:
         table.add_row(*(Text(one_line(cell)) for cell in row))
     table.min_width = len(title)
-    console = Console(highlight=False)
-    (console if console.is_terminal else Console(highlight=False, width=240)).print(table)
+    console = Console(file=_results.get(), highlight=False)
+    if not console.is_terminal:
+        console.width = 240
+    console.print(table)
     if note:
         say(note)
-        click.echo()
-
-
-class _Terminal(logging.Handler):
-    """Bars on a terminal, and an occasional line where stderr goes to a file."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.INFO)
-        self._console = Console(stderr=True, highlight=False, soft_wrap=True)
-        self._bars = bars.Progress(
-            bars.TextColumn("{task.description}", markup=False),
-            bars.BarColumn(),
-            bars.TaskProgressColumn("{task.completed:.0f}/{task.total:.0f}"),
-            bars.TextColumn("{task.fields[status]}", markup=False),
-            bars.TimeRemainingColumn(),
-            console=self._console,
-            transient=True,
-            redirect_stdout=False,
-            speed_estimate_period=300,
-        )
-        self._said: set[str] = set()
-        self._last_line = time.monotonic()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        message = ("Warning: " if record.levelno >= logging.WARNING else "") + one_line(record.getMessage())
-        if message not in self._said:  # a sweep would repeat a task's notices in every cell
-            self._said.add(message)
-            self._console.print(Text(message))
-
-    @contextmanager
-    def display(self, description: str, total: float | None) -> Iterator[progress.Update]:
-        task = self._bars.add_task(one_line(description), total=total, status="")
-        if self._console.is_terminal:
-            self._bars.start()
-
-        def update(done: float, status: str) -> None:
-            self._bars.update(task, completed=done, status=one_line(status))
-            if not self._console.is_terminal and time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES:
-                self._last_line = time.monotonic()
-                left = next(t.time_remaining for t in self._bars.tasks if t.id == task)
-                count = f"{done:.0f}/{total:.0f}" if total else f"{done:.0f}"
-                parts = [count, status, f"{left:.0f} s left" if left else ""]
-                self._console.print(Text(one_line(f"{description}: {', '.join(filter(None, parts))}")))
-
-        try:
-            yield update
-        finally:
-            self._bars.remove_task(task)
-            if self._console.is_terminal and not self._bars.tasks:
-                self._bars.stop()
-
-
-@contextmanager
-def reporting() -> Iterator[None]:
-    terminal, level = _Terminal(), progress.log.level
-    progress.log.addHandler(terminal)
-    progress.log.setLevel(logging.INFO)
-    progress.log.propagate = False
-    try:
-        with progress.shown_by(terminal.display):
-            yield
-    finally:
-        progress.log.removeHandler(terminal)
-        progress.log.setLevel(level)
-        progress.log.propagate = True
+        write("")

@@ -14,7 +14,7 @@ _SHOWN_LABELS, _SHOWN_PAIRS = 20, 10
 
 @click.command()
 @click.argument("run")
-@click.argument("file")
+@click.argument("file", required=False)
 @click.option(
     "--errors", "--csv", type=options.PATH, metavar="FILE", help="The wrong rows as CSV, most confident first."
 )
@@ -28,8 +28,12 @@ _SHOWN_LABELS, _SHOWN_PAIRS = 20, 10
 @options.answering
 @options.placement
 @options.as_json
-def evaluate(run: str, file: str, errors: Path | None, html: Path | None, as_json: bool, **flags: Any) -> None:
-    """Score a run on the labelled rows of FILE, overall and for each label."""
+def evaluate(run: str, file: str | None, errors: Path | None, html: Path | None, as_json: bool, **flags: Any) -> None:
+    """Score a run on the rows of FILE.
+
+    Labels are scored one by one, JSON field by field, and other text beside its exact match. A run on a reward needs
+    only prompts. A baked run is set against its prompt on FILE's questions, or on its own.
+    """
     outputs: dict[Any, Path] = options.given({"csv": errors, "html": html})
     reading = {name: flags.pop(name) for name in ("text_columns", "label_column", "header", "encoding")}
     with closing(bbt_ipt.load(run, **options.given(flags))) as tuned:
@@ -39,10 +43,14 @@ def evaluate(run: str, file: str, errors: Path | None, html: Path | None, as_jso
     for form, path in outputs.items():
         evaluation.write(form, path)
         console.say(f"Wrote {path}", err=True)
-    (console.print_json if as_json else _show)(evaluation.data)
+    if as_json:
+        return console.print_json(evaluation.data)
+    _show_labels(evaluation.data)
+    for line in evaluation.summary():
+        console.say(line)
 
 
-def _show(data: dict[str, Any]) -> None:
+def _show_labels(data: dict[str, Any]) -> None:
     if labels := sorted(data["labels"], key=lambda own: (not own["rows"], own["f1"])):
         rows = [
             [own["label"], *(f"{own[key]:.1f}" for key in ("precision", "recall", "f1")), own["rows"]] for own in labels
@@ -57,13 +65,3 @@ def _show(data: dict[str, Any]) -> None:
         console.print_table(
             "The most confused pairs", ["label", "taken for", "rows"], [list(own.values()) for own in pairs]
         )
-    score, low, high = (f"{value:.{1 + ('rewards' in data)}f}" for value in (data["score"], *data["interval"]))
-    wrong = "fell short of the best" if "rewards" in data else f"{'is' if data['wrong'] == 1 else 'are'} wrong"
-    console.say(
-        f"{data['metric']} is {score} (95% interval {low} to {high}) on {data['rows']:,} rows, "
-        f"of which {data['wrong']:,} {wrong}."
-    )
-    for name, mean in data.get("rewards", {}).items():
-        console.say(f"The reward {name} is {'n/a' if mean is None else format(mean, '.2f')}.")
-    if data.get("cut"):
-        console.say(f"{data['cut']} of the answers were cut. --max-new-tokens allows more.")

@@ -8,8 +8,12 @@ import click
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.markup import one_line
 from bbt_ipt.core.wording import in_flags
-from bbt_ipt_cli import comparing, evaluating, inspecting, msf, tuning, using
-from bbt_ipt_cli.console import reporting
+from bbt_ipt_cli import chatting, comparing, console, evaluating, inspecting, msf, tuning, using
+from bbt_ipt_cli.reporting import reporting
+
+_GO_ON = "Repeat the command with --resume to go on."
+_OR_FINISH = f"{_GO_ON} With --finish instead, the best result so far becomes a finished run."
+_AFTER_A_STOP = {"ist": _OR_FINISH, "bake": _OR_FINISH, "baseline": _GO_ON, "msf": _GO_ON, "sweep": _GO_ON}
 
 
 class _Commands(click.Group):
@@ -31,8 +35,7 @@ class _Commands(click.Group):
                 one_line(f"{error.strerror or error}{where}. Check the path and disk.")
             ) from error
         except KeyboardInterrupt:
-            resumable = context.invoked_subcommand in ("ist", "baseline", "msf", "sweep")
-            click.echo("Stopped." + " Repeat the command with --resume to go on." * resumable, err=True)
+            click.echo(f"Stopped. {_AFTER_A_STOP.get(context.invoked_subcommand or '', '')}".strip(), err=True)
             sys.exit(130)
 
 
@@ -44,6 +47,8 @@ def main() -> None:
 
 for command in (
     tuning.ist,
+    tuning.bake,
+    chatting.chat,
     evaluating.evaluate,
     using.predict,
     using.export,
@@ -55,4 +60,6 @@ for command in (
     comparing.compare,
     using.serve,
 ):
+    assert command.callback
+    command.callback = console.keeping_stdout(command.callback)
     main.add_command(command)

@@ -132,7 +132,11 @@ reading = group(
         help="Words that the model understands, for labels such as 0 and 1.",
     ),
     _of_files("--kind", type=click.Choice(get_args(Kind)), help="Inferred unless given."),
-    _of_files("--metric", metavar="NAME", help="accuracy, macro_f1, matthews, exact_match, token_f1, rouge_l or chrf."),
+    _of_files(
+        "--metric",
+        metavar="NAME",
+        help="accuracy, macro_f1, matthews, exact_match, token_f1, rouge_l, chrf or json_match.",
+    ),
     encoding,
 )
 test = _of_files("--test", metavar="FILE", help="Test rows. Without any, a fifth of the rows is held out.")

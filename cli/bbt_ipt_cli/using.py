@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import bbt_ipt
-from bbt_ipt_cli import options
+from bbt_ipt_cli import console, options
 
 
 @click.command()
@@ -36,7 +36,7 @@ def predict(run: str, file: str, out: Path | None, **flags: Any) -> None:
             click.echo(f"Wrote {out}", err=True)
         else:
             for line in rows.json_lines():
-                click.echo(line.encode())
+                console.write(line.encode())
 
 
 @click.command()
@@ -50,11 +50,11 @@ def export(run: str | None, form: str, out: Path, test: str | None, model: str |
 
     A SUBSPACE, or --model alone for the one shipped for it, is written as GGUF LoRAs for --backend llama.cpp://.
     """
-    click.echo(bbt_ipt.export(run, out, format=form, model=model, test=test))
+    console.write(bbt_ipt.export(run, out, format=form, model=model, test=test))
 
 
 @click.command()
-@click.option("--run", metavar="RUN", help="Answer POST /v1/predict with this run's labels.")
+@click.option("--run", metavar="RUN", help="Serve this run's labels or answers.")
 @options.hardware
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any other needs a token in BBT_IPT_TOKEN.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
@@ -63,7 +63,10 @@ def export(run: str | None, form: str, out: Path, test: str | None, model: str |
 @click.option("--max-rows", type=click.IntRange(1), help="Rows in a request.  [default: 512]")
 @click.option("--max-queue", type=click.IntRange(1), help="Requests running or waiting.  [default: 16]")
 def serve(max_body_mb: float | None, max_population: int, max_rows: int, max_queue: int, **flags: Any) -> None:
-    """Serve a run's predictions over HTTP; or without --run, a frozen model's scores for --backend."""
+    """Serve a run over HTTP; or without --run, a frozen model's scores for --backend.
+
+    Every run answers POST /v1/predict. One that writes text also speaks OpenAI's protocol, at /v1/chat/completions.
+    """
     body_bytes = max_body_mb and int(max_body_mb * 1e6)
     limits = {"body_bytes": body_bytes, "population": max_population, "rows": max_rows, "queue": max_queue}
     bbt_ipt.serve(limits=options.given(limits), **options.given(flags))

@@ -9,7 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from bbt_ipt.core.adaptation import Adaptation, Loras
-from bbt_ipt.models.encoding import Encoded, Ids
+from bbt_ipt.models.encoding import Encoded
+from bbt_ipt.models.tokenizing import Ids
 
 
 class Peer:

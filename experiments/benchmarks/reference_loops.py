@@ -14,9 +14,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import Inputs
-from bbt_ipt.models.encoding import Encoded, Ids
+from bbt_ipt.models.encoding import Encoded
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.peft_files import TASK_TYPES
+from bbt_ipt.models.tokenizing import Ids
 
 _BATCH_ROWS = {"cpu": 8}
 

@@ -36,7 +36,9 @@ def write(export: Export, path: Path) -> None:
     with files.replacing(path) as scratch:
         with trying("llama.cpp", _OTHERWISE):
             layout.write(scratch, export.factors, tag)
-            twin = with_factors(sharing_weights(export.model.model), layout.read(scratch, list(export.factors)))
+            twin = with_factors(
+                sharing_weights(export.as_users_load_it.model), layout.read(scratch, list(export.factors))
+            )
             export.check_same(export.like_the_model(twin))
         files.write_text(card, cards.of_weights(export, "gguf", path.name))
 
@@ -65,6 +67,7 @@ def write_basis(subspace: Subspace, folder: Path, compute: Compute) -> str:
                     for ours, theirs in zip(factors[place], pair, strict=True):
                         np.testing.assert_allclose(theirs, ours, _HALF_PRECISION, 1e-6)
             update(number + 1, "")
-    options = f"--lora-init-without-apply -np {_SLOTS} -c {_SLOTS * _CONTEXT_PER_SLOT} --cache-ram 0"
-    loras = shlex.quote(",".join(str(folder / name) for name in names))
-    return f"llama-server -m {base_file(subspace.model.name)} {options} --lora {loras}"
+    # At the scale 0, so that a client which sends no scales gets the untuned model.
+    options = f"-np {_SLOTS} -c {_SLOTS * _CONTEXT_PER_SLOT} --cache-ram 0"
+    loras = shlex.quote(",".join(f"{folder / name}:0" for name in names))
+    return f"llama-server -m {base_file(subspace.model.name)} {options} --lora-scaled {loras}"

@@ -40,7 +40,7 @@ def write(export: Export, folder: Path) -> None:
 def write_adapter(export: Export, folder: Path) -> None:
     if not export.factors:
         return write_prompt(folder, export.run.solution.adaptation.values[0], export.info)
-    is_turned = isinstance(export.model.model.get_submodule(next(iter(export.factors))), Conv1D)
+    is_turned = isinstance(export.as_users_load_it.model.get_submodule(next(iter(export.factors))), Conv1D)
     activation = {"alora_invocation_tokens": [_closing_token(export)]} if export.is_activated else {}
     write_lora(folder, export.factors, export.info, fan_in_fan_out=is_turned, **activation)
 
@@ -63,7 +63,8 @@ def loaded_on(model: Any, folder: Path) -> Any:
 
 
 def _try(export: Export, folder: Path) -> None:
-    model, family = export.model, export.info.family
+    model = export.as_users_load_it
+    family = export.info.family
     needs_more = export.is_activated or export.run.solution.readout or export.run.solution.calibration
     other = "--format merged" if export.factors and not needs_more else "`bbt-ipt predict`"
     with trying("PEFT", f"Use {other}."):

@@ -2,6 +2,7 @@
 
 import pprint
 import shlex
+from functools import partial
 from typing import Any
 
 import jinja2
@@ -12,11 +13,14 @@ from bbt_ipt.core import files, markup, templates
 from bbt_ipt.core.records import PART_SEPARATOR
 from bbt_ipt.inference.exporting import plain_route
 from bbt_ipt.inference.exporting.export import Export
+from bbt_ipt.inference.exporting.ollama import modelfile
+from bbt_ipt.measures.metrics import RECOVERED
 from bbt_ipt.models.encoding import MOST_LABEL_TOKENS
 from bbt_ipt.models.generation import greedy_settings
-from bbt_ipt.models.loading import LOADERS
+from bbt_ipt.models.loading import LOADERS, VISION_LOADER
 from bbt_ipt.models.precision import QUANTIZING
 from bbt_ipt.models.sentences import SPARE_TOKENS
+from bbt_ipt.store.verdict import caveat_lines, verdict_lines
 from bbt_ipt.tuning.readout import state_words
 
 
@@ -38,6 +42,8 @@ def _render(page: str, export: Export, **more: Any) -> str:
         "shell": shlex.quote,
     }
     filled = plain_route.filled_template(framing, encoder, templates.TEXT, framing.words or [templates.OPTIONS])
+    has_vision = hasattr(export.as_users_load_it.model.config, "vision_config")
+    shared = export.shared_run().record
     before = {field: text for text, field in encoder.pieces(framing.template)}
     return environment.get_template(page).render(
         record=record,
@@ -46,7 +52,11 @@ def _render(page: str, export: Export, **more: Any) -> str:
         revision=info.revision,
         loading=_loading(export),
         family=info.family,
-        loader=LOADERS[info.family],
+        loader=VISION_LOADER if has_vision else LOADERS[info.family],
+        verdict=verdict_lines(shared) + caveat_lines(shared),
+        is_baked=record.metric == RECOVERED,
+        request_options=_request_options(export),
+        modelfile=partial(modelfile, framing, encoder),
         encoder=encoder,
         greedy=greedy_settings(encoder, plain_route.new_tokens(framing, encoder), framing.multiline),
         filled=filled.replace(f"- {templates.OPTIONS}", templates.OPTIONS),
@@ -56,6 +66,15 @@ def _render(page: str, export: Export, **more: Any) -> str:
         most_rank=most_rank(max((len(down) for down, _ in export.factors.values()), default=0)),
         **more,
     )
+
+
+def _request_options(export: Export) -> dict[str, Any]:
+    """What a server must be told, to frame and to end an answer as the run did."""
+    encoder, framing = export.model.encoder, export.run.record.framing
+    chat = encoder.chat_template_of(framing.chat_frame)
+    if chat and encoder.thinking_frame:
+        return {"chat_template_kwargs": chat.options}
+    return {} if encoder.chat or framing.multiline else {"stop": ["\n"]}
 
 
 def _loading(export: Export) -> str:

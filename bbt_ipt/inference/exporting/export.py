@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -12,12 +12,15 @@ import torch
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.backends.gguf_tags import PROBES
 from bbt_ipt.backends.source import ModelSource
-from bbt_ipt.core import templates
+from bbt_ipt.core import files, templates
 from bbt_ipt.core.adaptation import Adapters, Factors, Prompts
 from bbt_ipt.core.errors import BbtIptError, first_line
 from bbt_ipt.core.quiet import quietly
 from bbt_ipt.core.records import Example, Inputs, ModelInfo
 from bbt_ipt.models.frozen import FrozenModel
+from bbt_ipt.models.wrappers import in_its_wrapper, renamed
+from bbt_ipt.store import folders
+from bbt_ipt.store.run_record import RunRecord
 from bbt_ipt.store.runs import Run
 from bbt_ipt.tasks.task import Row
 from bbt_ipt.tuning.methods import find_method
@@ -45,10 +48,16 @@ class Export:
         return self.model.info
 
     @cached_property
+    def as_users_load_it(self) -> FrozenModel:
+        """The class that the checkpoint names."""
+        return in_its_wrapper(self.model)
+
+    @cached_property
     def factors(self) -> Factors:
-        """Empty unless the run tuned a LoRA."""
+        """By their names in `as_users_load_it`. Empty unless the run tuned a LoRA."""
         tuned = self.run.solution.adaptation
-        return tuned.to("cpu").factors() if isinstance(tuned, Adapters) else factors_of(self.run.solution.weights)
+        own = tuned.to("cpu").factors() if isinstance(tuned, Adapters) else factors_of(self.run.solution.weights)
+        return own and renamed(own, self.model.model, self.as_users_load_it.model)
 
     @property
     def is_activated(self) -> bool:
@@ -86,7 +95,7 @@ class Export:
             raise ValueError("it answers otherwise than the run")
 
     def like_the_model(self, changed: torch.nn.Module) -> FrozenModel:
-        model, info = self.model, self.info
+        model, info = self.as_users_load_it, self.info
         return FrozenModel(changed, model.encoder.tokenizer, info.family, info.name, type(model.path))
 
     def shared_run(self) -> Run:
@@ -97,11 +106,19 @@ class Export:
             for name in ("init", "subspace", "reward")
             if document["config"].get(name)
         }
+        config |= {"wish": None} if "wish" in config else {}
         subspace = document["subspace"] and document["subspace"] | {"name": _last_name(document["subspace"]["name"])}
         rewards = [reward | {"name": _last_name(reward["name"])} for reward in document.get("rewards", ())]
         changed = {"config": config, "subspace": subspace, "rewards": rewards, "notes": []}
+        # These two quote answers.
+        changed["harm"] = document.get("harm") and document["harm"] | {"worst": None}
+        changed["json_scores"] = document.get("json_scores") and document["json_scores"] | {
+            "fields": {},
+            "mistakes": [],
+        }
         shared = document | changed | {"rows": document["rows"] | {"source": None}}
-        return replace(self.run, document=shared, test_predictions=[], examples=[])
+        record = files.validated(Path(folders.RUN_RECORD), RunRecord, shared)
+        return Run(record, shared, self.run.solution, trained_on=self.run.trained_on, chosen_on=self.run.chosen_on)
 
 
 def _each(change: Callable[[str], str], given: str | Sequence[str]) -> str | list[str]:

@@ -1,5 +1,6 @@
 """A LoRA as llama.cpp reads it."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -27,17 +28,34 @@ _ARCHITECTURES = {
     "gpt2": gguf.MODEL_ARCH.GPT2,
 }
 """Those whose linear layers llama.cpp's converter leaves as they are, but for Llama's queries and keys."""
+_FOR_OUTPUTS_ONLY = {
+    "gemma4_text": gguf.MODEL_ARCH.GEMMA4,
+    "glm4": gguf.MODEL_ARCH.GLM4,
+    "granite": gguf.MODEL_ARCH.GRANITE,
+    "ministral3": gguf.MODEL_ARCH.MISTRAL3,
+    "mixtral": gguf.MODEL_ARCH.LLAMA,
+    "olmo2": gguf.MODEL_ARCH.OLMO2,
+    "phi": gguf.MODEL_ARCH.PHI2,
+    "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+    "smollm3": gguf.MODEL_ARCH.SMOLLM3,
+}
+"""The converter may reorder their other layers. A search only ever changes these."""
+_OUTPUTS = ("down_proj", "o_proj", "fc2")
 _LARGEST_HALF = 6e4
 
 
 class GgufLayout:
     def __init__(self, config: Any, advice: str) -> None:
-        if config.model_type not in _ARCHITECTURES:
+        config = config.get_text_config(decoder=True)  # llama.cpp keeps a model's vision in a file of its own
+        known = _ARCHITECTURES | _FOR_OUTPUTS_ONLY
+        if config.model_type not in known:
             raise BbtIptError(
                 f"A GGUF LoRA can't be written for a {config.model_type} model, only for "
-                f"{listed(_ARCHITECTURES, len(_ARCHITECTURES))}. {advice}"
+                f"{listed(sorted(known), len(known))}. {advice}"
             )
-        self._config, self._architecture = config, _ARCHITECTURES[config.model_type]
+        self._config = config
+        self._architecture = known[config.model_type]
         self._names = gguf.get_tensor_name_map(self._architecture, config.num_hidden_layers)
 
     def write(self, path: Path, factors: Factors, tag: Tag) -> None:
@@ -61,7 +79,10 @@ class GgufLayout:
         return {name: (down, up[self._row_order(name, len(up)).argsort()]) for name, (down, up) in pairs.items()}
 
     def _tensor(self, name: str, side: str) -> str:
-        if (known := self._names.get_name(name)) is None:
+        if self._config.model_type in _FOR_OUTPUTS_ONLY and not name.endswith(_OUTPUTS):
+            raise ValueError(f"its converter may reorder {name}")
+        known = self._names.get_name(re.sub(r".*language_model\.(model\.)?", "model.", name))
+        if known is None:
             raise ValueError(f"llama.cpp has no name for {name}")
         return f"{known}.weight.lora_{side}"
 

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from bbt_ipt.models.layers.head import soft_capped
+from bbt_ipt.models.mapped import low_precision
 from bbt_ipt.models.paths.packing import Answers, Step, fork, id_tensor
 from bbt_ipt.models.products import quick_products
 
@@ -19,13 +21,13 @@ def normalize(totals: Tensor) -> Tensor:
     return totals.log_softmax(-1) if totals.shape[-1] > 1 else totals
 
 
-def _denominators(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _denominators(states: Tensor, weight: Tensor, bias: Tensor | None, cap: float | None) -> Tensor:
     """In float32 whatever the model's precision: a bfloat16 logit can be a quarter of a nat off."""
     words = min(_MOST_WORDS, max(_FEWEST_WORDS, _LOGITS_AT_ONCE.get(states.device.type, 2**26) // len(states)))
     blocks = (slice(first, first + words) for first in range(0, len(weight), words))
     logits = (F.linear(states, weight[own].float(), None if bias is None else bias[own].float()) for own in blocks)
-    with quick_products(states.device):
-        return torch.stack([own.logsumexp(-1) for own in logits]).logsumexp(0)
+    with quick_products(states.device), low_precision(False):
+        return torch.stack([soft_capped(own, cap).logsumexp(-1) for own in logits]).logsumexp(0)
 
 
 class AnswerScorer:
@@ -68,14 +70,17 @@ class AnswerScorer:
         """[K, readers, hidden] -> [K, rows, hidden]"""
         return states.index_select(1, self._forks)
 
-    def __call__(self, states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def __call__(self, states: Tensor, weight: Tensor, bias: Tensor | None = None, cap: float | None = None) -> Tensor:
         """states [K, readers, hidden] and the head's weights -> [K, rows, C], reduced in float32."""
         logits = (states.index_select(1, self._readers).float() * weight[self._tokens].float()).sum(-1)
         if bias is not None:
             logits = logits + bias[self._tokens].float()
+        logits = soft_capped(logits, cap)
         if len(self._full):
             if self._rivals is None:
-                denominators = _denominators(states.index_select(1, self._full).flatten(0, 1).float(), weight, bias)
+                denominators = _denominators(
+                    states.index_select(1, self._full).flatten(0, 1).float(), weight, bias, cap
+                )
             else:
                 denominators = F.pad(logits, (0, 1), value=-torch.inf)[:, self._rivals].logsumexp(-1)
             logits = logits - F.pad(denominators.view(len(states), -1), (1, 0))[:, self._denominator_of]

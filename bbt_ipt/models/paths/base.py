@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from bbt_ipt.models.encoding import Encoded, Ids
+from bbt_ipt.models.encoding import Encoded
 from bbt_ipt.models.paths.packing import prefixes
+from bbt_ipt.models.tokenizing import Ids
 
 _IN_PLACE = {"GELUActivation": torch.ops.aten.gelu_, "SiLUActivation": torch.ops.aten.silu_}
 
@@ -65,13 +66,13 @@ class ScoringPath:
     def score(self, begun: Any, batch: Any) -> Scored:
         raise NotImplementedError
 
-    def group(self, rows: Sequence[Encoded], sizes: Sequence[int], budget: int) -> list[list[int]]:
+    def group(self, rows: Sequence[Encoded], sizes: Sequence[int], budget: int, pads: bool = False) -> list[list[int]]:
         """Row numbers in batches of similar length, each within the budget or a single row."""
         groups: list[list[int]] = []
         used = 0
         for number in sorted(range(len(rows)), key=lambda number: len(rows[number].context)):
             fits = bool(groups) and used + sizes[number] <= budget
-            if fits and self.equal_lengths_only:
+            if fits and self.equal_lengths_only and not pads:
                 fits = len(rows[groups[-1][0]].context) == len(rows[number].context)
             if not fits:
                 groups.append([])

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from bbt_ipt.models.encoding import Encoded, Ids
+from bbt_ipt.models.encoding import Encoded
+from bbt_ipt.models.layers.head import soft_capped
+from bbt_ipt.models.tokenizing import Ids
 
 
 def id_tensor(values: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -24,6 +26,22 @@ def by_head(x: Tensor, head_size: int) -> Tensor:
     """[rows, tokens, hidden] -> [rows, heads, tokens, head]. On MPS, attention can misread a transposed view."""
     heads = x.unflatten(-1, (-1, head_size)).transpose(1, 2)
     return heads.contiguous() if x.is_mps else heads
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, head_size: int, mask: Tensor | None, scale: float | None, cap: float | None
+) -> Tensor:
+    """All are [rows, tokens, heads * head]. `mask` is additive, and `cap` bounds the logits as Gemma 2 does."""
+    q, k, v = (by_head(x, head_size) for x in (q, k, v))
+    group = q.shape[1] // k.shape[1]
+    if group > 1 and (cap or not q.is_cpu):  # a GPU's kernel for masks can't share heads
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    if cap:
+        logits = soft_capped(q @ k.mT * (scale or head_size**-0.5), cap)
+        mixed = (logits if mask is None else logits + mask).softmax(-1) @ v
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.shape[1] > k.shape[1])
+    return mixed.transpose(1, 2).flatten(2)
 
 
 class Ragged:
@@ -61,6 +79,7 @@ class Ragged:
         mask: Tensor | None,
         scale: float | None = None,
         prefix: Sequence[Tensor] | None = None,
+        cap: float | None = None,
     ) -> Tensor:
         """Attention within each row, and to the keys and values of a prefix that all rows share."""
         q, k, v = (self.pad(x) for x in qkv)
@@ -69,11 +88,7 @@ class Ragged:
                 torch.cat([shared.repeat_interleave(self.rows, 0), own], 1)
                 for shared, own in zip(prefix, (k, v), strict=True)
             )
-        q, k, v = (by_head(x, head_size) for x in (q, k, v))
-        if (group := q.shape[1] // k.shape[1]) > 1 and not q.is_cpu:  # a GPU's kernel for masks can't share heads
-            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.shape[1] > k.shape[1])
-        return self.unpad(mixed.transpose(1, 2).flatten(2))
+        return self.unpad(attention(q, k, v, head_size, mask, scale, cap))
 
 
 def per_prompt(per_row: Tensor, prompts: int) -> Tensor:

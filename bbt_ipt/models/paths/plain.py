@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from bbt_ipt.models.encoding import Encoded, Ids, outer_scale
+from bbt_ipt.models.encoding import Encoded, outer_scale
 from bbt_ipt.models.paths.answers import normalize
 from bbt_ipt.models.paths.base import Scored, ScoringPath
 from bbt_ipt.models.paths.packing import fork, id_tensor
+from bbt_ipt.models.tokenizing import Ids
 
 
 def embed(model: Any, ids: Tensor) -> Tensor:
@@ -118,8 +119,12 @@ class PlainCausal(PlainPath):
         return (self._pad([rows[number].context + stem for number, stem in _stems(rows)]),)
 
     def _outputs(self, prompts: Tensor, batch: _Batch) -> list[Tensor]:
-        embeds, needed = self._prompted(prompts, *batch.feed), batch.weights.shape[2]
-        made = self.model(inputs_embeds=embeds, use_cache=False, logits_to_keep=needed, output_hidden_states=True)
+        (ids,), needed = batch.feed, batch.weights.shape[2]
+        if prompts.shape[1]:
+            feed = {"inputs_embeds": self._prompted(prompts, ids)}
+        else:
+            feed = {"input_ids": ids.repeat(len(prompts), 1)}
+        made = self.model(**feed, use_cache=False, logits_to_keep=needed, output_hidden_states=True)
         # Some models ignore logits_to_keep, so the slice is taken again.
         return [own[:, -needed:] for own in (made.logits, made.hidden_states[-1])]
 

@@ -10,6 +10,7 @@ from bbt_ipt.core import files
 from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.measures.selection import DevCheck, chosen
 from bbt_ipt.store import folders, migration
+from bbt_ipt.store.findings import HarmFound
 from bbt_ipt.store.run_record import Ladder, StartAndResult, SubspaceUsed
 from bbt_ipt.tuning.methods import MethodRow, row_or_search
 
@@ -86,6 +87,7 @@ class ComparedRun(BaseModel):
     seen: bool | None = None
     reconstructed_score: float | None = None
     shots_seen_by_msf: int | None = None
+    harm: HarmFound | None = None
     folder: Path = Path()
     name: str = ""
     """The method, with whatever sets this run apart from others of it."""
@@ -148,7 +150,8 @@ def find_runs(roots: Sequence[str | Path]) -> tuple[list[ComparedRun], list[str]
         if not root.exists():
             raise BbtIptError(f"There is no folder {root}. Check the path.")
         for path in [root] if root.is_file() else sorted(root.rglob(folders.RUN_RECORD)):
-            paths.setdefault(path.resolve(), path)
+            if not folders.is_set_aside(path.relative_to(root)):
+                paths.setdefault(path.resolve(), path)
         started = (config.parent for config in sorted(root.rglob(folders.CONFIG)))
         unfinished = (f for f in started if folders.is_unfinished(f) and not (f / folders.RUN_RECORD).is_file())
         unread += [f"{folder} is not finished, and is left out." for folder in unfinished]

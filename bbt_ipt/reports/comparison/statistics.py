@@ -10,6 +10,7 @@ import numpy as np
 from bbt_ipt.reports.comparison import verdicts
 from bbt_ipt.reports.comparison.grouping import Group
 from bbt_ipt.reports.comparison.reading import COSTS, RUNGS, ComparedRun
+from bbt_ipt.store.verdict import earned
 
 ABOUT_ZERO = 1.0
 """In points. A reference score or gain below this makes a ratio meaningless."""
@@ -70,6 +71,7 @@ def _describe_task(group: Group, task: str) -> dict[str, Any]:
 def _cell(group: Group, task: str, name: str) -> dict[str, Any]:
     runs = group.cell(task, name)
     scores, majority = [run.score for run in runs.values()], _mean(run.majority_score for run in runs.values())
+    earnings = [earned(run.ladder) for run in runs.values()]
     return {
         "task": task,
         "method": name,
@@ -77,6 +79,9 @@ def _cell(group: Group, task: str, name: str) -> dict[str, Any]:
         "missing_seeds": sorted({result.seed for result in group.results} - set(runs)),
         "mean": _mean(scores),
         "kept_start": sum(run.kept_start for run in runs.values()),
+        "gain": _mean(parts and parts.gain for parts in earnings),
+        "search_share": _mean(parts and parts.of_the_search for parts in earnings),
+        "heavy_harm": sum(bool(run.harm and run.harm.is_heavy) for run in runs.values()),
         "below_majority": bool(scores) and majority is not None and fmean(scores) < majority - 1e-9,
         "spread": stdev(scores) if len(scores) > 1 else None,
         "uncalibrated": _mean(run.uncalibrated.test_score if run.uncalibrated else None for run in runs.values()),
@@ -102,7 +107,7 @@ def _summary(group: Group, cells: Cells, name: str, label: str, tasks: Sequence[
     zero, tuned, full = (column(_reference(group, part, group.methods[name])) for part in ("floor", "ceiling", "full"))
     own, floor, ceiling = _mean(scores), _mean(zero), _mean(tuned)
     gain, kept = None, sum(cells[task, name]["kept_start"] for task in tasks)
-    moved = kept < sum(len(cells[task, name]["seeds"]) for task in tasks)
+    moved = kept < sum(len(cells[task, name]["seeds"]) for task in tasks) or any(column(name, "gain"))
     if moved and own is not None and floor is not None and ceiling is not None and ceiling - floor >= ABOUT_ZERO:
         gain = 100 * (own - floor) / (ceiling - floor)
     return {
@@ -119,6 +124,8 @@ def _summary(group: Group, cells: Cells, name: str, label: str, tasks: Sequence[
         "e_rel_left_out": sum(score is not None and score < ABOUT_ZERO for score in tuned),
         "e_rel_fine_tuning": _relative(scores, full),
         "e_rel_fine_tuning_left_out": sum(score is not None and score < ABOUT_ZERO for score in full),
+        "gain": _mean(column(name, "gain")),
+        "search_share": _mean(column(name, "search_share")),
         "gain_recovered": gain,
         "kept_start": kept,
     }

@@ -1,59 +1,83 @@
-"""A reward: whole styles are raced, directions to better answers are measured, and a search weighs them all."""
+"""A reward: whole styles are raced, directions to better answers are measured, and a search weighs them all.
+
+Once the reward is met, the search goes on for the point that meets it with the least harm.
+"""
 
 import math
+from contextlib import suppress
 
 import numpy as np
 
 from bbt_ipt.tuning.directions.from_drafts import Imitator
 from bbt_ipt.tuning.jobs import styles
 from bbt_ipt.tuning.jobs.opening import Opening
+from bbt_ipt.tuning.objectives.reward import RewardObjective
+from bbt_ipt.tuning.search.budget import OutOfBudget
 from bbt_ipt.tuning.search.loop import Course
+from bbt_ipt.tuning.search.state import Search
 from bbt_ipt.tuning.trial import ForwardTrial
 
 _SHARE_FOR_THE_OPTIMIZER = 0.1
-_PATIENCE = 250
+_PATIENCE = 120
 """In answers. After a race, an optimizer that has found nothing by then seldom does."""
+_LEAST_GAIN = 0.01
 _WISHING_ROWS = 32
 _BUDGET_PER_WISHING_ROW = 8
+_STRENGTHS = (0.6, 0.8, 1.0, 1.2)
+_ROWS_FOR_A_STRENGTH = 8
 
 
 def begin(trial: ForwardTrial, approximate: bool) -> Opening:
     settings, objective = trial.settings, trial.evaluator.objective
+    assert isinstance(objective, RewardObjective)
     measurer = styles.measurer_of(trial)
-    learned = styles.styles_of(trial, can_do_without=False)
+    learned = styles.styles_of(trial, can_do_without=bool(settings.measure))
+    prompts = sum(bool(row.columns) for row in trial.evaluator.train.rows)  # ordinary questions come after them
 
     wished = None
-    wishing_rows = min(_WISHING_ROWS, len(trial.train), settings.budget // _BUDGET_PER_WISHING_ROW)
+    wishing_rows = min(_WISHING_ROWS, prompts, settings.budget // _BUDGET_PER_WISHING_ROW)
     if settings.wish and wishing_rows:
         wished = measurer.wish(trial.train.take(range(wishing_rows)), settings.wish)
-
     search = styles.new_search(trial, [learned, wished], approximate)
     search.start_at(styles.first_point(trial, search, measured_weight=0.0))
 
     def is_solved() -> bool:
         return objective.is_solved(search.lowest_loss)
 
-    def has_a_reward_never_moved() -> bool:
-        return any(value <= 0 for value in objective.unmoved().values())
-
     free, patience = np.arange(search.subspace.dim), math.inf
-    if learned and settings.start == "codes" and not is_solved():
-        reserve = round(_SHARE_FOR_THE_OPTIMIZER * settings.budget)
-        race = styles.StyleRace(search, learned, wished.dim if wished else 0, reserve=reserve, seed=settings.seed)
-        winner, runners_up = race.winner(is_solved), race.runners_up()
-        search.consider(winner)
+    if settings.start == "codes" and not is_solved():
+        race, runners_up = None, np.zeros(0)
+        if learned:
+            codes = styles.Codes(search, learned, wished.dim if wished else 0)
+            race = codes.race(prompts, reserve=round(_SHARE_FOR_THE_OPTIMIZER * settings.budget), seed=settings.seed)
+            search.consider(codes.point(race.run(None, lambda: objective.is_met)))
+            runners_up = codes.point([*race.best, *race.runners_up[: styles.RUNNERS_UP]])
+        elif wished:
+            search.consider(np.ones(wished.dim))
         if settings.measure:
-            Imitator(trial, search, measurer).run()
-        while race.gambles(has_a_reward_never_moved):
-            search.consider(race.winner(is_solved))
-        free, patience = styles.in_play(search, winner, runners_up), _PATIENCE
-
+            Imitator(trial, search, measurer, prompts).run()
+        while race and race.gamble(lambda: bool(objective.unmoved())):
+            search.consider(codes.point(race.run(None, lambda: objective.is_met)))
+        if search.best.any() and not is_solved():
+            _try_other_strengths(search, prompts)
+        free, patience = styles.in_play(search, runners_up), _PATIENCE
+    if search.best.any():
+        search.anchor_at_best(styles.PRIOR)
     course = Course(
         free=free,
         step_size=styles.STEP,
         rows_per_population=settings.batch_rows or styles.ANSWERED_ROWS,
         dev_checks=styles.DEV_CHECKS,
         patience=patience,
+        least_gain=_LEAST_GAIN,
         is_solved=is_solved,
     )
     return Opening(search, course)
+
+
+def _try_other_strengths(search: Search, prompts: int) -> None:
+    """A weaker dose often passes as well and harms less. No optimizer's random step would scale every part at once."""
+    points = np.outer(_STRENGTHS, search.best)
+    rows = [*range(min(prompts, _ROWS_FOR_A_STRENGTH)), *range(prompts, len(search.evaluator.train))]
+    with suppress(OutOfBudget):
+        search.consider(points[search.losses_by_row(points, rows).mean((1, 2)).argmin()])

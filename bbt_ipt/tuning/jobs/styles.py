@@ -1,12 +1,10 @@
 """What the jobs for generated text share: a LoRA subspace of learned styles, with measured directions after them."""
 
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from bbt_ipt.core.progress import track
-from bbt_ipt.subspaces.lora import LoraSubspace
+from bbt_ipt.subspaces.lora import LoraSubspace, NoDirections
 from bbt_ipt.tuning.directions.measurer import Measurer
 from bbt_ipt.tuning.search.race import Mix, Race
 from bbt_ipt.tuning.search.state import Search
@@ -21,7 +19,7 @@ DEV_CHECKS = 2
 """Each takes generating."""
 ANSWERED_ROWS = 4
 """For a population, where every row takes a generated answer."""
-_RUNNERS_UP = 3
+RUNNERS_UP = 3
 
 
 def measurer_of(trial: ForwardTrial) -> Measurer:
@@ -41,8 +39,15 @@ def styles_of(trial: ForwardTrial, can_do_without: bool) -> LoraSubspace | None:
     return random_styles(trial)
 
 
+def joined(trial: ForwardTrial, parts: Sequence[LoraSubspace | None]) -> LoraSubspace:
+    subspace: LoraSubspace = NoDirections.of(trial.info).to(trial.evaluator.backend.device)
+    for part in filter(None, parts):
+        subspace = subspace.joined(part)
+    return subspace
+
+
 def new_search(trial: ForwardTrial, parts: Sequence[LoraSubspace | None], approximate: bool) -> Search:
-    subspace = reduce(LoraSubspace.joined, filter(None, parts))
+    subspace = joined(trial, parts)
     budget = trial.new_budget()
     return Search(
         subspace, trial.evaluator, budget, prior_weight=PRIOR, approximate=approximate, callback=trial.callback
@@ -69,37 +74,29 @@ def in_play(search: Search, *points: np.ndarray) -> np.ndarray:
     return np.flatnonzero(is_measured | is_used)
 
 
-class StyleRace:
-    """Races mixes of whole styles in a search's subspace. Directions from a context run as one more style."""
+class Codes:
+    """Whole styles, as points of a search's subspace. Directions from a context may count as one more."""
 
-    def __init__(self, search: Search, styles: LoraSubspace, context_dim: int, *, reserve: int, seed: int) -> None:
-        """`reserve` is the part of the budget that the race must leave."""
+    def __init__(self, search: Search, styles: LoraSubspace, context_dim: int = 0) -> None:
         self._search = search
-        self._reserve = reserve
-        dim = search.subspace.dim
         codes = styles.codes if styles.tasks else np.eye(styles.dim)
-        self._codes = np.pad(codes, ((0, 0), (0, dim - styles.dim)))
-        slots = [task.category if task.example else "task" for task in styles.tasks] or [*map(str, range(styles.dim))]
+        self._codes = np.pad(codes, ((0, 0), (0, context_dim)))
+        self.slots = [task.category if task.example else "task" for task in styles.tasks]
+        self.slots = self.slots or [str(number) for number in range(styles.dim)]
         if context_dim:
-            self._codes = np.vstack([self._codes, np.eye(dim)[styles.dim : styles.dim + context_dim].sum(0)])
-            slots.append("context")
-        self._race = Race(slots, len(search.evaluator.train), self._judge, seed)
+            self._codes = np.vstack([self._codes, np.pad(np.ones(context_dim), (styles.dim, 0))])
+            self.slots.append("context")
 
-    def winner(self, is_solved: Callable[[], bool], later_entrants: int | None = None) -> np.ndarray:
-        with track("Racing the learned codes"):
-            return self._point(self._race.run(later_entrants, is_solved))
-
-    def gambles(self, is_stuck: Callable[[], bool]) -> bool:
-        with track("Trying random mixes of codes"):
-            return self._race.gamble(is_stuck)
-
-    def runners_up(self) -> np.ndarray:
-        """Where the next best codes lie."""
-        codes = [code for code in self._race.ranking if code not in self._race.best][:_RUNNERS_UP]
-        return np.abs(self._codes[codes]).sum(0)
-
-    def _point(self, mix: Mix) -> np.ndarray:
+    def point(self, mix: Iterable[int]) -> np.ndarray:
         return np.pad(self._codes[sorted(mix)].sum(0), (0, self._search.subspace.dim - self._codes.shape[1]))
 
-    def _judge(self, mixes: Sequence[Mix], rows: Sequence[int]) -> np.ndarray:
-        return self._search.losses_by_row(np.array(list(map(self._point, mixes))), rows, self._reserve)
+    def points(self, mixes: Sequence[Mix]) -> np.ndarray:
+        return np.array(list(map(self.point, mixes)))
+
+    def race(self, rows: int, *, reserve: int, seed: int) -> Race:
+        """On the first `rows` that the search judges on. `reserve` is the part of the budget that it must leave."""
+
+        def judge(mixes: Sequence[Mix], numbers: Sequence[int]) -> np.ndarray:
+            return self._search.losses_by_row(self.points(mixes), numbers, reserve)
+
+        return Race(self.slots, rows, judge, seed, range(rows, len(self._search.evaluator.train)))

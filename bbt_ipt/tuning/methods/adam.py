@@ -24,9 +24,10 @@ _LEAST_EVALUATIONS_PER_RATE = 10
 
 class AdamInSubspace(Method[GradientTrial]):
     def fit(self, trial: GradientTrial) -> Fit:
-        search = begin_job(trial, approximate=False).search
+        opening = begin_job(trial, approximate=False)
+        search = opening.search
         schedule = _schedule(trial.settings, len(trial.evaluator.train), search.budget.left)
-        return fit_of(search, _descend(trial, search, schedule) if schedule.steps >= 1 else search.history)
+        return fit_of(opening, _descend(trial, search, schedule) if schedule.steps >= 1 else search.history)
 
     def passes(self, settings: AdamSettings, rows: RowTotals) -> float:
         return (settings.budget or 1) * FROZEN_STEP_PASSES * rows.train + TYPICAL_DEV_CHECKS * (rows.dev or rows.train)
@@ -46,12 +47,14 @@ def _descend(trial: GradientTrial, search: Search, schedule: Schedule) -> list[D
     evaluator, meter, subspace = trial.evaluator, trial.meter, search.subspace
     z = torch.tensor(search.best, dtype=torch.float32, device=trial.model.device, requires_grad=True)
 
+    anchor = z.new_tensor(search.anchor)
+
     def whole_passes() -> int:
         return math.ceil(meter.cost.backward_examples / len(evaluator.train))
 
     def backward(step: int) -> float:
         before = whole_passes()
-        (search.prior_weight * z.square().sum() / 2).backward()
+        (search.prior_weight * (z - anchor).square().sum() / 2).backward()
         loss = backpropagate(
             trial.model, subspace.decode(z[None]), schedule.batch(evaluator.all_train, step), evaluator
         )
@@ -73,4 +76,5 @@ def _descend(trial: GradientTrial, search: Search, schedule: Schedule) -> list[D
         meter=meter,
         checkpoint=trial.checkpoint,
         history=search.history,
+        is_over=lambda: search.budget.is_cut_short,
     ).run()

@@ -41,6 +41,6 @@ def _best(backend: Backend, objective: RewardObjective, samples: int, seed: int,
     untuned = Prompts.none(backend.info.hidden_size)
     made = [generate(backend, untuned, rows, TEMPERATURE, seed * samples + number)[0] for number in range(samples)]
     objective.know_untuned(backend, untuned, rows)
-    apart = np.array([objective.rewards.apart(rows.rows, answers) for answers in made])
-    best = objective.guarded(rows.rows, made, apart).sum(2).argmax(0)
+    everything = [answer for answers in made for answer in answers]
+    best = objective.worth(rows.rows * samples, everything).reshape(samples, -1).argmax(0)
     return Answers.of_generated([made[sample][row] for row, sample in enumerate(best)])

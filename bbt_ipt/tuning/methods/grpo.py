@@ -5,15 +5,12 @@ from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.core.adaptation import Prompts
 from bbt_ipt.core.errors import BbtIptError, UnusableTask
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.quiet import contained, quietly
-from bbt_ipt.core.records import Generated
 from bbt_ipt.measures.selection import chosen
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.products import quick_products
@@ -33,10 +30,14 @@ class Grpo(Lora):
     def fit(self, trial: GradientTrial) -> Fit:
         if trial.info.family != "causal":
             raise UnusableTask("TRL's GRPO trains causal models only. Use a chat --model.")
+        if trial.info.quantized:
+            raise BbtIptError("TRL's GRPO can't train on quantized weights here. Leave out --quantize, or use ist.")
         if trial.settings.budget < 2:
             raise BbtIptError("GRPO compares answers with each other. Give a --budget of at least 2.")
         untuned = Prompts.none(trial.info.hidden_size)
         history = [replace(trial.evaluator, meter=Meter()).evaluate_and_check(untuned)]
+        assert isinstance(trial.evaluator.objective, RewardObjective)
+        trial.evaluator.objective.know_untuned(trial.evaluator.backend, untuned, trial.train)
         model = self.private_copy(trial.model, trial.settings.seed, everywhere=True)
         self._train(model, trial)
         model.model.eval()
@@ -61,15 +62,10 @@ class Grpo(Lora):
 
         def reward(completions: list[str], completion_ids: list[list[int]], number: list[int], **_: Any) -> list[float]:
             asked = [rows.rows[n] for n in number]
-            answers = [
-                Generated(text.strip(), ids[-1] not in stops, ids)
-                for text, ids in zip(completions, completion_ids, strict=True)
-            ]
+            answers = [model.encoder.generated(ids, rows.inputs) for ids in completion_ids]
             trial.meter.charge(answers=len(answers), forward=2 * len(answers), backward=len(answers))
             update(trial.meter.cost.answers, "")
-            return np.sum(
-                objective.guarded(asked, [answers], objective.rewards.apart(asked, answers)[None])[0], 1
-            ).tolist()
+            return objective.worth(asked, answers).tolist()
 
         with (
             contained("trl", "datasets", "accelerate"),

@@ -45,6 +45,7 @@ class OwnWeights(Method[GradientTrial]):
     def fit(self, trial: GradientTrial) -> Fit:
         generates, no_prompt = trial.train.framing.kind == "generation", Prompts.none(trial.info.hidden_size)
         model = self.private_copy(trial.model, trial.settings.seed, generates)
+        model.original = trial.model
         evaluator, schedule = replace(trial.evaluator, backend=LocalBackend(model)), self.schedule(trial)
         parameters = tuned_weights(model)
         leaves = list(parameters.values())
@@ -79,6 +80,7 @@ class OwnWeights(Method[GradientTrial]):
         model = self.private_copy(shared, 0)
         if tuned_weights(model).keys() != weights.keys():
             model = self.private_copy(shared, 0, everywhere=True)
+        model.original = shared
         with torch.no_grad():
             for name, weight in tuned_weights(model).items():
                 weight.copy_(torch.from_numpy(weights[name]))

@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -11,9 +10,9 @@ import numpy as np
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.core.records import Generated
 from bbt_ipt.measures import metrics
 from bbt_ipt.tasks.task import FramedRows
+from bbt_ipt.tuning.predictors import generate
 
 _SOLVED_LOSS = 0.03
 """In nats a token."""
@@ -54,12 +53,9 @@ class Objective(ABC):
         """Whether a search for generated text has nothing left to find."""
         return self.detail_is_log_probs and lowest_loss < _SOLVED_LOSS
 
-    @property
-    def scores_by_characters(self) -> bool:
-        return self.detail_is_log_probs and self.metric == "chrf" and self.user_metric is None
-
-    def score_generated(self, answers: Sequence[Generated], rows: FramedRows) -> float:
-        return self.score([answer.text for answer in answers], rows)
+    def dev_score(self, backend: Backend, candidate: Adaptation, rows: FramedRows) -> float:
+        """For generation."""
+        return self.score([answer.text for answer in generate(backend, candidate, rows)[0]], rows)
 
     def unmoved(self) -> dict[str, float]:
         """The parts of the objective that no candidate has changed, each with its one value."""

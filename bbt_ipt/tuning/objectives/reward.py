@@ -1,95 +1,102 @@
-"""A reward as a loss, guarded so that an answer can't win by ceasing to be one."""
+"""A reward as a loss: what an answer gains over the untuned one, less the harm that it does."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.records import Generated
-from bbt_ipt.measures import content
+from bbt_ipt.measures.harm import HARMED, harm_of
 from bbt_ipt.tasks.task import FramedRows, Row
 from bbt_ipt.tuning.objectives.base import Objective, Values
 from bbt_ipt.tuning.predictors import generate
-from bbt_ipt.tuning.rewards.calling import Rewards
+from bbt_ipt.tuning.rewards.calling import Rewards, mean_reward
+from bbt_ipt.tuning.rewards.scale import Scale
 
-_TIE_BREAK = 0.02
-"""Among answers with one reward, those that keep their content come first."""
+_PRICE_OF_HARM = 0.2
+_PRICE_ON_ORDINARY_QUESTIONS = 1.0
+"""They are few, and stand for all that the model knows."""
 _FEWEST_TO_MEET = 10
-
-
-@dataclass
-class _Seen:
-    """Of all candidates' answers so far: each reward's extremes, and whether one candidate has met them all."""
-
-    lowest: Any = np.nan
-    highest: Any = np.nan
-    is_met: bool = False
+_HARM_THAT_IS_NONE = 0.03
 
 
 @dataclass(frozen=True, kw_only=True)
 class RewardObjective(Objective):
-    """The detail is each reward's part of the loss."""
+    """The detail is each reward's part of the loss. The untuned model's loss is 0."""
 
     rewards: Rewards
     guards: bool = True
     _untuned: dict[Row, tuple[str, np.ndarray]] = field(default_factory=dict)
-    _seen: _Seen = field(default_factory=_Seen)
+    _harms_when_met: list[float] = field(default_factory=list)
+    """The mean harm of each candidate that has passed every check on many prompts."""
+
     counts_answers = True
+
+    @cached_property
+    def _scale(self) -> Scale:
+        return Scale(self.rewards.are_built_in)
 
     def evaluate(self, backend: Backend, candidates: Adaptation, rows: FramedRows) -> Values:
         made = generate(backend, candidates, rows)
         apart = np.array([self.rewards.apart(rows.rows, answers) for answers in made])
-        self._seen.lowest = np.fmin(self._seen.lowest, np.fmin.reduce(apart, (0, 1)))
-        self._seen.highest = np.fmax(self._seen.highest, np.fmax.reduce(apart, (0, 1)))
-        if len(candidates) == 1 and candidates.changes_nothing:
+        is_untuned = len(candidates) == 1 and candidates.changes_nothing
+        if is_untuned:
             self._remember(rows, made[0], apart[0])
         self.know_untuned(backend, candidates, rows)
-        detail = -self.guarded(rows.rows, made, apart) * apart.shape[2]
-        if len(rows) >= _FEWEST_TO_MEET:
-            meets = (np.isnan(apart) | ((apart == 1) & (detail < 0))).all(2) & ~np.isnan(apart).all(2)
-            self._seen.is_met |= bool(meets.all(1).any())
+        self._scale.see(apart, is_untuned)
+        harms = self._harms(rows.rows, made)
+        for values, own in zip(apart, harms, strict=True) if len(rows) >= _FEWEST_TO_MEET else ():
+            if self._scale.are_all_met(values) and own.mean() < HARMED:
+                self._harms_when_met.append(own.mean())
+        detail = -self._worth(rows.rows, apart, harms) * apart.shape[2]
         return Values(detail.mean((1, 2)), detail)
 
+    @property
+    def is_met(self) -> bool:
+        return bool(self._harms_when_met) and min(self.rewards.weights) > 0
+
     def is_solved(self, lowest_loss: float) -> bool:
-        """If the rewards look like checks, from 0 to 1, and one candidate has passed them all on many prompts."""
-        are_checks = not (np.any(self._seen.lowest < 0) or np.any(self._seen.highest > 1))
-        return self._seen.is_met and are_checks and min(self.rewards.weights) > 0
+        return self.is_met and min(self._harms_when_met) < _HARM_THAT_IS_NONE
 
     def know_untuned(self, backend: Backend, like: Adaptation, rows: FramedRows) -> None:
         new = rows.take([number for number, row in enumerate(rows.rows) if row not in self._untuned])
-        if self.guards and len(new):
+        if len(new):
             (answers,) = generate(backend, like.untouched(), new)
             self._remember(new, answers, self.rewards.apart(new.rows, answers))
 
-    def guarded(self, rows: Sequence[Row], made: Sequence[Sequence[Generated]], apart: np.ndarray) -> np.ndarray:
-        """[K, N, rewards], weighted. What an answer gains over a poor one counts only as far as it is an answer."""
-        values = np.nan_to_num(apart * self.rewards.weights)
-        if not self.guards:
-            return values
-        texts, untuned = zip(*(self._untuned[row] for row in rows), strict=True)
-        credits = np.array(
-            [
-                [content.credit(a.text, row.text, text) for a, row, text in zip(answers, rows, texts, strict=True)]
-                for answers in made
-            ]
-        )[..., None]
-        floor = np.minimum(0, np.nan_to_num(np.array(untuned) * self.rewards.weights))
-        return np.minimum(values, floor + credits * (values - floor)) - _TIE_BREAK * (1 - credits) / values.shape[2]
+    def worth(self, rows: Sequence[Row], answers: Sequence[Generated]) -> np.ndarray:
+        """Of answers that come from no evaluation, such as drafts and samples. Higher is better."""
+        apart = self.rewards.apart(rows, answers)[None]
+        self._scale.see(apart)
+        return self._worth(rows, apart, self._harms(rows, [answers]))[0].sum(1)
 
-    def score_generated(self, answers: Sequence[Generated], rows: FramedRows) -> float:
-        return float(self.rewards.total(self.rewards.apart(rows.rows, answers)).mean())
+    def _harms(self, rows: Sequence[Row], made: Sequence[Sequence[Generated]]) -> np.ndarray:
+        """[K, N]"""
+        harms = np.zeros((len(made), len(rows)))
+        for number, answers in enumerate(made) if self.guards else ():
+            pairs = zip(answers, rows, strict=True)
+            harms[number] = [harm_of(one.text, row.text, self._untuned[row][0]).amount for one, row in pairs]
+        return harms
+
+    def _worth(self, rows: Sequence[Row], apart: np.ndarray, harms: np.ndarray) -> np.ndarray:
+        """[K, N, rewards]. A gain counts only as far as the answer is unharmed, so a ruined one never wins."""
+        weights = np.array(self.rewards.weights) / (np.abs(self.rewards.weights).sum() or 1)
+        before = np.array([self._untuned[row][1] for row in rows])
+        gains = (self._scale.of(apart) - self._scale.of(before)) * weights
+        prices = np.array([_PRICE_OF_HARM if row.columns else _PRICE_ON_ORDINARY_QUESTIONS for row in rows])
+        return np.minimum(gains, gains * (1 - harms[..., None])) - (prices * harms)[..., None] / len(weights)
+
+    def dev_score(self, backend: Backend, candidate: Adaptation, rows: FramedRows) -> float:
+        (answers,) = generate(backend, candidate, rows)
+        return mean_reward(self.rewards.total(self.rewards.apart(rows.rows, answers)))
 
     def unmoved(self) -> dict[str, float]:
-        """The rewards that gave one and the same value to every answer so far, with that value."""
-        return {
-            name: float(low)
-            for name, low, high in zip(self.rewards.names, self._seen.lowest, self._seen.highest, strict=True)
-            if not low < high
-        }
+        return {self.rewards.names[reward]: value for reward, value in self._scale.unmoved.items()}
 
     def _remember(self, rows: FramedRows, answers: Sequence[Generated], apart: np.ndarray) -> None:
+        self._scale.see(apart, are_untuned=True)
         for row, answer, values in zip(rows.rows, answers, apart, strict=True):
             self._untuned.setdefault(row, (answer.text, values))

@@ -2,11 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+import regex
+
 from bbt_ipt.core.errors import BbtIptError, first_line, listed
+from bbt_ipt.measures.json_answers import parsed
 from bbt_ipt.measures.metrics import measure
 from bbt_ipt.tasks.cells import as_answer
 
@@ -16,17 +20,16 @@ _NEAR_MISS = 0.5
 """The most that an answer gets which only comes close, so that a search has a slope to follow."""
 
 
-def _parsed(answer: str) -> Any:
-    """An object or a list. A bare number or string is valid JSON too, but is never what is wished."""
-    try:
-        value = json.loads(answer, parse_constant=int)  # int refuses NaN
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict | list) else None
+seconds_to_match: ContextVar[float | None] = ContextVar("seconds_to_match", default=None)
+
+
+def _finds(pattern: str, text: str, flags: int = 0) -> bool:
+    """Unlike Python's own, this engine can be stopped from any thread. It raises TimeoutError then."""
+    return bool(regex.search(pattern, text, flags, timeout=seconds_to_match.get(), concurrent=True))
 
 
 def _json() -> Check:
-    return lambda answer, row: float(_parsed(answer) is not None)
+    return lambda answer, row: float(parsed(answer) is not None)
 
 
 def _schema(file: str) -> Check:
@@ -39,10 +42,16 @@ def _schema(file: str) -> Check:
         kind.check_schema(schema)
     except jsonschema.SchemaError as error:
         raise ValueError(error.message) from error
+
+    def fits_pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Exception]:
+        if isinstance(value, str) and not _finds(pattern, value):
+            yield jsonschema.ValidationError(pattern)
+
+    kind = jsonschema.validators.extend(kind, {"pattern": fits_pattern})
     validator = kind(schema, registry=referencing.Registry())  # an empty one, so that no $ref is ever fetched
 
     def check(answer: str, row: dict[str, Any]) -> float:
-        if (value := _parsed(answer)) is None:
+        if (value := parsed(answer)) is None:
             return 0.0
         errors = sum(1 for _ in validator.iter_errors(value))
         return _NEAR_MISS / errors if errors else 1.0
@@ -51,8 +60,8 @@ def _schema(file: str) -> Check:
 
 
 def _regex(pattern: str) -> Check:
-    compiled = re.compile(pattern, re.DOTALL)
-    return lambda answer, row: float(bool(compiled.search(answer)))
+    re.compile(pattern)  # it must be one that Python knows
+    return lambda answer, row: float(_finds(pattern, answer, regex.DOTALL))
 
 
 def _most_words(most: str) -> Check:

@@ -1,25 +1,29 @@
 """Calls rewards with the keywords of TRL's GRPOTrainer, and checks what they return."""
 
-import asyncio
 import inspect
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import chdir
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
+from bbt_ipt.core import files, watchdog
 from bbt_ipt.core.errors import BbtIptError, first_line, listed
 from bbt_ipt.core.records import Generated
 from bbt_ipt.core.user_files import load_function
 from bbt_ipt.tasks.task import Row
-from bbt_ipt.tuning.rewards.built_in import built_in, is_built_in
-from bbt_ipt.tuning.rewards.deadline import Overdue, within
+from bbt_ipt.tuning.rewards.built_in import Check, built_in, is_built_in, seconds_to_match
+from bbt_ipt.tuning.rewards.deadline import Overdue, awaited_within, within
+from bbt_ipt.tuning.rewards.identity import digest_of_file, digest_of_function
 
 DEFAULT_SECONDS = 60.0
+_LARGEST = 1e100
+_WATCHDOGS_GRACE = 5.0
 _KEPT = "The work so far is kept: mend it and add --resume."
 
 
@@ -29,6 +33,8 @@ class Rewards:
     functions: tuple[Callable[..., Any], ...]
     weights: tuple[float, ...]
     seconds: float = DEFAULT_SECONDS
+    digest: str = ""
+    """Of their code."""
     places: Mapping[Row, str] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -38,14 +44,25 @@ class Rewards:
         if weights is not None and len(weights) != len(rewards):
             raise BbtIptError(f"--reward-weights has {len(weights)} numbers for {len(rewards)} rewards. Give one each.")
         names, functions = zip(*map(_named_function, rewards), strict=True)
-        return cls(names, functions, tuple(weights or [1.0] * len(names)), seconds or DEFAULT_SECONDS)
+        digest = files.digest(list(map(_digest, rewards)))
+        return cls(names, functions, tuple(weights or [1.0] * len(names)), seconds or DEFAULT_SECONDS, digest)
+
+    @property
+    def are_built_in(self) -> np.ndarray:
+        """Those are known to lie between 0 and 1."""
+        return np.array([isinstance(function, _BuiltIn) for function in self.functions])
 
     def apart(self, rows: Sequence[Row], answers: Sequence[Generated]) -> np.ndarray:
         """[answers, rewards], with NaN where a reward does not apply."""
-        return np.array([self._call(number, rows, answers) for number in range(len(self.names))]).T
+        values = np.full((len(rows), len(self.names)), np.nan)
+        own = [number for number, row in enumerate(rows) if row.columns]  # the others are ordinary questions of ours
+        for reward in range(len(self.names)) if own else ():
+            values[own, reward] = self._call(reward, [rows[n] for n in own], [answers[n] for n in own])
+        return values
 
     def total(self, apart: np.ndarray) -> np.ndarray:
-        return np.nansum(apart * self.weights, -1)
+        """NaN where no reward applies."""
+        return np.where(np.isnan(apart).all(-1), np.nan, np.nansum(apart * self.weights, -1))
 
     def _call(self, number: int, rows: Sequence[Row], answers: Sequence[Generated]) -> list[float]:
         name = self.names[number]
@@ -54,36 +71,46 @@ class Rewards:
         except (Exception, Overdue, SystemExit) as error:
             if isinstance(error, BbtIptError):
                 raise
-            what = f"gave no answer in {self.seconds:g} s" if isinstance(error, Overdue) else None
-            what = what or f"raised {type(error).__name__} ({first_line(error)})"
-            longer = " --reward-timeout gives it longer." * isinstance(error, Overdue)
-            raise BbtIptError(
-                f"The reward {name} {what} at {self._culprit(number, rows, answers)}. {_KEPT}{longer}"
-            ) from error
+            place = self._culprit(number, rows, answers)
+            if isinstance(error, Overdue):
+                raise BbtIptError(self._overdue(name, f" at {place}")) from error
+            what = f"raised {type(error).__name__} ({first_line(error)})"
+            raise BbtIptError(f"The reward {name} {what} at {place}. {_KEPT}") from error
         if not isinstance(values, list | tuple) or len(values) != len(answers):
             got = f"{len(values)} values" if isinstance(values, list | tuple) else repr(values)[:40]
             raise BbtIptError(
                 f"The reward {name} returned {got} for {len(answers)} completions, from {self._place(rows[0])} on. "
                 f"It must return a list with a number for each. {_KEPT}"
             )
-        for row, value in zip(rows, values, strict=True):
-            is_number = not isinstance(value, str) and hasattr(value, "__float__") and np.size(value) == 1
-            if value is not None and not (is_number and math.isfinite(value)):
+        numbers = list(map(_as_number, values))
+        for row, value, number_given in zip(rows, values, numbers, strict=True):
+            if number_given is None:
+                shown = "a huge number" if isinstance(value, int) else repr(value)[:40]
                 raise BbtIptError(
-                    f"The reward {name} returned {repr(value)[:40]} at {self._place(row)}. "
-                    f"It must return a finite number, or None where it does not apply. {_KEPT}"
+                    f"The reward {name} returned {shown} at {self._place(row)}. "
+                    f"It must return a finite number of ordinary size, or None where it does not apply. {_KEPT}"
                 )
-        return [math.nan if value is None else float(value) for value in values]
+        return cast(list[float], numbers)
+
+    def _overdue(self, name: str, where: str = "") -> str:
+        return (
+            f"The reward {name} gave no answer in {self.seconds:g} s{where}. {_KEPT} --reward-timeout gives it longer."
+        )
 
     def _attempt(self, number: int, rows: Sequence[Row], answers: Sequence[Generated]) -> Any:
-        function, keywords = self.functions[number], _keywords(rows, answers)
+        function = self.functions[number]
+        if isinstance(function, _BuiltIn):
+            return function.within(self.seconds, rows, answers)
+        keywords = _keywords(rows, answers)
         parameters = inspect.signature(function).parameters
         if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
             keywords = {name: value for name, value in keywords.items() if name in parameters}
-        values = within(self.seconds, lambda: function(**keywords))
-        if inspect.iscoroutine(values):
-            with ThreadPoolExecutor(1) as pool:  # a notebook's thread has an event loop already
-                values = pool.submit(asyncio.run, _awaited(values, self.seconds)).result()
+        last_words = self._overdue(self.names[number])
+        # Wherever the function goes, our own paths must keep their meaning.
+        with chdir(Path.cwd()), watchdog.watched(2 * self.seconds + _WATCHDOGS_GRACE, last_words):
+            values = within(self.seconds, lambda: function(**keywords))
+            if inspect.iscoroutine(values):
+                values = awaited_within(self.seconds, values)
         return values.tolist() if hasattr(values, "tolist") else values
 
     def _culprit(self, number: int, rows: Sequence[Row], answers: Sequence[Generated]) -> str:
@@ -98,11 +125,40 @@ class Rewards:
         return f"{self.places.get(row, 'the row')} ({listed([row.text])})"
 
 
-async def _awaited(values: Any, seconds: float) -> Any:
+def _as_number(value: Any) -> float | None:
+    """NaN where the reward does not apply, which it says by None or NaN, as under TRL. None for anything unusable."""
+    if value is None:
+        return math.nan
     try:
-        return await asyncio.wait_for(values, seconds)
-    except TimeoutError as error:
-        raise Overdue from error
+        number = None if isinstance(value, str | bytes) else float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None
+    return None if number is None or abs(number) > _LARGEST else number
+
+
+def _digest(reward: Any) -> str:
+    if callable(reward):
+        return digest_of_function(reward)
+    if reward.startswith("schema="):
+        return digest_of_file(Path(reward.removeprefix("schema=")))
+    return reward if is_built_in(reward) else digest_of_file(Path(reward.rpartition(":")[0]))
+
+
+@dataclass(frozen=True)
+class _BuiltIn:
+    check: Check
+
+    def __call__(self, rows: Sequence[Row], answers: Sequence[Generated]) -> list[float | None]:
+        """It judges the answers as users get them: without a thought, or white space around them."""
+        columns = (json.loads(row.columns)["columns"] for row in rows)
+        return [self.check(answer.text, cells) for answer, cells in zip(answers, columns, strict=True)]
+
+    def within(self, seconds: float, rows: Sequence[Row], answers: Sequence[Generated]) -> list[float | None]:
+        seconds_to_match.set(seconds)
+        try:
+            return self(rows, answers)
+        except TimeoutError as error:
+            raise Overdue from error
 
 
 def _named_function(reward: Any) -> tuple[str, Callable[..., Any]]:
@@ -112,14 +168,7 @@ def _named_function(reward: Any) -> tuple[str, Callable[..., Any]]:
         raise BbtIptError(f"A reward is a function or its name, not {type(reward).__name__}.")
     if ".py" in reward and not is_built_in(reward):
         return reward, load_function(reward)
-    check = built_in(reward)
-
-    def for_each(completions: list[Any], **keywords: Any) -> list[float | None]:
-        columns = {name: cells for name, cells in keywords.items() if name not in _keywords([], [])}
-        texts = (text if isinstance(text, str) else text[0]["content"] for text in completions)
-        return [check(text, {name: cells[n] for name, cells in columns.items()}) for n, text in enumerate(texts)]
-
-    return reward, for_each
+    return reward, _BuiltIn(built_in(reward))
 
 
 def _keywords(rows: Sequence[Row], answers: Sequence[Generated]) -> dict[str, Any]:
@@ -129,7 +178,8 @@ def _keywords(rows: Sequence[Row], answers: Sequence[Generated]) -> dict[str, An
     for row, about, answer in zip(rows, told, answers, strict=True):
         messages = [{"role": role, "content": said} for role, said in (*row.earlier, ("user", row.text))]
         prompts.append(messages if about["as_messages"] else row.text)
-        completions.append([{"role": "assistant", "content": answer.text}] if about["as_messages"] else answer.text)
+        written = answer.as_written or answer.text
+        completions.append([{"role": "assistant", "content": written}] if about["as_messages"] else written)
     names = {name for about in told for name in about["columns"]}
     return {name: [about["columns"].get(name) for about in told] for name in sorted(names)} | {
         "prompts": prompts,
@@ -140,3 +190,9 @@ def _keywords(rows: Sequence[Row], answers: Sequence[Generated]) -> dict[str, An
         "log_extra": lambda *_, **__: None,
         "log_metric": lambda *_, **__: None,
     }
+
+
+def mean_reward(totals: np.ndarray) -> float:
+    """Over the rows to which some reward applies."""
+    applying = totals[~np.isnan(totals)]
+    return float(applying.mean()) if len(applying) else 0.0

@@ -1,10 +1,16 @@
 """Gives a user's function only so long."""
 
+import asyncio
+import os
 import signal
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from functools import cache
 from typing import Any
+
+_SECONDS_BETWEEN_ALARMS = 0.2
 
 
 class Overdue(BaseException):
@@ -13,21 +19,34 @@ class Overdue(BaseException):
 
 def within(seconds: float, call: Callable[[], Any]) -> Any:
     """Checkers often set alarms of their own, which work only in the main thread. So the call stays there if it can."""
-    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "SIGUSR1"):
+    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "SIGPROF"):
         return _in_a_thread(seconds, call)
+    deadline = time.monotonic() + seconds
+    has_ended = threading.Event()
+    caller = threading.get_ident()
 
     def interrupt(*_: object) -> None:
-        raise Overdue
+        if time.monotonic() >= deadline and not has_ended.is_set():
+            raise Overdue
 
-    before = signal.signal(signal.SIGUSR1, interrupt)
-    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+    def wake_a_sleeper() -> None:
+        has_ended.wait(seconds)
+        while not has_ended.wait(0):
+            signal.pthread_kill(caller, signal.SIGPROF)
+            has_ended.wait(_SECONDS_BETWEEN_ALARMS)
+
+    before = signal.signal(signal.SIGPROF, interrupt)
+    waker = threading.Thread(target=wake_a_sleeper, daemon=True)
     try:
-        timer.start()
+        waker.start()
+        # A regular expression lets no other thread run, but the kernel's own timer reaches it.
+        signal.setitimer(signal.ITIMER_PROF, seconds, _SECONDS_BETWEEN_ALARMS)
         return call()
     finally:
-        timer.cancel()
-        timer.join()
-        signal.signal(signal.SIGUSR1, before)
+        has_ended.set()
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        waker.join()
+        signal.signal(signal.SIGPROF, before)
 
 
 def _in_a_thread(seconds: float, call: Callable[[], Any]) -> Any:
@@ -43,5 +62,30 @@ def _in_a_thread(seconds: float, call: Callable[[], Any]) -> Any:
     thread.start()
     thread.join(seconds)
     if not result.done():
+        raise Overdue
+    return result.result()
+
+
+@cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One for all calls, so that a reward can keep a client or a semaphore. A notebook's own is busy with us."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def awaited_within(seconds: float, coroutine: Coroutine) -> Any:
+    async def guarded() -> Any:
+        try:
+            return await coroutine
+        except SystemExit as error:  # it would end the loop, and we would wait for nothing
+            raise RuntimeError(f"it called exit({error.code})") from error
+
+    result = asyncio.run_coroutine_threadsafe(guarded(), _event_loop(os.getpid()))
+    has_ended = threading.Event()
+    result.add_done_callback(lambda _: has_ended.set())
+    if not has_ended.wait(seconds):
+        result.cancel()
+        _event_loop.cache_clear()  # the function may be blocking that one for good
         raise Overdue
     return result.result()

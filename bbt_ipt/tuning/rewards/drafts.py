@@ -11,11 +11,24 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from bbt_ipt.measures.content import sentences
+
 Draft = Callable[[str], str]
 _MOST_PHRASES, _MOST_WORDS, _MOST_ITEMS = 6, 12, 10
-_QUOTED = re.compile(r"""\"([^"]+)\"|“([^”]+)”|`([^`]+)`|(?<!\w)'([^']+)'(?!\w)|(</?\w+>|\[/?\w+\])""")
+_QUOTED = re.compile(
+    r"""\"([^"]+)\"|“([^”]+)”|`([^`]+)`|(?<!\w)'([^']+)'(?!\w)|(<<\w+>>|P\.(?:P\.)?S\.?|</?\w+>|\[/?\w+\])"""
+)
 _NO_LITERAL = re.compile(r"\(\?[a-z]*[:)]|\[(?:\\.|[^\]\\])*\]|\{[\d,]*\}|\\[bBdDwWSAZ]|(\\.)|[$^.|?*+()]")
 _ESCAPED = {"\\n": "\n", "\\s": " ", "\\t": "\t"}
+_LAYOUTS = (
+    ("* {text}", "\n"),
+    ("{number}. {text}", "\n"),
+    ("{text}", "\n\n"),
+    ("{text}", "\n***\n"),
+    ("*{text}*", " "),
+)
 _SIMPLEST = {"number": 0, "integer": 0, "boolean": False, "null": None}
 
 
@@ -44,6 +57,29 @@ def drafts(rewards: Sequence[str], wish: str | None) -> Iterator[Draft]:
         yield from (partial(_around, *pair, gap) for pair in combinations(phrases[:3], 2) if not pair[1].isalpha())
     if phrases and re.search("json", wish or "", re.IGNORECASE):
         yield partial(_as_json, {"type": "object", "required": phrases})
+
+
+def usual_drafts(wish: str | None) -> Iterator[Draft]:
+    """For the rules that people often set. A count is taken from the wish, or else is 2 or 3."""
+    yield from (str.lower, str.upper, _first_sentence, partial(_as_json, {"required": ["answer"], "type": "object"}))
+    yield lambda answer: answer.replace(",", "")
+    yield from (partial(_around, mark, mark, "") for mark in ('"', "**"))
+    yield partial(_around, "", "Would you like to know more?", " ")
+    named = [int(number) for number in re.findall(r"\b[1-9]\b", wish or "")]
+    for count in dict.fromkeys(named[:2] or (2, 3)):
+        yield from (partial(_in_parts, count, form, between) for form, between in _LAYOUTS)
+
+
+def _first_sentence(answer: str) -> str:
+    return sentences(answer.partition("\n")[0])[0]
+
+
+def _in_parts(count: int, form: str, between: str, answer: str) -> str:
+    """By sentence if there are enough, and else by words."""
+    parts = sentences(" ".join(answer.split()))[:count]
+    if len(parts) < count:
+        parts = [" ".join(words) for words in np.array_split(answer.split(), count)]
+    return between.join(form.format(number=number, text=text) for number, text in enumerate(parts, 1))
 
 
 def _values(name: str, rewards: Sequence[str]) -> list[str]:

@@ -1,5 +1,7 @@
 """What a search may spend. It reads the run's meter, which whatever runs the model charges."""
 
+from collections.abc import Callable
+
 from bbt_ipt.core.meter import Meter
 
 
@@ -10,8 +12,14 @@ class OutOfBudget(Exception):
 class Budget:
     """In evaluations; or in generated answers, where those are what takes the time."""
 
-    def __init__(self, total: int, meter: Meter, *, in_answers: bool, judged_rows: int) -> None:
+    def __init__(
+        self, total: int, meter: Meter, *, in_answers: bool, judged_rows: int, is_over: Callable[[], bool] = bool
+    ) -> None:
+        """Once `is_over` says so, only enough is left to judge one last point."""
         self.total = total
+        self._is_over = is_over
+        self.was_cut_short = False
+        self._last = total
         self._meter = meter
         self._in_answers = in_answers
         self._judged_rows = judged_rows
@@ -22,7 +30,14 @@ class Budget:
 
     @property
     def left(self) -> int:
-        return self.total - self.spent
+        return (self._last if self.is_cut_short else self.total) - self.spent
+
+    @property
+    def is_cut_short(self) -> bool:
+        if not self.was_cut_short and self.spent and self._is_over():
+            self._last = min(self.total, self.spent + self.price(self._judged_rows))
+            self.was_cut_short = self._last < self.total
+        return self.was_cut_short
 
     def price(self, rows: int) -> int:
         """Of one candidate on that many rows."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,8 @@ class Course:
     """Over the whole budget."""
     patience: float = math.inf
     """How much of the budget may be spent without finding a better point."""
+    least_gain: float = 0.0
+    """A point counts as better, for the patience, if the objective has fallen by this much."""
     is_solved: Callable[[], bool] = lambda: False
     is_futile: Callable[[Solution], bool] | None = None
     """Asked once, after half of the budget, of the solution so far."""
@@ -43,7 +46,14 @@ class Ending(Enum):
     FUTILE = auto()
 
 
+class _Gain(NamedTuple):
+    spent: int
+    objective: float
+
+
 class Loop:
+    """The optimizer sees the free coordinates, counted from the search's anchor."""
+
     def __init__(
         self, search: Search, course: Course, settings: SubspaceSettings, make_optimizer: Callable[[Problem], Optimizer]
     ) -> None:
@@ -51,42 +61,44 @@ class Loop:
         self._course = course
         self._settings = settings
         self._start = search.best.copy()
-        self._optimizer = make_optimizer(self._problem())
+        self._make_optimizer = make_optimizer
 
     def run(self) -> Ending:
         search, course, budget = self._search, self._course, self._search.budget
+        if not len(course.free):
+            return Ending.NO_GAIN
         checks_done = self._checks_due()
         is_futile = course.is_futile
-        spent_at_last_gain = budget.spent
+        last_gain = _Gain(budget.spent, search.best_objective)
+        self._optimizer = self._make_optimizer(self._problem())
         with track(f"Searching with {self._settings.method}", budget.total) as update:
             for number in count():
                 rows = population_rows(search, course, number, self._settings.seed)
                 if course.is_solved() or budget.candidates_for(len(rows)) <= 0:
                     break
-                has_gained = self._step(rows, is_first=number == 0)
+                self._step(rows, is_first=number == 0)
                 spent = budget.spent
                 if budget.candidates_for(len(rows)) > 0 and self._checks_due() > checks_done:
                     checks_done = self._checks_due()
-                    has_gained |= self._consider_recommendation()
+                    self._consider_recommendation()
                 if is_futile and 2 * spent > budget.total:  # the surrogate has then taken its first step
                     self._consider_recommendation()
                     if is_futile(search.chosen_solution()):
                         return Ending.FUTILE
                     is_futile = None
-                if not has_gained and budget.spent - spent_at_last_gain > course.patience:
-                    has_gained = self._consider_recommendation()
-                    if not has_gained:
-                        return Ending.NO_GAIN
-                if has_gained:
-                    spent_at_last_gain = budget.spent
+                is_overdue = budget.spent - last_gain.spent > course.patience
+                if is_overdue:
+                    self._consider_recommendation()
+                if search.best_objective < last_gain.objective - course.least_gain:
+                    last_gain = _Gain(budget.spent, search.best_objective)
+                elif is_overdue:
+                    return Ending.NO_GAIN
                 update(spent, f"loss {search.lowest_loss:.3f}")
                 search.report(search.lowest_loss)
             self._consider_recommendation()
         return Ending.SOLVED if course.is_solved() else Ending.BUDGET_SPENT
 
-    def _step(self, rows: FramedRows, is_first: bool) -> bool:
-        """Asks, evaluates and tells. True if the search has a better point than before."""
-        before = self._search.best
+    def _step(self, rows: FramedRows, is_first: bool) -> None:
         points = self._optimizer.ask()
         affordable = points[: self._search.budget.candidates_for(len(rows))]
         population = self._search.evaluate(self._in_full(affordable), rows)
@@ -94,10 +106,9 @@ class Loop:
             self._optimizer.tell(population._replace(points=points))
         elif is_first:
             log.info("The budget is too small for a population of %d, so this is random search.", len(points))
-        return self._search.best is not before
 
-    def _consider_recommendation(self) -> bool:
-        return self._search.consider(self._in_full(self._optimizer.recommend()[None])[0])
+    def _consider_recommendation(self) -> None:
+        self._search.consider(self._in_full(self._optimizer.recommend()[None])[0])
 
     def _checks_due(self) -> int:
         budget = self._search.budget
@@ -106,7 +117,7 @@ class Loop:
     def _in_full(self, points: np.ndarray) -> np.ndarray:
         """The optimizer's points, with the coordinates that it does not move."""
         filled = np.tile(self._start, (len(points), 1))
-        filled[:, self._course.free] = points
+        filled[:, self._course.free] = points + self._search.anchor[self._course.free]
         return filled
 
     def _problem(self) -> Problem:
@@ -115,7 +126,7 @@ class Loop:
         sampling = settings if isinstance(settings, SearchSettings) else SearchSettings()
         return Problem(
             optimizer=settings.method,
-            start=search.best[course.free],
+            start=(self._start - search.anchor)[course.free],
             budget=search.budget.candidates_for(len(rows)),
             seed=settings.seed,
             prior_weight=search.prior_weight,

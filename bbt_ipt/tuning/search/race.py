@@ -11,6 +11,7 @@ from itertools import combinations
 
 import numpy as np
 
+from bbt_ipt.core.progress import track
 from bbt_ipt.tuning.search.budget import OutOfBudget
 
 Mix = frozenset[int]
@@ -20,32 +21,50 @@ Judge = Callable[[Sequence[Mix], Sequence[int]], np.ndarray]
 _ROWS, _SURVIVORS = (2, 6, 16), (12, 4, 3)
 _MOST_ROUNDS = 6
 _COST_OF_A_CODE = 0.01
+_MOST_GAMBLES = 4
 _WILD_MIXES, _CODES_IN_A_WILD_MIX = 96, 3
 
 
+def joined(mix: Mix, codes: Iterable[int], slots: Sequence[str]) -> Mix:
+    """Each new code takes the place of any other in its slot."""
+    for code in codes:
+        mix = frozenset({code, *(other for other in mix if slots[other] != slots[code])})
+    return mix
+
+
 class Race:
-    def __init__(self, slots: Sequence[str], rows: int, judge: Judge, seed: int) -> None:
-        """Codes with the same slot, such as two ways to open an answer, replace each other."""
+    def __init__(self, slots: Sequence[str], rows: int, judge: Judge, seed: int, last_rows: Sequence[int] = ()) -> None:
+        """Codes with the same slot, such as two ways to open an answer, replace each other.
+
+        `last_rows` lie beyond `rows`, and are added for each round's finalists.
+        """
+        self._last_rows = last_rows
         self._slots, self._rows, self._judge = slots, rows, judge
         self._generator = np.random.default_rng([seed, 3])
         self._known: dict[tuple[Mix, int], np.ndarray] = {}
+        self._gambles = 0
         self.best: Mix = frozenset()
         self.ranking = list(range(len(slots)))
         """The codes, by how well each did in the last round that it ran in."""
 
     def run(self, later_entrants: int | None, is_solved: Callable[[], bool] = bool) -> Mix:
         """After the first round, only so many codes run again."""
-        with suppress(OutOfBudget):
+        with suppress(OutOfBudget), track("Racing the learned codes"):
             for number in range(_MOST_ROUNDS):
                 codes = dict.fromkeys([*self.ranking[: later_entrants if number else None], *self.best])
                 if not self._round({self._toggled(self.best, code): code for code in codes}, _ROWS[0]) or is_solved():
                     break
         return self.best
 
+    @property
+    def runners_up(self) -> list[int]:
+        return [code for code in self.ranking if code not in self.best]
+
     def gamble(self, is_stuck: Callable[[], bool]) -> bool:
         """For a reward that pays only for several codes at once: random mixes run until one wins."""
-        with suppress(OutOfBudget):
-            while is_stuck():
+        with suppress(OutOfBudget), track("Trying random mixes of codes"):
+            while is_stuck() and self._gambles < _MOST_GAMBLES:
+                self._gambles += 1
                 wild = (
                     self._generator.permutation(len(self._slots))[:_CODES_IN_A_WILD_MIX] for _ in range(_WILD_MIXES)
                 )
@@ -70,7 +89,7 @@ class Race:
         by_part = self._best_by_part(winners, second)
         crosses = [self._crossed(pair) for pair in (*combinations(winners[: _SURVIVORS[1]], 2), winners[:3], by_part)]
         finalists = self._ranked([*winners, *crosses], second)[: _SURVIVORS[2]]
-        before, self.best = self.best, self._ranked([self.best, *finalists], last)[0]
+        before, self.best = self.best, self._ranked([self.best, *finalists], [*last, *self._last_rows])[0]
         return self.best != before
 
     def _ranked(self, mixes: Iterable[Mix], rows: Sequence[int]) -> list[Mix]:
@@ -96,9 +115,7 @@ class Race:
         return self._joined(kept, [code for mix in reversed(mixes) for code in sorted(mix - self.best)])
 
     def _joined(self, mix: Mix, codes: Iterable[int]) -> Mix:
-        for code in codes:
-            mix = frozenset({code, *(other for other in mix if self._slots[other] != self._slots[code])})
-        return mix
+        return joined(mix, codes, self._slots)
 
     def _toggled(self, mix: Mix, code: int) -> Mix:
         return mix - {code} if code in mix else self._joined(mix, [code])

@@ -23,7 +23,7 @@ Callback = Callable[[dict[str, Any]], object]
 
 
 class Search:
-    """It minimizes the evaluator's loss plus `prior_weight` times half the squared length of z.
+    """It minimizes the evaluator's loss plus `prior_weight` times half the squared distance from `anchor`.
 
     With `approximate`, the backend may trade precision for speed in the passes that only steer the search.
     """
@@ -44,12 +44,13 @@ class Search:
         self.prior_weight = prior_weight
         self.approximate = approximate
         self.best = np.zeros(subspace.dim)
+        self.anchor = np.zeros(subspace.dim)
         self.history: list[DevCheck] = []
         self.lowest_loss = math.inf
         """On all the training shots, without the prior."""
         self.curve: list[tuple[int, float]] = []
         """The lowest loss after each population, by the budget spent."""
-        self._best_objective = math.inf
+        self.best_objective = math.inf
         self._best_on_train: Values | None = None
         self._callback = callback
         self._reports = 0
@@ -73,13 +74,13 @@ class Search:
     def evaluate(self, points: np.ndarray, rows: FramedRows) -> Population:
         """Only points that are evaluated on all the training rows can become the best."""
         losses, detail = self.evaluator.evaluate(self.candidates(points), rows)
-        objectives = losses + prior(self.prior_weight, points)
+        objectives = losses + prior(self.prior_weight, points - self.anchor)
         if rows is self.evaluator.train:
             self.lowest_loss = min(self.lowest_loss, float(losses.min()))
             best = int(objectives.argmin())
-            if objectives[best] < self._best_objective:
+            if objectives[best] < self.best_objective:
                 self.best = points[best]
-                self._best_objective = float(objectives[best])
+                self.best_objective = float(objectives[best])
                 self._best_on_train = Values(losses[best, None], None if detail is None else detail[best, None])
         self.curve.append((self.budget.spent, self.lowest_loss))
         if detail is None:  # an optimizer can then model only the loss itself
@@ -98,6 +99,16 @@ class Search:
         if detail is None:
             return np.broadcast_to(losses[:, None, None], (len(points), len(rows), 1))
         return np.nan_to_num(-detail if self.evaluator.objective.detail_is_log_probs else detail, nan=np.inf)
+
+    def losses_by_token(self, points: np.ndarray, rows: FramedRows, reserve: int = 0) -> np.ndarray:
+        """[K, the tokens of the rows' references]. The rows count as their share of an evaluation."""
+        evaluations = math.ceil(len(points) * len(rows) / len(self.evaluator.train))
+        self.budget.require(evaluations=evaluations, reserve=reserve)
+        candidates = self.candidates(points)
+        self.evaluator.count(candidates, rows, evaluations)
+        losses = self.evaluator.backend.token_losses(candidates, rows.inputs)
+        self.report(self.lowest_loss)
+        return np.nan_to_num(losses.astype(float), nan=np.inf)
 
     def consider(self, point: np.ndarray) -> bool:
         """Evaluates a point on all the training rows, and checks the best on dev. True if the point is better."""
@@ -121,7 +132,15 @@ class Search:
         added = subspace.dim - self.subspace.dim
         self.subspace = subspace
         self.best = np.pad(self.best, (0, added))
+        self.anchor = np.pad(self.anchor, (0, added))
         self.history = [replace(check, z=[*(check.z or ()), *[0.0] * added]) for check in self.history]
+
+    def anchor_at_best(self, prior_weight: float) -> None:
+        """From now on it is the distance from the best point so far that costs."""
+        assert self._best_on_train
+        self.anchor = self.best.copy()
+        self.prior_weight = prior_weight
+        self.best_objective = float(self._best_on_train.losses[0])
 
     def chosen_solution(self) -> Solution:
         """What the dev rows would choose if the search ended now."""

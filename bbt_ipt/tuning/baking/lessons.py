@@ -1,0 +1,125 @@
+"""The rows that a system prompt is baked from: questions, each with the prompted model's answer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bbt_ipt.backends.protocol import Backend
+from bbt_ipt.core.adaptation import Prompts
+from bbt_ipt.core.errors import BbtIptError
+from bbt_ipt.core.meter import Meter
+from bbt_ipt.core.progress import track
+from bbt_ipt.core.records import Framing, Turn
+from bbt_ipt.tasks.task import FramedRows, Row, Task
+from bbt_ipt.tuning.baking.questions import QuestionWriter
+from bbt_ipt.tuning.baking.statements import statements_of
+from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, generate
+
+ANSWER_TOKENS = 48
+"""Of the teacher's answers, unless `--max-new-tokens` is given."""
+_ORDINARY_REQUESTS = 24
+OTHER_QUESTIONS = _ORDINARY_REQUESTS + 30
+"""About how many are not about one line of the prompt."""
+HELD_BACK = 6
+"""For the search, for the choice, and of the test's other questions: so many each."""
+_SHARE_IN_CONVERSATIONS = 0.6
+_TURNS = 4
+_ROOM_FOR_AN_EXCHANGE = 128
+_CHARACTERS_SPELLED_AT_ONCE = 4000
+
+
+class Lessons(NamedTuple):
+    weighing: tuple[Row, ...]
+    measuring: tuple[Row, ...]
+    dev: tuple[Row, ...]
+    test: tuple[Row, ...]
+    probes: dict[str, Row]
+    """For each statement of the prompt, a question about it that no fit has seen."""
+
+
+def tokens_of(backend: Backend, prompt: str) -> int:
+    size = _CHARACTERS_SPELLED_AT_ONCE
+    return sum(backend.spell([prompt[first : first + size] for first in range(0, len(prompt), size)]).tokens)
+
+
+def check_can_bake(backend: Backend, prompt: str) -> None:
+    info = backend.info
+    if not info.chat:
+        raise BbtIptError(f"{info.name} has no chat template, so it takes no system prompt. Give a chat --model.")
+    tokens = tokens_of(backend, prompt)
+    if info.context_tokens and tokens + _ROOM_FOR_AN_EXCHANGE > info.context_tokens:
+        raise BbtIptError(
+            f"The prompt has {tokens:,} tokens, and with a question and its answer it must fit the context of "
+            f"{info.name}, which is {info.context_tokens:,} tokens. Shorten it, or give another --model."
+        )
+
+
+def write_lessons(backend: Backend, task: Task, framing: Framing, meter: Meter, seed: int) -> Lessons:
+    """The task's own rows are the user's questions, if any."""
+    writer = QuestionWriter(backend, framing, meter, seed)
+    statements = statements_of(task.prompt)
+    wordings = writer.about_each(statements)
+    # Two statements can draw the same question, which then tests neither.
+    taught = {question for own in wordings for question in own[:-1] or own}
+    probes = {
+        line: Row(own[-1]) for line, own in zip(statements, wordings, strict=True) if own and own[-1] not in taught
+    }
+    about_lines = [Row(question) for own in wordings for question in own if question in taught]
+    others = [*task.pool, *map(Row, writer.about_the_whole(task.prompt) + writer.ordinary(_ORDINARY_REQUESTS))]
+    spent = {*probes.values(), *about_lines, *task.test}
+    generator = np.random.default_rng([seed, 6])
+    others = _shuffled([row for row in others if row not in spent], generator)
+    test = task.test or (*dict.fromkeys(probes.values()), *others[:HELD_BACK])
+    pool = _shuffled([row for row in (*about_lines, *others) if row not in test], generator)
+    held_back = _spare_rows(pool, wordings)
+
+    every = list(dict.fromkeys([*pool, *test, *probes.values()]))
+    answered = dict(zip(every, answered_by_the_teacher(backend, task.prompt, framing, every), strict=True))
+    meter.charge(forward=len(every))
+    return Lessons(
+        weighing=tuple(answered[row] for row in held_back[::2]),
+        measuring=_with_conversations([answered[row] for row in pool if row not in held_back]),
+        dev=tuple(answered[row] for row in held_back[1::2]),
+        test=tuple(answered[row] for row in test),
+        probes={line: answered[row] for line, row in probes.items()},
+    )
+
+
+def answered_by_the_teacher(backend: Backend, prompt: str, framing: Framing, rows: Sequence[Row]) -> list[Row]:
+    prompted = FramedRows(replace(framing, system=prompt), tuple(rows))
+    untuned = Prompts.none(backend.info.hidden_size)
+    answered: list[Row] = []
+    with track("Answering with the prompt", len(rows)) as update:
+        for some in prompted.chunks(ROWS_AT_ONCE):
+            for row, answer in zip(some.rows, generate(backend, untuned, some)[0], strict=True):
+                answered.append(row._replace(outputs=(answer.text,), is_unfinished=answer.cut, teacher_prompt=prompt))
+            update(len(answered), "")
+    return answered
+
+
+def _shuffled(rows: Sequence[Row], generator: np.random.Generator) -> list[Row]:
+    distinct = list(dict.fromkeys(rows))
+    return [distinct[number] for number in generator.permutation(len(distinct))]
+
+
+def _spare_rows(pool: Sequence[Row], wordings: Sequence[Sequence[str]]) -> list[Row]:
+    """Rows to hold back. Each statement keeps at least its first two wordings for the fit."""
+    needed = {question for own in wordings for question in own[:2]}
+    return [row for row in pool if row.text not in needed][: 2 * HELD_BACK]
+
+
+def _with_conversations(rows: Sequence[Row]) -> tuple[Row, ...]:
+    """Some exchanges follow one another, so that the prompt still holds in later turns. They take no new answers,
+    since the student is fitted to the teacher's states along any text."""
+    first_joined = round(len(rows) * (1 - _SHARE_IN_CONVERSATIONS))
+    lessons = list(rows[:first_joined])
+    earlier: tuple[Turn, ...] = ()
+    for row in rows[first_joined:]:
+        lessons.append(row if row.earlier else row._replace(earlier=earlier))
+        if not row.earlier:
+            earlier += (("user", row.text), ("assistant", row.outputs[0]))
+        if len(earlier) == 2 * _TURNS:
+            earlier = ()
+    return tuple(lessons)

@@ -1,0 +1,88 @@
+"""Has the model write the questions that its system prompt is there for."""
+
+import tomllib
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from bbt_ipt.backends.protocol import Backend
+from bbt_ipt.core import files
+from bbt_ipt.core.adaptation import Prompts
+from bbt_ipt.core.meter import Meter
+from bbt_ipt.core.progress import track
+from bbt_ipt.core.records import Framing
+from bbt_ipt.tasks.ordinary import everyday_requests
+from bbt_ipt.tasks.task import FramedRows, Row
+from bbt_ipt.tuning.predictors import generate
+
+_QUESTION_TOKENS = 24
+_TEMPERATURE = 0.7
+_QUESTIONS_ABOUT_LINES = 90
+_FEWEST_WORDINGS = 2
+
+
+@cache
+def _written() -> dict[str, Any]:
+    return tomllib.loads((files.DATA / "questioning.toml").read_text(encoding="utf-8"))
+
+
+def wordings_for(statements: int) -> int:
+    return int(np.clip(_QUESTIONS_ABOUT_LINES // statements, _FEWEST_WORDINGS, len(_written()["openings"])))
+
+
+class QuestionWriter:
+    def __init__(self, backend: Backend, framing: Framing, meter: Meter, seed: int) -> None:
+        self._backend = backend
+        self._framing = replace(framing, max_new_tokens=_QUESTION_TOKENS)
+        self._meter = meter
+        self._seed = seed
+
+    def about_each(self, statements: Sequence[str]) -> list[list[str]]:
+        """For each statement, a question in several wordings."""
+        form = _written()["about_a_line"]
+        shown = tuple(
+            turn for note, asked in _written()["shown"] for turn in (("user", form.format(note)), ("assistant", asked))
+        )
+        openings = _written()["openings"][: wordings_for(len(statements))]
+        rows = [
+            # The same context would be answered alike, so a repeated opening sees the examples in another order.
+            Row(form.format(statement), earlier=shown if opening or not turn else shown[4:] + shown[:4], begun=opening)
+            for statement in statements
+            for turn, opening in enumerate(openings)
+        ]
+        questions = self._write("Writing questions about each line", rows)
+        by_statement = (questions[first : first + len(openings)] for first in range(0, len(rows), len(openings)))
+        return [list(dict.fromkeys(filter(None, own))) for own in by_statement]
+
+    def about_the_whole(self, prompt: str) -> list[str]:
+        """What users of such an assistant might send."""
+        asked = _written()["about_the_prompt"].format(prompt)
+        rows = [Row(asked, begun=opening) for opening in _written()["messages"]]
+        return list(filter(None, self._write("Writing requests", rows)))
+
+    def ordinary(self, count: int) -> list[str]:
+        """They have nothing to do with the prompt. They show its rules at work, and hold the rest still."""
+        drawn = np.random.default_rng([self._seed, 5]).choice(everyday_requests(), count, replace=False)
+        return [*_written()["always"], *_written()["passages"], *map(str, drawn)]
+
+    def _write(self, description: str, rows: Sequence[Row]) -> list[str]:
+        untuned = replace(Prompts.none(self._backend.info.hidden_size), approximate=True)
+        questions = {}
+        with track(description):
+            for earlier in dict.fromkeys(row.earlier for row in rows):  # rows that begin alike share that part
+                alike = FramedRows(self._framing, tuple(row for row in rows if row.earlier == earlier))
+                (answers,) = generate(self._backend, untuned, alike, _TEMPERATURE, self._seed)
+                for row, answer in zip(alike.rows, answers, strict=True):
+                    questions[row] = _first_question(row.begun + (answer.as_written or answer.text))
+        self._meter.charge(forward=len(rows))
+        return [questions[row] for row in rows]
+
+
+def _first_question(written: str) -> str:
+    """The model may go on to answer it."""
+    line = written.strip().partition("\n")[0].strip('" ')
+    question, mark, _ = line.partition("?")
+    return question + mark
