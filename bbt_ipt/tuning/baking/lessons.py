@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Framing, Turn
 from bbt_ipt.tasks.task import FramedRows, Row, Task
+from bbt_ipt.tuning.baking.lines import stated_words
 from bbt_ipt.tuning.baking.questions import QuestionWriter
 from bbt_ipt.tuning.baking.statements import statements_of
 from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, generate
@@ -26,6 +28,7 @@ HELD_BACK = 6
 """For the search, for the choice, and of the test's other questions: so many each."""
 _SHARE_IN_CONVERSATIONS = 0.6
 _TURNS = 4
+_STATING_ROWS = 4
 _ROOM_FOR_AN_EXCHANGE = 128
 _CHARACTERS_SPELLED_AT_ONCE = 4000
 
@@ -36,7 +39,7 @@ class Lessons(NamedTuple):
     dev: tuple[Row, ...]
     test: tuple[Row, ...]
     probes: dict[str, Row]
-    """For each statement of the prompt, a question about it that no fit has seen."""
+    """For each statement of the prompt, a question about it."""
 
 
 def tokens_of(backend: Backend, prompt: str) -> int:
@@ -60,31 +63,40 @@ def write_lessons(backend: Backend, task: Task, framing: Framing, meter: Meter, 
     """The task's own rows are the user's questions, if any."""
     writer = QuestionWriter(backend, framing, meter, seed)
     statements = statements_of(task.prompt)
-    wordings = writer.about_each(statements)
-    # Two statements can draw the same question, which then tests neither.
-    taught = {question for own in wordings for question in own[:-1] or own}
-    probes = {
-        line: Row(own[-1]) for line, own in zip(statements, wordings, strict=True) if own and own[-1] not in taught
-    }
-    about_lines = [Row(question) for own in wordings for question in own if question in taught]
+    wordings = [list(map(Row, own)) for own in writer.about_each(statements)]
     others = [*task.pool, *map(Row, writer.about_the_whole(task.prompt) + writer.ordinary(_ORDINARY_REQUESTS))]
-    spent = {*probes.values(), *about_lines, *task.test}
-    generator = np.random.default_rng([seed, 6])
-    others = _shuffled([row for row in others if row not in spent], generator)
-    test = task.test or (*dict.fromkeys(probes.values()), *others[:HELD_BACK])
-    pool = _shuffled([row for row in (*about_lines, *others) if row not in test], generator)
-    held_back = _spare_rows(pool, wordings)
+    asked = list(dict.fromkeys([*chain(*wordings), *others, *task.test]))
+    answered = dict(zip(asked, answered_by_the_teacher(backend, task.prompt, framing, asked), strict=True))
+    meter.charge(forward=len(asked))
 
-    every = list(dict.fromkeys([*pool, *test, *probes.values()]))
-    answered = dict(zip(every, answered_by_the_teacher(backend, task.prompt, framing, every), strict=True))
-    meter.charge(forward=len(every))
+    probes, needed = _probes(statements, [[answered[row] for row in own] for own in wordings])
+    generator = np.random.default_rng([seed, 6])
+    spare = _shuffled([answered[row] for row in others if answered[row] not in needed], generator)
+    unseen = [row for row in probes.values() if row not in needed]
+    test = [answered[row] for row in task.test] or list(dict.fromkeys([*unseen, *spare[:HELD_BACK]]))
+    pool = _shuffled([row for row in answered.values() if row not in test and row not in unseen], generator)
+    held_back = [row for row in pool if row not in needed][: 2 * HELD_BACK]
     return Lessons(
-        weighing=tuple(answered[row] for row in held_back[::2]),
-        measuring=_with_conversations([answered[row] for row in pool if row not in held_back]),
-        dev=tuple(answered[row] for row in held_back[1::2]),
-        test=tuple(answered[row] for row in test),
-        probes={line: answered[row] for line, row in probes.items()},
+        weighing=tuple(held_back[::2]),
+        measuring=_with_conversations([row for row in pool if row not in held_back]),
+        dev=tuple(held_back[1::2]),
+        test=tuple(test),
+        probes=probes,
     )
+
+
+def _probes(statements: Sequence[str], wordings: Sequence[Sequence[Row]]) -> tuple[dict[str, Row], set[Row]]:
+    """For each statement, the question to check it by; and the rows that the fit can't do without.
+
+    A question that makes the teacher state the line is the best check. If there is only one, the fit needs it too.
+    """
+    probes, needed = {}, set[Row]()
+    for line, rows in zip(statements, wordings, strict=True):
+        stating = [row for row in rows if stated_words(line, row.text, row.outputs[0])]
+        if rows:
+            probes[line] = (stating or rows)[0]
+            needed.update(stating[1:_STATING_ROWS] or stating)
+    return probes, needed
 
 
 def answered_by_the_teacher(backend: Backend, prompt: str, framing: Framing, rows: Sequence[Row]) -> list[Row]:
@@ -102,12 +114,6 @@ def answered_by_the_teacher(backend: Backend, prompt: str, framing: Framing, row
 def _shuffled(rows: Sequence[Row], generator: np.random.Generator) -> list[Row]:
     distinct = list(dict.fromkeys(rows))
     return [distinct[number] for number in generator.permutation(len(distinct))]
-
-
-def _spare_rows(pool: Sequence[Row], wordings: Sequence[Sequence[str]]) -> list[Row]:
-    """Rows to hold back. Each statement keeps at least its first two wordings for the fit."""
-    needed = {question for own in wordings for question in own[:2]}
-    return [row for row in pool if row.text not in needed][: 2 * HELD_BACK]
 
 
 def _with_conversations(rows: Sequence[Row]) -> tuple[Row, ...]:

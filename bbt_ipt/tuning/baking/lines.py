@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from bbt_ipt.measures.content import sentences, telling_words
+from bbt_ipt.measures.content import SMALL_WORDS, sentences, telling_words
 from bbt_ipt.measures.metrics import words_of
 from bbt_ipt.store.findings import LineStatus
 
@@ -62,14 +62,15 @@ def _check_of(line: str) -> Callable[[str], bool] | None:
     return lambda answer: len(sentences(answer) if unit.lower() == "sentence" else answer.split()) <= most
 
 
+def stated_words(line: str, question: str, answer: str) -> set[str]:
+    """What an answer gives of that which the line adds to the question: its names and numbers, or else any words."""
+    new = set(telling_words(line)) - set(words_of(question))
+    marked = set(words_of(" ".join(re.findall(r"\S*\d\S*|(?<= )[A-Z]\w+", line)))) - SMALL_WORDS
+    return (new & marked if marked else new) & set(words_of(answer))
+
+
 def _status_of_a_fact(line: str, probe: Probe) -> LineStatus:
-    """What counts is what the line adds to the question: its names and numbers, or else any of its words."""
-    new = set(telling_words(line)) - set(words_of(probe.question))
-    marked = new & set(words_of(" ".join(re.findall(r"\S*\d\S*|(?<= )[A-Z]\w+", line))))
-    wanted = marked or new
-    if not wanted:
-        return "unchecked"
-    given = wanted & set(words_of(probe.prompted))
+    given = stated_words(line, probe.question, probe.prompted)
     if not given:
         return "not followed"
     kept = given & set(words_of(probe.baked))

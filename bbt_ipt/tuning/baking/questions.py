@@ -19,7 +19,8 @@ from bbt_ipt.tasks.task import FramedRows, Row
 from bbt_ipt.tuning.predictors import generate
 
 _QUESTION_TOKENS = 24
-_TEMPERATURE = 0.7
+_TEMPERATURE_FOR_LINES = 0.3
+_TEMPERATURE_FOR_REQUESTS = 0.7
 _QUESTIONS_ABOUT_LINES = 90
 _FEWEST_WORDINGS = 2
 
@@ -47,13 +48,17 @@ class QuestionWriter:
             turn for note, asked in _written()["shown"] for turn in (("user", form.format(note)), ("assistant", asked))
         )
         openings = _written()["openings"][: wordings_for(len(statements))]
-        rows = [
-            # The same context would be answered alike, so a repeated opening sees the examples in another order.
-            Row(form.format(statement), earlier=shown if opening or not turn else shown[4:] + shown[:4], begun=opening)
-            for statement in statements
-            for turn, opening in enumerate(openings)
+        setting = (("system", _written()["setting"].format(statements[0])),)
+        # The same context would be answered alike, so an opening that comes again has the examples in another order.
+        orders = [
+            shown if opening not in openings[:turn] else shown[6:] + shown[:6] for turn, opening in enumerate(openings)
         ]
-        questions = self._write("Writing questions about each line", rows)
+        rows = [
+            Row(form.format(statement), earlier=setting + examples, begun=opening)
+            for statement in statements
+            for opening, examples in zip(openings, orders, strict=True)
+        ]
+        questions = self._write("Writing questions about each line", rows, _TEMPERATURE_FOR_LINES)
         by_statement = (questions[first : first + len(openings)] for first in range(0, len(rows), len(openings)))
         return [list(dict.fromkeys(filter(None, own))) for own in by_statement]
 
@@ -61,20 +66,20 @@ class QuestionWriter:
         """What users of such an assistant might send."""
         asked = _written()["about_the_prompt"].format(prompt)
         rows = [Row(asked, begun=opening) for opening in _written()["messages"]]
-        return list(filter(None, self._write("Writing requests", rows)))
+        return list(filter(None, self._write("Writing requests", rows, _TEMPERATURE_FOR_REQUESTS)))
 
     def ordinary(self, count: int) -> list[str]:
         """They have nothing to do with the prompt. They show its rules at work, and hold the rest still."""
         drawn = np.random.default_rng([self._seed, 5]).choice(everyday_requests(), count, replace=False)
         return [*_written()["always"], *_written()["passages"], *map(str, drawn)]
 
-    def _write(self, description: str, rows: Sequence[Row]) -> list[str]:
+    def _write(self, description: str, rows: Sequence[Row], temperature: float) -> list[str]:
         untuned = replace(Prompts.none(self._backend.info.hidden_size), approximate=True)
         questions = {}
         with track(description):
             for earlier in dict.fromkeys(row.earlier for row in rows):  # rows that begin alike share that part
                 alike = FramedRows(self._framing, tuple(row for row in rows if row.earlier == earlier))
-                (answers,) = generate(self._backend, untuned, alike, _TEMPERATURE, self._seed)
+                (answers,) = generate(self._backend, untuned, alike, temperature, self._seed)
                 for row, answer in zip(alike.rows, answers, strict=True):
                     questions[row] = _first_question(row.begun + (answer.as_written or answer.text))
         self._meter.charge(forward=len(rows))
