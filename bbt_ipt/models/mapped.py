@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map
 
-from bbt_ipt.models.products import product
+from bbt_ipt.models.products import prefers_onednn, product
 
 HALVES = (torch.bfloat16, torch.float16)
 _WIDENED_AT_ONCE = 2**20
 """Numbers. As float32 they stay in the processor's cache."""
+_FEW_ROWS = 128
 _in_low_precision: ContextVar[bool] = ContextVar("in_low_precision", default=False)
 
 
@@ -106,7 +107,13 @@ def _blocks(stored: Tensor) -> tuple[Tensor, ...]:
 def _product(x: Tensor, stored: Tensor, is_narrow: bool) -> Tensor:
     if is_narrow:
         return product(x.to(stored.dtype), stored).float()
-    parts = [product(x, block.float()) for block in _blocks(stored)]
+    blocks = _blocks(stored)
+    scratch = x.new_empty(blocks[0].shape)
+    widened = (scratch[: len(block)].copy_(block) for block in blocks)
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) <= _FEW_ROWS and not prefers_onednn():  # torch's own routine is a third quicker this way round
+        return torch.cat([F.linear(block, rows) for block in widened]).T.contiguous().view(*x.shape[:-1], len(stored))
+    parts = [product(x, block) for block in widened]
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
