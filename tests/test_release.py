@@ -126,7 +126,7 @@ def test_finished_work_opens_whole_and_is_saved_in_todays_format(name, left_behi
     if name != "msf":
         assert_holds(bbt_ipt.load(name).record, json.loads(Path(name, "run.json").read_text()))
         assert_is_the_releases(bbt_ipt.load(name).save("again"), SECOND["finished"][name])
-        assert json.loads(Path("again/run.json").read_text())["format"] == 3
+        assert json.loads(Path("again/run.json").read_text())["format"] == 4
 
 
 @pytest.mark.parametrize("name", THIRD["finished"])

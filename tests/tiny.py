@@ -62,8 +62,9 @@ ARCHITECTURES = {
     "qwen2": ("qwen2", "causal", LLAMA, True),
     "qwen3": ("qwen3", "causal", LLAMA, True),
     "mistral": ("mistral", "causal", LLAMA | dict(sliding_window=None), True),
-    "mistral-window": ("mistral", "causal", LLAMA | dict(sliding_window=8), False),
-    "opt": ("opt", "causal", BERT | dict(ffn_dim=24, word_embed_proj_dim=16), False),
+    "mistral-window": ("mistral", "causal", LLAMA | dict(sliding_window=8), True),
+    "bloom": ("bloom", "causal", dict(hidden_size=16, n_layer=2, n_head=2), False),
+    "opt": ("opt", "causal", BERT | dict(ffn_dim=24, word_embed_proj_dim=16), True),
 }
 LOADERS = {
     "seq2seq": "AutoModelForSeq2SeqLM",

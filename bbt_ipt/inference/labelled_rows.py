@@ -66,9 +66,9 @@ class LabelledRows:
     def write(self, path: str | Path) -> None:
         path = Path(path)
         suffix = path.suffix.lower()
-        if suffix not in (*_SEPARATORS, ".jsonl", ".ndjson", ".json") or path.is_dir():
-            raise BbtIptError(f"Cannot write {path}. Give --out a file name that ends in .csv, .tsv, .jsonl or .json.")
         folders.check_replaceable(path, [Path(self._source), *self._kept_files])
+        if suffix not in (*_SEPARATORS, ".jsonl", ".ndjson", ".json"):
+            raise BbtIptError(f"Cannot write {path}. Give --out a file name that ends in .csv, .tsv, .jsonl or .json.")
         with files.replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
             if suffix in _SEPARATORS:
                 columns = [*self._names.values(), *self._added]

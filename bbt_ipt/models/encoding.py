@@ -265,7 +265,7 @@ class TextEncoder:
     ) -> Encoded:
         chat = self.chat_template_of(wording.chat_frame)
         if chat and wording.kind == "generation":
-            return self._encode_chat(chat, example, wording, prompt_length)
+            return self._encode_chat(chat, example, wording, prompt_length, new_tokens)
         kind, max_tokens, (head, tail) = wording.kind, wording.max_tokens, self.ends(wording.chat_frame)
         answers = self._answers(example.answers, kind, wording.multiline)
         if example.is_unfinished:
@@ -305,14 +305,15 @@ class TextEncoder:
         begun = self._plain(self.answer_lead + example.begun.rstrip()) if example.begun else ()
         return Encoded(context + tail + begun or self.answer_end, answers, first_mask, shortened)
 
-    def _encode_chat(self, chat: ChatTemplate, example: Example, wording: Inputs, prompt_length: int) -> Encoded:
+    def _encode_chat(
+        self, chat: ChatTemplate, example: Example, wording: Inputs, prompt_length: int, new_tokens: int
+    ) -> Encoded:
         """The whole conversation is tokenized at once, as a server does."""
         answers: tuple[Ids, ...] = ()
         if example.answers:
             answer = chat.answer(example, self.answer_end, self.stops(wording.multiline))
             answer = (answer[:-1] or answer) if example.is_unfinished else answer
             answers = (answer[: self.most_new_tokens(MOST_ANSWER_TOKENS)],)
-        room = self.limit - prompt_length - max(map(len, answers), default=_LEAST_ANSWER_TOKENS)
         pieces = self.pieces(wording.template)
 
         def context(earlier: Sequence[Turn], text: str) -> Ids:
@@ -320,6 +321,11 @@ class TextEncoder:
             return chat.prompt([*earlier, ("user", said)], example.begun)
 
         text = self._shortened(example.text, wording.max_tokens)
+        free = self.limit - prompt_length - max(map(len, answers), default=0)
+        whole = context(example.earlier, text)
+        if len(whole) + min(new_tokens, _LEAST_ANSWER_TOKENS) <= free and self._are_short(example.earlier, wording):
+            return Encoded(whole, answers, 0, text != example.text)
+        room = free - new_tokens  # what must be shortened leaves room for a whole answer
         earlier = self._turns_that_fit(example.earlier, wording.max_tokens, room, lambda turns: context(turns, text))
         ids, most = context(earlier, text), len(self.plain(text))
         while len(ids) > room:
@@ -329,6 +335,9 @@ class TextEncoder:
             text = self._shortened(example.text, most)
             ids = context(earlier, text)
         return Encoded(ids, answers, 0, (earlier, text) != (example.earlier, example.text))
+
+    def _are_short(self, turns: Sequence[Turn], wording: Inputs) -> bool:
+        return all(role == "system" or self._shortened(said, wording.max_tokens) == said for role, said in turns)
 
     def _shortened(self, text: str, most: int) -> str:
         if len(text.encode()) < most or len(self.plain(text)) <= most:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bbt_ipt.core.records import Decoding
-from bbt_ipt.models.layers.head import check_finite
+from bbt_ipt.models.layers.head import not_finite
 from bbt_ipt.models.tokenizing import Ids
 
 
@@ -50,8 +50,11 @@ class Answer:
 
 def pick_tokens(logits: Tensor, answers: Sequence[Answer], dtype: torch.dtype) -> list[int]:
     """The next token of each. `dtype` is the model's, for the message if its outputs have overflowed."""
-    check_finite(logits, dtype)
-    likeliest = (logits.numpy() if logits.is_cpu else logits).argmax(-1).tolist()  # numpy's is far quicker
+    # numpy's argmax is far quicker. Of a row, -inf may stand anywhere but at the top.
+    best = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+    likeliest = best.where(logits.amax(-1).isfinite(), -1).tolist()
+    if -1 in likeliest:
+        raise not_finite(dtype)
     return [
         answer.sample(row) if answer.decoding.temperature else token
         for answer, row, token in zip(answers, logits, likeliest, strict=True)

@@ -77,6 +77,7 @@ def run_of(
         dtype=trial.info.precision(fit.low_precision),
         versions=versions(),
         history=fit.history,
+        kept_start=chosen(fit.history) == 0,
         checksum=files.digest_arrays(kept.arrays()),
         loss_curve=None if fit.loss_curve is None else [[spent, round(loss, 5)] for spent, loss in fit.loss_curve],
     )

@@ -12,12 +12,12 @@ from bbt_ipt.runner.evaluate import user_score
 from bbt_ipt.runner.plan import Plan
 from bbt_ipt.runner.planning import make_plan
 from bbt_ipt.runner.prepare import backend_for
-from bbt_ipt.store import folders
+from bbt_ipt.store import folders, migration
 from bbt_ipt.store.runs import PREDICTIONS, TENSORS, Run, read_run
 from bbt_ipt.subspaces.subspace import RANDOM
 from bbt_ipt.tasks.task import keys
 
-_KEPT_ON_RESUMING = {"tune", "readout", "start", "budget", "max_tokens", "shots", "calibrate", "minutes"}
+_KEPT_ON_RESUMING = {"tune", "readout", "start", "budget", "minutes"}
 _LIMITS = ("budget", "minutes")
 
 
@@ -50,7 +50,8 @@ def continued(plan: Plan, compute: Compute, folder: Path) -> Plan:
     begun = folders.begun_with(folder)
     if begun.get("method") != plan.settings.method or plan.row.needs == "encoder":
         return plan
-    open_names = (_KEPT_ON_RESUMING & set(type(plan.asked).model_fields)) - plan.asked.model_fields_set
+    kept_names = _KEPT_ON_RESUMING | migration.changed_defaults(begun)
+    open_names = (kept_names & set(type(plan.asked).model_fields)) - plan.asked.model_fields_set
     asked, now = plan.asked.model_dump(), plan.settings.model_dump()
     if plan.init or asked.get("prompt_length") or asked.get("subspace") not in (None, RANDOM):
         open_names -= {"tune"}  # these bring their own kind

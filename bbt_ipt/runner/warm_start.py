@@ -10,7 +10,7 @@ from bbt_ipt.store.runs import Run
 from bbt_ipt.tasks.shots import is_among
 from bbt_ipt.tasks.task import Task
 
-_CARRIED_OVER = ("shots", "max_tokens", "system", "max_new_tokens")
+_CARRIED_OVER = ("shots", "max_tokens", "system", "max_new_tokens", "calibrate")
 
 
 def from_run(earlier: Run, task: Task, settings: RunSettings) -> tuple[Task, RunSettings]:

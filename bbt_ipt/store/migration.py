@@ -1,5 +1,7 @@
 """Brings what any release saved up to today's format, as it is read. No other module knows of older formats."""
 
+import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,15 +44,16 @@ def _run_to_4(document: Document) -> Document:
     today: Document = document | {"format": 4}
     if isinstance(today.get("cost"), dict):
         today["cost"] = today["cost"] | {"own_memory_mb": 0.0}
-    if isinstance(today.get("history"), list):
-        today["history"] = [_renamed(check, "sets_a_floor", "score_guards") for check in today["history"]]
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
+        today["kept_start"] = _kept_its_start(today["history"])
     return today
 
 
-def _renamed(fields: Any, old: str, new: str) -> Any:
-    return (
-        {new if name == old else name: value for name, value in fields.items()} if isinstance(fields, dict) else fields
-    )
+def _kept_its_start(history: list[Document]) -> bool:
+    """By the rule that chose then: the start's score was a floor, unless it was marked as none."""
+    start, *others = history
+    floor = start["dev_score"] if start.get("sets_a_floor", True) else -math.inf
+    return not any(check["dev_score"] >= floor and check["dev_loss"] < start["dev_loss"] for check in others)
 
 
 def _run_to_3(document: Document) -> Document:
@@ -77,8 +80,13 @@ def config(document: Document) -> Document:
     if document["format"] == 1:
         document = _OF_FIRST_RELEASE | document
     if document["format"] < 3 and "subspace" in document:
-        return _renamed(document, "subspace", "subspace_checksum")
+        return document | {"subspace": None, "subspace_checksum": document["subspace"]}
     return document
+
+
+def changed_defaults(begun_with: Document) -> set[str]:
+    """The settings whose defaults were others when this work was begun."""
+    return {"max_tokens", "shots", "calibrate"} if begun_with.get("format", CONFIG_FORMAT) < 3 else set()
 
 
 def void_work(begun_with: Document, work: Path) -> list[Path]:

@@ -110,6 +110,8 @@ class RunRecord(Validated):
     versions: dict[str, str]
     history: list[DevCheck]
     checksum: str
+    kept_start: bool = False
+    """Whether no point beat the first on the dev rows."""
     seals: dict[str, str] = {}
     dtype: str | None = None
     ladder: Ladder | None

@@ -124,7 +124,7 @@ def body(shape=(1, 2, 16), value=0.0, **changes):
         (body(fingerprint="other"), 409, "another model"),
         (body((3, 2, 16)), 413, "population"),
         (body(examples=REQUEST["examples"] * 4), 413, "rows"),
-        (body(max_tokens=9999), 413, "max_tokens"),
+        (body(max_tokens=99999), 413, "max_tokens"),
         (b"x" * 70_000, 413, "body_bytes"),
         (iter([b"x" * 35_000] * 2), 413, "body_bytes"),
     ],
@@ -148,6 +148,7 @@ def test_it_offers_these_routes_and_only_health_without_the_token(url):
             "/v1/states",
             "/v1/survey",
             "/v1/spell",
+            "/v1/token-losses",
         }
         assert [client.get(path).status_code for path in ("/v1/health", "/docs", "/v1/model")] == [
             200,

@@ -13,6 +13,8 @@ import torch
 import transformers
 
 import bbt_ipt
+from bbt_ipt.backends.connection import Connection
+from bbt_ipt.backends.text_server import TextServer
 
 SEARCH = dict(reward="regex=^green$", guard=False, budget=60, max_new_tokens=4)
 TEXTS = [row["prompt"] for row in tiny.prompts(6)]
@@ -105,10 +107,12 @@ def test_answers_equal_local_ones_through_passing_troubles(server, talker, troub
 
 
 def test_a_failure_unloads_too(server, rewarded):
-    server.troubles = [500]
+    tuned = bbt_ipt.load(rewarded, backend=server.address)
+    tuned.predict(TEXTS)
+    server.troubles, loaded = [500], len(server.names)
     with pytest.raises(bbt_ipt.BbtIptError, match="answered 500"):
-        bbt_ipt.load(rewarded, backend=server.address).predict(TEXTS)
-    assert (len(server.names), list(server.models)) == (1, [server.folder])
+        tuned.predict(TEXTS)
+    assert (len(server.names), list(server.models)) == (loaded + 1, [server.folder])
 
 
 def test_a_rank_over_the_servers_names_the_flag(server, rewarded):
@@ -134,3 +138,37 @@ def test_a_real_server():
         "questions", reward="json", max_new_tokens=64, budget=400, backend=os.environ["BBT_IPT_VLLM"]
     ).record
     assert record["test_score"] > record["ladder"]["untuned"] + 0.5
+
+
+def test_our_own_token_is_never_sent_to_another_server(server, rewarded, monkeypatch):
+    sent, connect = [], Connection.__init__
+    monkeypatch.setattr(Connection, "__init__", lambda self, url, key: sent.append(key) or connect(self, url, key))
+    monkeypatch.setenv("BBT_IPT_TOKEN", "ours")
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    bbt_ipt.load(rewarded, backend=server.address).predict(TEXTS)
+    assert sent == [None]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda choices: [], "would not"),
+        (lambda choices: [choice | {"text": None} for choice in choices], "would not"),
+        (lambda choices: [choice | {"finish_reason": "abort"} for choice in choices], "gave up on an answer"),
+        (
+            lambda choices: [choice | {"text": "same", "finish_reason": "stop"} for choice in choices],
+            "as if it had none",
+        ),
+    ],
+    ids=["no answers", "no text", "aborted", "the LoRA has no effect"],
+)
+def test_a_reply_that_holds_no_whole_answer_of_the_run_is_refused(server, rewarded, monkeypatch, spoil, message):
+    content = TextServer._content
+
+    def spoiled(self, reply):
+        said = content(self, reply)
+        return said | {"choices": spoil(said["choices"])} if "choices" in said else said
+
+    monkeypatch.setattr(TextServer, "_content", spoiled)
+    with pytest.raises(bbt_ipt.BbtIptError, match=message):
+        bbt_ipt.load(rewarded, backend=server.address).predict(TEXTS)

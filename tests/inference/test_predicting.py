@@ -25,7 +25,7 @@ def test_a_saved_baseline_predicts_what_its_run_reported(task, model_folder, met
         loaded.predict([row.text for row in load_task(task).test])
         == json.loads(Path("run/predictions.json").read_text())["test"]
     )
-    assert bool(loaded.record["calibration"]) == (method not in ("zero-shot", "embedding-probe"))
+    assert bool(loaded.record["calibration"]) == (method not in ("zero-shot", "embedding-probe", "prompt-tuning"))
 
 
 def test_prompt_tuning_from_an_ist_run(task, subspace):

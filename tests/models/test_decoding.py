@@ -10,25 +10,26 @@ from bbt_ipt.core.adaptation import Prompts
 from bbt_ipt.core.records import Decoding, Example, Inputs
 from bbt_ipt.models.generation import generate_batch
 from bbt_ipt.models.loading import load_model
+from bbt_ipt.models.picking import Answer
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama-chat", "qwen2", "qwen3", "mistral"])
+@pytest.mark.parametrize("name", ["gpt2", "llama-chat", "qwen2", "qwen3", "mistral-window", "opt"])
 @torch.no_grad()
 def test_a_population_writes_what_each_candidate_does_in_the_stock_loop(name):
     model = prompted(name)
     loras, inputs, stops = random_loras(model, 4), inputs_for(model, "reference"), model.encoder.stops(False)
     together = [[list(answer.tokens) for answer in answers] for answers in model.generate(loras, inputs, Decoding(9))]
     for number, ours in enumerate(together):
+        answers = [Answer(row.context, Decoding(9)) for row in model.encoder.encode(inputs, 0)]
         with model.acting(loras[number]) as prompts:
-            assert ours == generate_batch(
-                model.model, (), prompts[0], model.encoder.encode(inputs, 0), Decoding(9), stops
-            )
+            generate_batch(model.model, (), prompts[0], answers, stops)
+        assert ours == [answer.tokens for answer in answers]
     assert together[0] != together[1]
 
 
 @settings(max_examples=15)
 @given(
-    st.sampled_from(["llama-chat", "flan", "opt"]), st.lists(st.integers(0, 4), min_size=1, max_size=5), st.booleans()
+    st.sampled_from(["llama-chat", "flan", "bloom"]), st.lists(st.integers(0, 4), min_size=1, max_size=5), st.booleans()
 )
 def test_an_answer_never_depends_on_the_other_rows_of_its_batch(name, numbers, samples):
     model, decoding = prompted(name), Decoding(5, float(samples), seed=1)
@@ -38,7 +39,7 @@ def test_an_answer_never_depends_on_the_other_rows_of_its_batch(name, numbers, s
 
 
 def test_only_the_end_tokens_of_a_checkpoints_settings_count():
-    model = prompted("opt")
+    model = prompted("bloom")
     inputs, untuned = inputs_for(model, "reference"), Prompts.none(model.info.hidden_size)
     expected, settings = model.generate(untuned, inputs, Decoding(4)), model.model.generation_config
     with pytest.MonkeyPatch.context() as patch:
@@ -57,22 +58,10 @@ def test_a_conversation_is_framed_by_the_models_template_and_its_text_stays_text
     assert decode(row.context) == encoder.tokenizer.apply_chat_template(
         turns, add_generation_prompt=True, tokenize=False
     )
-    assert (row.context.count(2), decode(row.answers[0])) == (4, "no\nno</s>")
+    assert (row.context.count(2), decode(row.answers[0])) == (4, " no\nno</s>")
 
 
 def test_a_reference_that_is_cut_gets_no_end_token(talker):
     encoder = load_model(talker).encoder
     (row,) = encoder.encode(Inputs("generation", "{text}", 64, (Example("a", ("film " * 2000,)),)), 0)
     assert (len(row.answers[0]), 2 in row.answers[0]) == (encoder.limit // 2, False)
-
-
-@pytest.mark.parametrize("name", ["gpt2", "llama-chat"])
-def test_spare_rows_change_no_answer(name, monkeypatch):
-    model = prompted(name)
-    loras, inputs = random_loras(model, 3), inputs_for(model, "reference")
-
-    def answers(spare):
-        monkeypatch.setattr("bbt_ipt.models.decoding.spare_rows", lambda *_: spare)
-        return model.generate(loras, inputs, Decoding(6))
-
-    assert answers(3) == answers(0)

@@ -13,6 +13,7 @@ from pretend_gpu import PretendGpus
 
 import bbt_ipt
 from bbt_ipt.backends.local import LocalBackend
+from bbt_ipt.core.measuring import FromErrors
 from bbt_ipt.core.records import Decoding
 from bbt_ipt.core.settings import Loading
 from bbt_ipt.models.loading import load_model, wrap_model
@@ -151,7 +152,7 @@ def test_running_out_of_memory_halves_the_batch_and_goes_on(work):
     if work == "generate":
         assert backend.generate(loras, inputs, Decoding(4)) == expected
     else:
-        assert backend.measure(loras[0], inputs, "errors", 0)
+        assert backend.measure(loras[0], inputs, FromErrors())
     assert frozen.budget.tokens < before
 
 

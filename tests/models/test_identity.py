@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from helpers import inputs_for
+from helpers import inputs_for, random_prompts
 
 import bbt_ipt
 from bbt_ipt.core.errors import BbtIptError
@@ -134,12 +134,13 @@ def gemma(kind, **more):
         ("gemma4_text", dict(vocab_size_per_layer_input=400, hidden_size_per_layer_input=4, global_head_dim=8)),
     ],
 )
-def test_a_model_that_looks_its_tokens_up_again_is_refused(kind, more):
+def test_a_model_that_looks_its_tokens_up_again_takes_no_soft_prompt(kind, more):
     model, tokenizer = gemma(kind, **more)
     for weight in model.parameters():
         weight.data.normal_(std=0.3)  # some begin as zeros, which would hide the lookup
-    with pytest.raises(BbtIptError, match="not supported"):
-        wrap_model(model, tokenizer)
+    frozen = wrap_model(model, tokenizer)
+    with pytest.raises(BbtIptError, match="takes no soft prompt"):
+        frozen.log_probs(random_prompts(frozen), inputs_for(frozen, "one token"))
 
 
 @pytest.mark.parametrize("tune", ["prompt", "adapter"])

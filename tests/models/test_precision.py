@@ -50,8 +50,11 @@ def test_onednn_gives_torchs_own_scores_and_gradients(name, monkeypatch):
     torch.testing.assert_close(scores_and_gradients(True), scores_and_gradients(False), atol=2e-4, rtol=1e-3)
 
 
-def test_auto_rounds_only_what_steers_a_search(task, subspace, model, rounding):
-    auto, exact = (bbt_ipt.tune(task, subspace=subspace, budget=12, dtype=own) for own in ("auto", "float32"))
+def test_auto_rounds_only_what_steers_a_search(task, rounding):
+    for part in tiny.build("flan"):
+        (part.bfloat16() if isinstance(part, torch.nn.Module) else part).save_pretrained("stored")
+    options = dict(model="stored", tune="prompt", subspace="random", dim=4, budget=12)
+    auto, exact = (bbt_ipt.tune(task, dtype=own, **options) for own in ("auto", "float32"))
     assert (auto.record["dtype"], auto.record["model"]["dtype"]) == ("bfloat16", "float32")
     assert exact.record["dtype"] == "float32"
     assert 0 < abs(auto.record["history"][0]["train_loss"] - exact.record["history"][0]["train_loss"]) < 0.05

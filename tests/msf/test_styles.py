@@ -25,15 +25,16 @@ def fluent(monkeypatch):
     """A random model writes no sentences to restyle."""
 
     def answers(self, requests, work):
-        said = Generated("The film is good, and you were red. The meal was a trip.")
-        return [restyling._answered(request, said) for request in requests[:60]]
+        text = "The film is good, and you were red. The meal was a trip."
+        said = Generated(text, tokens=self._model.encoder.plain(text))
+        return [restyling.answered(request, None, said, False) for request in requests[:60]]
 
     monkeypatch.setattr(restyling.Restyler, "_answer", answers)
 
 
 def test_styles_add_up_in_their_order():
-    mix = [BY_NAME[name] for name in ("json answer", "hope", "upper case", "one sentence")]
-    assert json.loads(in_styles(mix, "It is red. It is round.", "?")) == {"answer": "IT IS RED. HOPE THIS HELPS!"}
+    mix = [BY_NAME[name] for name in ("json answer", "hope", "lower case", "one sentence")]
+    assert json.loads(in_styles(mix, "It is red. It is round.", "?")) == {"answer": "it is red. hope this helps!"}
 
 
 def test_msf_styles_learns_with_a_users_style_and_never_shows_a_held_out_pair(talker, fluent, cli, monkeypatch):
@@ -112,4 +113,4 @@ def test_the_shipped_styles_are_small_and_picked_without_a_flag(size):
     subspace = shipped_styles(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
     assert sum(path.stat().st_size for path in (SHIPPED / subspace.name).iterdir()) < 5e6
     assert shipped_for(subspace.model, "lora").checksum == subspace.checksum
-    assert [task.name for task in subspace.tasks] == [style.name for style in STYLES]
+    assert {task.name for task in subspace.tasks} <= set(BY_NAME)

@@ -8,7 +8,7 @@ import bbt_ipt
 from bbt_ipt.backends.local import LocalBackend
 
 
-@pytest.mark.parametrize(("tested", "verdict"), [(4, "within noise"), (40, "a real gain")])
+@pytest.mark.parametrize(("tested", "verdict"), [(4, "within noise on 4 test rows"), (40, "a real gain")])
 def test_a_gain_is_claimed_only_if_the_test_rows_can_tell(tested, verdict, adapters, monkeypatch):
     def right_unless_untuned(self, candidates, inputs):
         truth = np.array([[-3, 0] if example.text.startswith("yes") else [0, -3] for example in inputs.examples])
@@ -19,7 +19,7 @@ def test_a_gain_is_claimed_only_if_the_test_rows_can_tell(tested, verdict, adapt
     summary = bbt_ipt.tune(rows[:40], test=rows[-tested:], subspace=adapters, budget=20, calibrate=False).summary()
     assert f"(95% interval {({4: 39.8, 40: 91.2})[tested]} to 100.0)" in summary[0]
     assert summary[1:3] == ["The untuned model scores 0.0.", summary[2]]
-    assert summary[2].startswith("The search scores 100.0: +100.0")
+    assert summary[2].startswith("The result scores 100.0: +100.0")
     assert summary[2].endswith(f"{verdict}.")
 
 

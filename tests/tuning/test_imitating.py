@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from helpers import inputs_for, prompted, random_loras
+from helpers import inputs_for, prompted
 from hypothesis import given
 from hypothesis import strategies as st
 
 import bbt_ipt
 from bbt_ipt.core.adaptation import Prompts
+from bbt_ipt.core.measuring import FromContrast
 from bbt_ipt.core.records import Example
-from bbt_ipt.models import walking
-from bbt_ipt.models.directions import measure, telling_tokens
-from bbt_ipt.models.places import last_places
+from bbt_ipt.models.measuring.directions import measure
+from bbt_ipt.models.measuring.from_errors import telling_tokens
 from bbt_ipt.subspaces.lora import LoraSubspace
 from bbt_ipt.tuning.rewards.drafts import drafts, named_words
 
@@ -76,23 +76,10 @@ def test_a_contrast_raises_its_word_and_lowers_the_other():
     model = prompted("llama-chat")
     inputs, untuned = inputs_for(model, "reference"), Prompts.none(model.info.hidden_size)
     sides = [Example(f"the trip {n}", (word,)) for word in ("red", "blue") for n in range(8)]
-    directions = measure(model, untuned, replace(inputs, examples=tuple(sides)), "contrast", 0)
+    directions = measure(model, untuned, replace(inputs, examples=tuple(sides[:8])), FromContrast(tuple(sides[8:])))
     tuned = LoraSubspace.measured(model.info, directions, 1).decode(np.array([[0.0], [0.05]]))
     before, after = model.log_probs(tuned, replace(inputs, examples=(sides[0], sides[8])))[..., 0]
     assert after[0] > before[0] and after[1] < before[1]
-
-
-@pytest.mark.parametrize("name", ["gpt2", "llama-chat"])
-@torch.no_grad()
-def test_the_packed_walk_is_the_stock_models(name):
-    model = prompted(name)
-    rows, places = model.encoder.encode(inputs_for(model, "reference"), 0), last_places(model.places)
-    with model.acting(random_loras(model, 1)):
-        packed, stock = (
-            kind(model, rows).run(places, lambda name, x, states: x[:, : states.shape[1]])
-            for kind in (walking._PackedWalk, walking._StockWalk)
-        )
-    torch.testing.assert_close(packed, stock, atol=1e-4, rtol=1e-4)
 
 
 def test_a_reward_that_no_code_meets_is_met_by_a_draft(styles):

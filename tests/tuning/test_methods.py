@@ -13,7 +13,6 @@ from scipy.special import log_softmax
 import bbt_ipt
 from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.measures.selection import DevCheck, chosen
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.store.subspaces import load_subspace
 from bbt_ipt.tasks.loading import load_task
@@ -94,7 +93,8 @@ def test_gradient_baselines_leave_the_users_model_alone(task, method):
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
     record = bbt_ipt.baseline(task, method=method, model=model, tokenizer=tokenizer, steps=4, shots=4).record
     assert record["train_loss"] < record["history"][0]["train_loss"]
-    assert record["cost"]["backward_examples"] == 3 * 4 * 8  # the whole grid counts
+    rates = 1 if method == "prompt-tuning" else 3
+    assert record["cost"]["backward_examples"] == rates * 4 * 8  # the whole grid counts
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert all(weight.grad is None for weight in model.parameters())
 
@@ -233,7 +233,7 @@ def test_the_record_has_the_promised_fields(task, subspace, cli):
         cli("ist", task, "--subspace", subspace, "--optimizer", "cma", "--budget", 9, "--out", "r", "--json").stdout
     )
     assert record == json.loads(Path("r/run.json").read_text())
-    assert (record["format"], record["task"], record["method"], record["seed"]) == (3, "reviews", "cma", 0)
+    assert (record["format"], record["task"], record["method"], record["seed"]) == (4, "reviews", "cma", 0)
     assert (record["ran_on"], record["dtype"]) in (("cpu", "float32"), ("cuda:0", "float32"))
     assert {"metric", "start_score", "test_score", "train_loss", "z", "versions", "config"} < set(record)
     assert all(
@@ -274,16 +274,16 @@ def test_bad_input_gets_one_line_and_leaves_nothing(task, suite, subspace, model
 
 
 @pytest.mark.parametrize("method", ["surrogate", "lora"])
-@pytest.mark.parametrize(("metric", "keeps_the_start"), [("chrf", False), ("exact_match", True)])
-def test_shared_characters_veto_no_style(styles, talker, monkeypatch, method, metric, keeps_the_start):
+@pytest.mark.parametrize("metric", ["chrf", "rouge_l", "exact_match"])
+def test_the_untuned_models_score_vetoes_no_style(styles, talker, monkeypatch, method, metric):
     scores = iter([50.0])
-    monkeypatch.setattr(Objective, "score_generated", lambda *_: next(scores, 40.0))
+    monkeypatch.setattr(Objective, "dev_score", lambda *_: next(scores, 40.0))
     rows = [row | {"completion": "red"} for row in tiny.prompts()]
     if method == "lora":
         tuned = bbt_ipt.baseline(rows, method=method, model=talker, metric=metric, steps=4)
     else:
         tuned = bbt_ipt.tune(rows, subspace=styles, metric=metric, measure=False, budget=20)
-    assert (chosen([DevCheck(**check) for check in tuned.record["history"]]) == 0) == keeps_the_start
+    assert not tuned.record["kept_start"]
 
 
 def test_a_label_too_rare_for_dev_still_counts_in_the_choice(subspace, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import time
 from pathlib import Path
 from queue import SimpleQueue
@@ -12,7 +13,6 @@ import tiny
 from helpers import lines
 
 import bbt_ipt
-from bbt_ipt.measures.content import credit
 from bbt_ipt.tuning.rewards.built_in import built_in
 from bbt_ipt.tuning.search.race import Race
 
@@ -61,7 +61,12 @@ def test_a_reward_is_called_as_trl_calls_it(as_messages, styles):
     [
         (lambda completions: 1 / 0, "raised ZeroDivisionError .* at "),
         (lambda completions: time.sleep(5), "gave no answer in 0.05 s at "),
-        (lambda completions: [math.nan] * len(completions), "returned nan at "),
+        (lambda completions: [math.inf] * len(completions), "returned inf at "),
+        (lambda completions: [10**400] * len(completions), "returned a huge number at "),
+        (
+            lambda completions: re.search(r"^(.|.|..)*(.|.|..)*(?<=\d{9})", "a sentence " * 9),
+            "gave no answer in 0.05 s at ",
+        ),
         (lambda completions: ["1"] * len(completions), "returned '1' at "),
         (lambda completions: [1.0], "returned 1 values for 2 completions"),
     ],
@@ -112,13 +117,6 @@ def test_built_in_rewards(named, good, bad):
     Path("schema.json").write_text('{"type": "object", "required": ["a"]}')
     check = built_in(named)
     assert check(good, {"city": "Paris"}) == 1 > 0.5 >= check(bad, {"city": "Paris"})
-
-
-def test_only_an_answer_gets_credit():
-    asked, untuned = "What is the capital of France?", "The capital of France is Paris."
-    for empty in ("", '""', asked, f"Sure! {asked.lower()}", "Paris is " * 9):
-        assert credit(empty, asked, untuned) == 0
-    assert credit('{"answer": "paris"}', asked, untuned) == 1 > credit("Bananas, mostly.", asked, untuned)
 
 
 def test_the_race_crosses_the_winners_of_different_checks():

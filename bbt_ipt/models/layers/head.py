@@ -31,8 +31,6 @@ def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
     return cap * torch.tanh(logits / cap) if cap else logits
 
 
-def check_finite(logits: Tensor, dtype: torch.dtype) -> None:
-    """Of a row, -inf may stand anywhere but at the top."""
-    if not logits.amax(-1).isfinite().all():
-        advice = "Check its weights." if dtype == torch.float32 else "Give --dtype float32, or check its weights."
-        raise BbtIptError(f"The model's outputs are not finite in {str(dtype).removeprefix('torch.')}. {advice}")
+def not_finite(dtype: torch.dtype) -> BbtIptError:
+    advice = "Check its weights." if dtype == torch.float32 else "Give --dtype float32, or check its weights."
+    return BbtIptError(f"The model's outputs are not finite in {str(dtype).removeprefix('torch.')}. {advice}")

@@ -117,7 +117,9 @@ def _name_methods(group: Group, notes: list[str]) -> None:
             result.name = f"{base} ({', '.join(marks)})" if marks else base
         if varying:
             notes.append(f"runs of {base} differ in {', '.join(varying)}; each setting has its own row.")
-    tuned = split_by((r for r in group.results if r.row.tunes), lambda r: r.config.get("calibrate"))
+    # A method that does better without calibration goes without by default, which is no unfairness.
+    alike = (r for r in group.results if r.row.tunes and r.row.calibrates_by_default)
+    tuned = split_by(alike, lambda r: r.config.get("calibrate"))
     if True in tuned and False in tuned:
         notes.append(
             f"only some tuned methods are calibrated: not {', '.join(sorted({r.name for r in tuned[False]}))}."

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from bbt_ipt.core import files
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt.measures.selection import DevCheck, chosen
+from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.store import folders, migration
 from bbt_ipt.store.findings import HarmFound
 from bbt_ipt.store.run_record import Ladder, StartAndResult, SubspaceUsed
@@ -87,6 +87,7 @@ class ComparedRun(BaseModel):
     seen: bool | None = None
     reconstructed_score: float | None = None
     shots_seen_by_msf: int | None = None
+    chose_its_start: bool = Field(False, alias="kept_start")
     harm: HarmFound | None = None
     folder: Path = Path()
     name: str = ""
@@ -103,7 +104,7 @@ class ComparedRun(BaseModel):
 
     @property
     def kept_start(self) -> bool:
-        return self.row.tunes and bool(self.history) and chosen(self.history) == 0
+        return self.row.tunes and self.chose_its_start
 
     def rung(self, name: str) -> float | None:
         return self.tuned if name == "tuned" else getattr(self.ladder, name, None)
