@@ -94,7 +94,7 @@ def reply(model, folder, messages):
     words = transformers.AutoTokenizer.from_pretrained(folder)
     ids = words.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     made = model.generate(
-        input_ids=ids["input_ids"], attention_mask=ids["attention_mask"], max_new_tokens=16, eos_token_id=2
+        input_ids=ids["input_ids"], attention_mask=ids["attention_mask"], max_new_tokens=30, eos_token_id=2
     )
     return words.decode(made[0, ids["input_ids"].shape[1] :], skip_special_tokens=True)
 

@@ -13,6 +13,8 @@ class FromContext:
     teacher: tuple[Example, ...]
     """The same rows, with that context."""
     most_rank: int = 32
+    is_reworded: bool = False
+    """Whether other words stand between the teacher's question and its answer than between the student's."""
     kind: Literal["context"] = "context"
 
 

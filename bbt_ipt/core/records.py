@@ -163,6 +163,11 @@ class Generated(NamedTuple):
     shortened: bool = False
     """Whether the model read only a part of the prompt."""
 
+    @property
+    def completion(self) -> str:
+        """What a reward gets. A space at the start only parts the answer from its prompt, so it is left out."""
+        return (self.as_written or self.text).lstrip(" ")
+
     @classmethod
     def of_text(cls, text: str) -> "Generated":
         """For a text that no model wrote here. Its words stand in for tokens."""

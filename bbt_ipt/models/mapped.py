@@ -19,6 +19,10 @@ HALVES = (torch.bfloat16, torch.float16)
 _WIDENED_AT_ONCE = 2**20
 """Numbers. As float32 they stay in the processor's cache."""
 _FEW_ROWS = 128
+_VIEWS = {
+    *(Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.squeeze, Tensor.unsqueeze, Tensor.expand),
+    *(Tensor.t, Tensor.transpose, Tensor.permute, Tensor.split, Tensor.chunk, Tensor.T.__get__),  # type: ignore[attr-defined]
+}
 _in_low_precision: ContextVar[bool] = ContextVar("in_low_precision", default=False)
 
 
@@ -54,6 +58,8 @@ class MappedWeight(Tensor):
             part = given[0].stored[given[1]]
             is_in_the_file = part.untyped_storage().data_ptr() == given[0].stored.untyped_storage().data_ptr()
             return cls(part) if is_in_the_file and part.ndim > 1 else part.float()
+        if function in _VIEWS:  # a view must share its tensor's memory, and a widened copy does not
+            return function(given[0].stored.float(), *given[1:], **named)
         with torch._C.DisableTorchFunctionSubclass():
             return function(*given, **named)
 
@@ -78,13 +84,18 @@ def as_stored(weight: Tensor) -> Tensor:
     return weight.stored if isinstance(weight, MappedWeight) else weight
 
 
+def _is_large(weight: Tensor) -> bool:
+    """A matrix or a stack of them, and not a vector or the kernels of a convolution by channel."""
+    return weight.ndim > 1 and 1 not in weight.shape
+
+
 def map_weights(model: nn.Module) -> None:
-    """Makes a float32 model of one that was loaded in half precision. Only its vectors are copied."""
+    """Makes a float32 model of one that was loaded in half precision. Only its small weights are copied."""
     mapped: dict[Tensor, nn.Parameter] = {}  # tied weights stay tied
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight.dtype in HALVES:
-                wide = MappedWeight(weight.data) if weight.ndim > 1 else weight.data.float()
+                wide = MappedWeight(weight.data) if _is_large(weight) else weight.data.float()
                 setattr(module, name, mapped.setdefault(weight, nn.Parameter(wide, requires_grad=False)))
         for name, buffer in list(module.named_buffers(recurse=False)):
             if buffer.dtype in HALVES:

@@ -55,8 +55,8 @@ class Tested:
     @property
     def as_written(self) -> list[str]:
         """The answers as a reward gets them, if those differ from the predictions."""
-        differs = self.rewards and any(answer.as_written for answer in self.generated)
-        return [answer.as_written or answer.text for answer in self.generated] if differs else []
+        differs = self.rewards and any(answer.completion != answer.text for answer in self.generated)
+        return [answer.completion for answer in self.generated] if differs else []
 
     @cached_property
     def by_reward(self) -> np.ndarray:

@@ -41,7 +41,9 @@ def rows_as_read(source: object, test: object, options: ReadOptions) -> Iterator
     """A task's rows before any are drawn or held out: the training source's, then those of `test`."""
     tables = [open_source(source, options).train, *([open_test_table(test, options)] if test else [])]
     rows = [row for table in tables for row in read_rows(table, options)[1]]
-    if (options.kind or evident_kind([row for _, row in rows], (), options) or "classification") == "classification":
+    answered = [row for _, row in rows if row.outputs]
+    kind = options.kind or (evident_kind(answered, (), options) if answered else "generation")
+    if kind in ("classification", None):
         (rows,) = unify_forms(as_labels(rows))
         try:
             check_spellings(rows, options.label_words)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import click
 import numpy as np
 import torch
+import transformers
 
 import bbt_ipt
 from bbt_ipt.backends.compute import Compute
@@ -23,6 +24,7 @@ from bbt_ipt.backends.protocol import Expected
 from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Adaptation, Prompts
 from bbt_ipt.core.markup import markdown_table
+from bbt_ipt.core.measuring import AtRandom, FromErrors
 from bbt_ipt.core.memory import PeakMemory
 from bbt_ipt.core.records import Decoding, Example, Inputs
 from bbt_ipt.core.settings import CHAT_MODEL
@@ -59,7 +61,7 @@ def work_for(model: FrozenModel, population: int, prompts: int, tokens: int) -> 
     """The first round of a race: a learned code for each candidate. A model without any gets random ones."""
     inputs, subspace = _prompts(model, prompts), shipped_for(model.info, "lora")
     if not isinstance(subspace, LoraSubspace):
-        drawn = LocalBackend(model).measure(Prompts.none(model.info.hidden_size), _solved(inputs), "random", 0)
+        drawn = LocalBackend(model).measure(Prompts.none(model.info.hidden_size), _solved(inputs), AtRandom(0))
         subspace = LoraSubspace.random(model.info, drawn, dim=population, seed=0)
     codes = np.eye(subspace.dim)[np.linspace(0, subspace.dim - 1, population).round().astype(int)]
     candidates = replace(subspace.to(model.device).decode(codes), approximate=True)
@@ -136,7 +138,7 @@ def learning(work: Work, stock: Any, repeats: int) -> dict[str, float]:
     contestants: dict[str, Callable[[], object]] = {
         "A step of msf styles, with a code for each row": partial(training.backward, 0),
         "A step of one LoRA of that shape, by PEFT": peer.step,
-        "Measuring directions from errors": partial(LocalBackend(model).measure, untuned, inputs, "errors", 0),
+        "Measuring directions from errors": partial(LocalBackend(model).measure, untuned, inputs, FromErrors()),
         "One forward pass in transformers": peer.forward,
     }
     training.backward(0)
@@ -155,19 +157,25 @@ def measure(
     repeats: int = 1,
     gguf: Path | None = None,
     scaling: bool = False,
+    equal_lengths: bool = False,
 ) -> str:
     model = workload.model_for(name, device, dtype, random_weights)
+    if equal_lengths:  # no answer ends early, so that dropping finished rows gains us nothing
+        model.encoder.stops = lambda multiline: [model.encoder.tokenizer.vocab_size - 1]  # type: ignore[method-assign]
     work, precision = work_for(model, population, prompts, tokens), str(model.info.precision(approximate=True))
     peaks = memory(work) if scaling else {}
 
     def stock() -> Any:
-        return workload.model_for(name, device, precision, random_weights).model
+        if random_weights:
+            return workload.model_for(name, device, precision, random_weights).model
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=precision).to(model.device)
 
     rates = generation(work, stock(), repeats) | ({"llama-server": on_llama_server(work, gguf)} if gguf else {})
     speeds = [[who, f"{rate:.0f}", f"{rates['Ours'] / rate:.2f}×"] for who, rate in rates.items()]
     parts = [
         f"{name}{' with random weights' * random_weights}, {precision}, {workload.hardware(model.device)}. "
-        f"{population} candidates answer {prompts} prompts, in at most {tokens} tokens.",
+        f"{population} candidates answer {prompts} prompts, "
+        f"in {'exactly' if equal_lengths else 'at most'} {tokens} tokens.",
         markdown_table(["", "Tokens a second", "Ours against it"], speeds),
         markdown_table(["", "Seconds"], [[what, f"{s:.2f}"] for what, s in learning(work, stock(), repeats).items()]),
         *([markdown_table(["", "Peak MB"], [[case, f"{peak:,.0f}"] for case, peak in peaks.items()])] if peaks else []),
@@ -185,6 +193,8 @@ def measure(
 @click.option("--repeats", default=1, help="The median is reported.")
 @click.option("--gguf", type=Path, help="The model's GGUF file, for llama-server.")
 @click.option("--scaling", is_flag=True, help="Also measure memory, at ten times the population and the prompts.")
+@click.option("--equal-lengths", is_flag=True, help="Every answer runs to the limit of tokens.")
+@click.option("--random-weights", is_flag=True, help="For a model whose weights can't be had.")
 @click.option("--results", type=Path, default=Path(__file__).parent / "results" / "population.md")
 def main(results: Path, **options: Any) -> None:
     files.write_text(results, tables := measure(**options))

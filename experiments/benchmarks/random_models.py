@@ -25,11 +25,25 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
 }
+OTHER_CONFIGS: dict[str, dict[str, Any]] = {
+    "gemma-3-270m": {
+        "model_type": "gemma3_text",
+        "vocab_size": 262144,
+        "hidden_size": 640,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 18,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "sliding_window": 512,
+    },
+}
+"""Shapes that are only ever timed with random weights."""
 
 
 def config_of(name: str) -> Any:
     ids = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
-    return transformers.AutoConfig.for_model(**CONFIGS[name], **ids)
+    return transformers.AutoConfig.for_model(**(CONFIGS | OTHER_CONFIGS)[name], **ids)
 
 
 def word_tokenizer(*tasks: str) -> Any:

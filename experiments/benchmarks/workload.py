@@ -45,7 +45,7 @@ def can_be_had(name: str) -> bool:
 def model_for(name: str, device: str, dtype: str, random_weights: bool) -> FrozenModel:
     if not random_weights:
         return load_model(name, Loading(device, dtype))
-    if name in random_models.CONFIGS:
+    if name in random_models.CONFIGS | random_models.OTHER_CONFIGS:
         config, tokenizer = random_models.config_of(name), random_models.word_tokenizer(*default_tasks())
     else:
         config, tokenizer = transformers.AutoConfig.from_pretrained(name), load_encoder(name).tokenizer

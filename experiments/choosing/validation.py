@@ -144,7 +144,7 @@ def after_search(
         init=None,
     )
     with threadpool_limits({"libscipy_openblas": 1}):
-        search, course = labels.begin(trial, approximate=True)
+        search, course, _ = labels.begin(trial, approximate=True)
         Loop(search, replace(course, dev_checks=1), settings, make_optimizer).run()
     return _figures(search.history[-1], search.lowest_loss) | {"start_score": search.history[0].dev_score}
 

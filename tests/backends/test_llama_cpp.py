@@ -8,15 +8,13 @@ import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
-import gguf
 import httpx
 import pytest
 import tiny
-import transformers
 
 import bbt_ipt
 from bbt_ipt.backends.connection import Connection
-from experiments.benchmarks import llama_server
+from experiments.benchmarks import llama_gguf, llama_server
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("llama-server") or os.environ.get("BBT_IPT_NEEDS_LLAMA")),
@@ -32,37 +30,8 @@ def readable(text):
     return text.encode("ascii", "ignore").strip()
 
 
-def convert(folder, path, change=lambda name, weight: weight):
-    """As llama.cpp's own converter does it for Llama."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    words, config = transformers.AutoTokenizer.from_pretrained(folder), model.config
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("llama-bpe")  # it looks a whole word up first, as ours does
-    writer.add_add_bos_token(False)
-    tokens = words.convert_ids_to_tokens(range(len(words)))
-    writer.add_token_list(tokens)
-    writer.add_token_types([3 if token in tiny.SPECIALS else 1 for token in tokens])
-    writer.add_token_merges(["n o"])
-    writer.add_bos_token_id(0)
-    writer.add_eos_token_id(2)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.state_dict().items():
-        if "q_proj" in name or "k_proj" in name:
-            weight = weight.view(-1, 2, config.head_dim // 2, config.hidden_size).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, (".weight",)), change(name, weight).numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return str(path)
+def convert(folder, path, change=None):
+    return llama_gguf.convert(folder, path, splitting="llama-bpe", change=change)  # it looks a whole word up first
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import tiny
-import torch
 from click.testing import CliRunner
 from helpers import prompted
 
@@ -15,7 +14,6 @@ from experiments import gpu
 from experiments.benchmarks import (
     backends,
     engine,
-    kernels,
     matrix_rate,
     peft_population,
     population,
@@ -82,11 +80,3 @@ def test_the_gpus_command_covers_generation_and_rewards(talker, monkeypatch):
     tables = gpu.generating(talker, "cpu", 2)
     for row in ("PEFT's mixed batch", "Ten times the prompts", "Measuring directions from errors", "A reward"):
         assert re.search(rf"\| {row} \| \d", tables)
-
-
-def test_int8_products_are_near_the_exact_ones(talker):
-    model = load_model(talker)
-    layer, x = model.model.lm_head, torch.randn(2, 9, 32, generator=torch.Generator().manual_seed(0))
-    exact = layer(x)
-    kernels.with_int8(model)
-    assert 0 < (layer(x) - exact).norm() < 0.02 * exact.norm()

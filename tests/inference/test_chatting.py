@@ -104,9 +104,10 @@ def test_limits_stops_and_sampling(client):
     ],
 )
 def test_errors_have_openais_shape(client, more, status, words):
-    with pytest.raises(openai.APIStatusError, match=words) as raised:
+    with pytest.raises(openai.APIStatusError) as raised:
         client.chat.completions.create(**{"model": "any", "messages": said("a")} | more)
     assert (raised.value.status_code, raised.value.type) == (status, "invalid_request_error")
+    assert words in f"{raised.value.message} {raised.value.code}"
 
 
 @pytest.mark.parametrize("streams", [True, False])

@@ -20,7 +20,8 @@ TEMPLATES = {
     "plain": families.TEMPLATE,
     "the system prompt goes last": (
         "{% for turn in messages %}{% if turn.role == 'user' %}<s>"
-        "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}{{ turn.content }}<mask>"
+        "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}"
+        "{{ turn.content }}<mask>"
         "{% elif turn.role == 'assistant' %}{{ turn.content }}</s>{% endif %}{% endfor %}"
     ),
     "it may think": TURNS

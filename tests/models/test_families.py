@@ -11,7 +11,7 @@ from families import ANSWER, NEW, chats, said
 
 import bbt_ipt
 
-SMALL = dict(budget=4, max_new_tokens=12)
+SMALL = dict(budget=4, max_new_tokens=30)
 
 
 @pytest.mark.parametrize("family", [*families.FAMILIES, *families.WITH_VISION])

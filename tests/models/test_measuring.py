@@ -19,6 +19,7 @@ from bbt_ipt.models.loading import load_model
 from bbt_ipt.models.mapped import MappedWeight
 from bbt_ipt.models.measuring import batches
 from bbt_ipt.models.measuring.directions import measure
+from bbt_ipt.models.measuring.from_context import _same_tokens
 from bbt_ipt.models.measuring.ridge import Ridge, Samples
 from bbt_ipt.models.measuring.shelf import Shelf
 from bbt_ipt.models.measuring.walk import Walk
@@ -106,3 +107,17 @@ def test_the_estimate_gives_memory_and_a_job_that_can_not_fit_is_refused(talker,
     with pytest.raises(bbt_ipt.BbtIptError, match=r"needs about .* GB .* needs no backprop"):
         bbt_ipt.baseline(families.chats(), method="lora", model=talker, out="run")
     assert not Path("run").exists()
+
+
+def test_a_reworded_row_is_paired_by_its_answer_its_last_word_and_its_question():
+    ours = (1, 2, 70, 71, 3, 4, 5, 9, 80)
+    theirs = (70, 6, 9, 81, 7, 70, 71, 6, 9, 80)
+    pairs = _same_tokens(ours[::-1], theirs[::-1], is_reworded=True)
+    assert [(ours[-1 - one], theirs[-1 - other]) for one, other in pairs] == [
+        (80, 80),
+        (9, 9),
+        (5, 6),
+        (71, 71),
+        (70, 70),
+    ]
+    assert _same_tokens(ours[::-1], theirs[::-1], is_reworded=False) == pairs[:2]

@@ -63,7 +63,7 @@ def _measure(
             if not isinstance(model.path, CausalPath):
                 taught = tuple(map(_with_few_turns, taught, inputs.examples))
             teacher = Walk(model, encoded(taught), Prompts.none(model.info.hidden_size), shelf)
-            return from_context(walk, teacher, places, wanted.most_rank)
+            return from_context(walk, teacher, places, wanted)
         if isinstance(wanted, AtRandom):
             return _at_random(walk, places, wanted.seed)
         return from_errors(walk, places, depth)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from statistics import fmean
 
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation, Prompts
@@ -22,6 +23,7 @@ _OPENING_ROWS = 12
 _OPENING_CHARACTERS = 1600
 _CHAINED_ROWS = 32
 _CHAINED_CHARACTERS = 3200
+_LISTED_CHARACTERS = 48
 _PROMPTS_RANK = 64
 _SCALING_ROWS = 16
 
@@ -37,6 +39,13 @@ class Measurer:
         """What solved rows in front do. The teacher never sees a row's own answer, or it would only copy that."""
         taught = tuple(map(_after, _demonstrated(rows.rows), rows.inputs.examples))
         return self._context(rows.inputs, FromContext(taught), at)
+
+    def listed_demonstrations(self, rows: FramedRows) -> LoraSubspace:
+        """The same, with the solved rows as one list. A chat model often sees a rule there that it misses in turns."""
+        # A list goes on where an answer must stop, so the teacher has no say in the last token.
+        plain = tuple(replace(example, is_unfinished=True) for example in rows.inputs.examples)
+        taught = tuple(map(_in_a_list, _demonstrated(rows.rows), plain))
+        return self._context(replace(rows.inputs, examples=plain), FromContext(taught, is_reworded=True))
 
     def wish(self, rows: FramedRows, wish: str) -> LoraSubspace:
         """What the wish, said after each request, does to the answers that the model then gives."""
@@ -112,6 +121,20 @@ def as_turns(solved: Iterable[Row]) -> tuple[Turn, ...]:
 
 def _after(solved: Sequence[Row], example: Example) -> Example:
     return replace(example, earlier=after_the_system_prompt(as_turns(solved), example.earlier))
+
+
+def can_be_listed(rows: FramedRows) -> bool:
+    """Only short and plain pairs make a list that a model reads well."""
+    pairs = [row.text + row.outputs[0] for row in rows.rows]
+    are_short = fmean(map(len, pairs)) <= _LISTED_CHARACTERS and not any("\n" in pair for pair in pairs)
+    are_plain = not any(row.begun or row.thought or len(row.earlier) > 1 for row in rows.rows)
+    return are_short and are_plain and rows.framing.chat_frame is not None
+
+
+def _in_a_list(solved: Sequence[Row], example: Example) -> Example:
+    entries = [f"{row.text} ->\n{row.outputs[0]}" for row in solved]
+    begun = "\n\n".join([*entries, f"{example.text} ->"])
+    return replace(example, text="Give examples.", begun=begun, answers=(f"\n{example.answers[0]}",))
 
 
 def after_the_system_prompt(added: tuple[Turn, ...], earlier: tuple[Turn, ...]) -> tuple[Turn, ...]:

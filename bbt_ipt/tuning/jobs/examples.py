@@ -4,6 +4,7 @@ The first directions come from a part of the rows, so that others can judge them
 point, its directions are measured again from all the rows.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import accumulate
 
@@ -13,7 +14,7 @@ from bbt_ipt.core.errors import UnusableTask
 from bbt_ipt.core.progress import track
 from bbt_ipt.subspaces.lora import LoraSubspace
 from bbt_ipt.tasks.task import FramedRows
-from bbt_ipt.tuning.directions.measurer import Measurer
+from bbt_ipt.tuning.directions.measurer import Measurer, can_be_listed
 from bbt_ipt.tuning.jobs import styles
 from bbt_ipt.tuning.jobs.opening import Opening
 from bbt_ipt.tuning.objectives.likelihood import CrossEntropy
@@ -34,16 +35,24 @@ _PATIENCE_AMONG_ALL_STYLES = 120
 _LEAST_GAIN = 0.02
 """In nats a token."""
 
+Showing = Callable[[FramedRows], LoraSubspace]
+"""One way to show the model solved rows, and to measure what that does."""
+
 
 def begin(trial: ForwardTrial, approximate: bool) -> Opening:
     settings, rows = trial.settings, trial.measuring
     measurer = styles.measurer_of(trial)
     learned = styles.styles_of(trial, can_do_without=bool(rows))
 
-    # The start: what the rows teach by themselves.
-    measured = _measured(measurer, rows) if rows else []
-    search = styles.new_search(trial, [learned, *measured], approximate)
-    search.start_at(styles.first_point(trial, search, measured_weight=1.0))
+    # The start: what the rows teach by themselves, shown to the model in one way or in two.
+    showings = _showings(measurer, rows) if rows else []
+    fits = [_fit(measurer, show, rows) for show in showings if rows]
+    search = styles.new_search(trial, [learned, *fits], approximate)
+    first = styles.first_point(trial, search, measured_weight=0.0)
+    starts = [first + weights for weights in _ways_to_weigh(fits, search.subspace.dim)]
+    search.start_at(*starts[: search.budget.left])
+    first_dim = learned.dim if learned else 0
+    unused = first_dim + np.flatnonzero(search.best[first_dim:] == 0) if search.best.any() else np.zeros(0)
 
     def is_solved() -> bool:
         return trial.evaluator.objective.is_solved(search.lowest_loss)
@@ -66,21 +75,22 @@ def begin(trial: ForwardTrial, approximate: bool) -> Opening:
 
     def refit(chosen: np.ndarray) -> LoraSubspace | None:
         every_row = trial.every_row
-        first_dim = learned.dim if learned else 0
-        of_measured, of_remaining = np.split(chosen[first_dim:], [sum(part.dim for part in measured)])
         if every_row is None or not chosen[first_dim:].any():
             return None
-        again = _measured(measurer, every_row) if of_measured.any() else measured
-        still = (
-            measurer.errors(every_row, learned.decode(mix[None, :first_dim]))
-            if learned and of_remaining.any()
-            else remaining
-        )
-        return styles.joined(trial, [learned, *again, still])
+        *of_fits, of_remaining = np.split(chosen[first_dim:], np.cumsum([fit.dim for fit in fits]))
+        parts: list[LoraSubspace | None] = [
+            _fit(measurer, show, every_row) if weights.any() else fit
+            for show, fit, weights in zip(showings, fits, of_fits, strict=True)
+        ]
+        if learned and of_remaining.any():
+            parts.append(measurer.errors(every_row, learned.decode(mix[None, :first_dim])))
+        else:
+            parts.append(remaining)
+        return styles.joined(trial, [learned, *parts])
 
     search.anchor_at_best(_PRIOR)
     course = Course(
-        free=free,
+        free=np.setdiff1d(free, unused),
         step_size=_STEP,
         rows_per_population=settings.batch_rows,
         dev_checks=styles.DEV_CHECKS,
@@ -91,12 +101,26 @@ def begin(trial: ForwardTrial, approximate: bool) -> Opening:
     return Opening(search, course, refit)
 
 
-def _measured(measurer: Measurer, rows: FramedRows) -> list[LoraSubspace]:
+def _showings(measurer: Measurer, rows: FramedRows) -> list[Showing]:
+    if can_be_listed(rows):
+        return [measurer.demonstrations, measurer.listed_demonstrations]
+    return [measurer.demonstrations]
+
+
+def _fit(measurer: Measurer, show: Showing, rows: FramedRows) -> LoraSubspace:
     """What the rows do as demonstrations, and then what mends the errors that are left."""
     with suppress(UnusableTask):  # a chat template that knows no earlier turns
-        context = measurer.demonstrations(rows)
-        return [context, measurer.errors(rows, context.decode(np.ones((1, context.dim))))]
-    return [measurer.errors(rows, None)]
+        context = show(rows)
+        return context.joined(measurer.errors(rows, context.decode(np.ones((1, context.dim)))))
+    return measurer.errors(rows, None)
+
+
+def _ways_to_weigh(fits: list[LoraSubspace], dim: int) -> list[np.ndarray]:
+    """Each fit alone: their mean has a lower loss, and gives worse answers. They have the last of the `dim` numbers."""
+    if not fits:
+        return [np.zeros(dim)]
+    dims = [fit.dim for fit in fits]
+    return [np.pad(np.repeat(shares, dims), (dim - sum(dims), 0)) for shares in np.eye(len(fits))]
 
 
 def _best_mix(trial: ForwardTrial, search: Search, codes: styles.Codes) -> Mended:

@@ -1,5 +1,6 @@
 """A reward as a loss: what an answer gains over the untuned one, less the harm that it does."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -32,6 +33,8 @@ class RewardObjective(Objective):
     _untuned: dict[Row, tuple[str, np.ndarray]] = field(default_factory=dict)
     _harms_when_met: list[float] = field(default_factory=list)
     """The mean harm of each candidate that has passed every check on many prompts."""
+    _values_of_candidates: defaultdict[int, set[float]] = field(default_factory=lambda: defaultdict(set))
+    """For each reward. Drafts don't count: no point of the search gave them."""
 
     counts_answers = True
 
@@ -47,6 +50,8 @@ class RewardObjective(Objective):
             self._remember(rows, made[0], apart[0])
         self.know_untuned(backend, candidates, rows)
         self._scale.see(apart, is_untuned)
+        for reward, own in enumerate(np.moveaxis(apart, -1, 0)):
+            self._values_of_candidates[reward].update(own[~np.isnan(own)].tolist())
         harms = self._harms(rows.rows, made)
         for values, own in zip(apart, harms, strict=True) if len(rows) >= _FEWEST_TO_MEET else ():
             if self._scale.are_all_met(values) and own.mean() < HARMED:
@@ -94,7 +99,12 @@ class RewardObjective(Objective):
         return mean_reward(self.rewards.total(self.rewards.apart(rows.rows, answers)))
 
     def unmoved(self) -> dict[str, float]:
-        return {self.rewards.names[reward]: value for reward, value in self._scale.unmoved.items()}
+        """A built-in reward that is always met is not listed."""
+        return {
+            self.rewards.names[reward]: min(seen, default=np.nan)
+            for reward, seen in self._values_of_candidates.items()
+            if len(seen) <= 1 and not (self.rewards.are_built_in[reward] and seen == {1.0})
+        }
 
     def _remember(self, rows: FramedRows, answers: Sequence[Generated], apart: np.ndarray) -> None:
         self._scale.see(apart, are_untuned=True)

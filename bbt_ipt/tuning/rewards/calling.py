@@ -178,7 +178,7 @@ def _keywords(rows: Sequence[Row], answers: Sequence[Generated]) -> dict[str, An
     for row, about, answer in zip(rows, told, answers, strict=True):
         messages = [{"role": role, "content": said} for role, said in (*row.earlier, ("user", row.text))]
         prompts.append(messages if about["as_messages"] else row.text)
-        written = answer.as_written or answer.text
+        written = answer.completion
         completions.append([{"role": "assistant", "content": written}] if about["as_messages"] else written)
     names = {name for about in told for name in about["columns"]}
     return {name: [about["columns"].get(name) for about in told] for name in sorted(names)} | {

@@ -31,15 +31,6 @@ class Scale:
         """0 where a reward does not apply, or has no unit yet."""
         return np.nan_to_num((values - self._zero) / self._unit).round(_DECIMALS)
 
-    @property
-    def unmoved(self) -> dict[int, float]:
-        """The rewards that have only ever had one value, with that. A built-in one that is always met is not listed."""
-        return {
-            reward: min(seen, default=np.nan)
-            for reward, seen in enumerate(self._values)
-            if len(seen) <= 1 and not (self._are_built_in[reward] and seen == {1.0})
-        }
-
     def are_all_met(self, values: np.ndarray) -> bool:
         """For values [rows, rewards]. A reward that has had just two values is taken for a check."""
         are_checks = self._are_built_in | np.array([len(seen) == 2 for seen in self._values])

@@ -31,15 +31,24 @@ def mend(slots: Sequence[str], judge: Callable[[Sequence[Mix]], np.ndarray]) -> 
     with suppress(OutOfBudget):
         singles = [frozenset({code}) for code in range(len(slots))]
         known = dict(zip([best, *singles], judge([best, *singles]), strict=True))
+
+        def cost(mix: Mix) -> float:
+            return known[mix].mean() + _LEAST_GAIN * len(mix)
+
+        grown = best
         for _ in range(_MOST_ROUNDS):
-            promises = [np.maximum(known[best] - known[single], 0).sum() for single in singles]
-            ranked = [int(code) for code in np.argsort(promises, kind="stable")[::-1] if code not in best]
+            promises = [np.maximum(known[grown] - known[single], 0).sum() for single in singles]
+            ranked = [int(code) for code in np.argsort(promises, kind="stable")[::-1] if code not in grown]
             promising = ranked[:_TRIED_IN_A_ROUND]
-            tried = [joined(best, [code], slots) for code in promising]
+            tried = [joined(grown, [code], slots) for code in promising]
             new = [mix for mix in tried if mix not in known]
-            known |= dict(zip(new, judge(new), strict=True)) if new else {}
-            winner = min([best, *tried], key=lambda mix: known[mix].mean() + _LEAST_GAIN * len(mix))
-            if winner == best:
+            if new:
+                known.update(zip(new, judge(new), strict=True))
+            winner = min([best, *tried], key=cost)
+            if winner != best:
+                best = grown = winner
+            elif tried and not grown:  # no code helps alone, and the most promising still may with a partner
+                grown = tried[0]
+            else:
                 break
-            best = winner
     return Mended(best, [code for code in promising if code not in best])

@@ -64,12 +64,12 @@ class Search:
         """For a pass that only steers the search."""
         return replace(self.subspace.decode(points), approximate=self.approximate)
 
-    def start_at(self, point: np.ndarray) -> None:
-        """Judges the start. Unless that is the centre, the centre competes with it."""
-        self.evaluate(point[None], self.evaluator.train)
+    def start_at(self, *points: np.ndarray) -> None:
+        """The best of these is the start. Unless that is the centre, the centre competes with it."""
+        self.evaluate(np.array(points), self.evaluator.train)
         self.check_best()
-        if point.any():
-            self.consider(np.zeros_like(point))
+        if self.best.any():
+            self.consider(np.zeros_like(self.best))
 
     def evaluate(self, points: np.ndarray, rows: FramedRows) -> Population:
         """Only points that are evaluated on all the training rows can become the best."""

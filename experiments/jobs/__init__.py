@@ -1,0 +1,1 @@
+"""Each job for generated text, measured beside its rivals."""

@@ -1,1 +1,0 @@
-"""The paper's experiments in the subspace of styles, where effects are large enough to tell."""

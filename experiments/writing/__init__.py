@@ -1,1 +1,0 @@
-"""Generated text: styles from examples, public tasks, and rewards."""
