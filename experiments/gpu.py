@@ -22,7 +22,8 @@ _COSTS = {"seconds": "Seconds", "answers": "Answers", "peak_memory_mb": "Peak MB
 
 def generating(name: str, device: str, count: int) -> str:
     """The population's benchmark, and a whole run on examples and on a reward."""
-    dtype, is_random = engine.precisions("auto", device)[-1], not workload.can_be_had(name)
+    dtype = engine.precisions("auto", device)[-1]
+    is_random = not workload.can_be_had(name)
     options: dict[str, Any] = {"population": count, "tokens": _TOKENS, "random_weights": is_random, "scaling": True}
     tables = population.measure(name, device=device, dtype=dtype, **options)
     model = workload.model_for(name, device, dtype, is_random)

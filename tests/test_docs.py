@@ -17,7 +17,8 @@ from bbt_ipt.core.records import Example, Inputs
 from bbt_ipt.core.settings import DEFAULT_MODEL
 from bbt_ipt.models.loading import load_model
 from bbt_ipt.msf import learning
-from bbt_ipt.runner import planning, sweep
+from bbt_ipt.runner import evaluate, planning, sweep
+from bbt_ipt.tuning.baking import lessons, questions
 from bbt_ipt_cli.main import main
 
 ROOT = Path(__file__).parents[1]
@@ -27,6 +28,11 @@ ENCODERS = ("all-MiniLM-L6-v2", "paraphrase-multilingual-MiniLM-L12-v2")
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def commands(page):
@@ -42,6 +48,7 @@ def small(monkeypatch):
     def small_job(task, settings, *rest, **more):
         small = dict(budget=min(getattr(settings, "budget", None) or 9, 9), shots=1, steps=1, learning_rate=0.01)
         small["max_new_tokens"] = 3 if task.kind == "generation" else None
+        task = replace(task, prompt=task.prompt and task.prompt.splitlines()[0])
         settings = settings.changed(**{name: small[name] for name in small if small[name] and hasattr(settings, name)})
         return plan(replace(task, test=task.test[:6]), settings, *rest, **more)
 
@@ -51,6 +58,12 @@ def small(monkeypatch):
     for module in (planning, sweep):
         monkeypatch.setattr(module, "make_plan", small_job)
     monkeypatch.setattr(learning, "learn_subspace", small_msf)
+    monkeypatch.setattr(evaluate, "_ORDINARY_TOKENS", 2)
+    monkeypatch.setattr(lessons, "HELD_BACK", 1)
+    monkeypatch.setattr(questions, "_QUESTION_TOKENS", 3)
+    monkeypatch.setattr(questions.QuestionWriter, "about_the_whole", lambda *_: [])
+    monkeypatch.setattr(questions.QuestionWriter, "ordinary", lambda *_: [f"Say {number}" for number in range(12)])
+    monkeypatch.setattr(questions, "wordings_for", lambda _: 1)
 
 
 def test_the_readmes_commands(small, cli):
@@ -67,7 +80,7 @@ def test_the_readmes_commands(small, cli):
 def readers_files(model_folder, talker, suite, run, rewarded):
     """What the manual takes its reader to have. A folder that is named like a hub model stands in for it."""
     stand_ins = {f"google/flan-t5-{size}": model_folder("flan") for size in ("small", "base", "large")}
-    stand_ins |= {f"HuggingFaceTB/SmolLM2-{size}-Instruct": talker for size in ("135M", "360M")}
+    stand_ins |= {f"HuggingFaceTB/SmolLM2-{size}-Instruct": talker for size in ("135M", "360M", "1.7B")}
     stand_ins |= {f"sentence-transformers/{name}": model_folder("bert") for name in ENCODERS}
     stand_ins |= {"facebook/bart-base": model_folder("bart"), "my-tasks": suite, "gym/tasks": suite}
     for name, folder in stand_ins.items():
@@ -80,6 +93,7 @@ def readers_files(model_folder, talker, suite, run, rewarded):
     tiny.write_jsonl(Path("prompts.jsonl"), [row | {"city": "red"} for row in tiny.prompts()])
     for name in ("new", "checked"):
         tiny.write_jsonl(Path(f"{name}.jsonl"), [row | {"completion": "red"} for row in tiny.prompts(4)])
+    Path("prompt.txt").write_text("The film was red.")
     signed = "def signed(completions):\n    return [float(text.endswith('Team')) for text in completions]\n"
     Path("checks.py").write_text(blocks(ROOT / "docs/rewards.md", "py")[0] + signed)
     return {"runs/tickets": run, "runs/orders": rewarded}
@@ -88,7 +102,9 @@ def readers_files(model_folder, talker, suite, run, rewarded):
 def needs_more(words):
     """Servers, clusters, downloads and the reports' sweeps have tests of their own."""
     is_served = {"serve", "--backend", "--workers", "runs/served", "basis"}.intersection(words)
-    return bool(is_served) or any(word.startswith(("get-tasks", "experiments/reports/", "runs/base")) for word in words)
+    return bool(is_served) or any(
+        word.startswith(("get-tasks", "experiments/reports/", "runs/default")) for word in words
+    )
 
 
 @pytest.mark.parametrize(
@@ -116,8 +132,10 @@ def test_the_python_examples(small, page):
 def test_every_flag_and_link_in_the_docs_exists(page):
     for name, *arguments in commands(page):
         main.commands[name].make_context(name, arguments)
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        assert not anchor or anchor in anchors(linked)
 
 
 def test_flans_tokenizer_keeps_text_as_text_and_names_labels_it_cannot_spell(cli):

@@ -56,22 +56,24 @@ class Classifier(ClassifierMixin, BaseEstimator, _Parameters):
         return tags
 
     def fit(self, X: object, y: object) -> Self:
-        labels, options = list(labels_of(y)), self.get_params(deep=False)
-        optimizer, callback = options.pop("optimizer") or "surrogate", options.pop("callback")
+        labels = list(labels_of(y))
+        options = self.get_params(deep=False)
+        optimizer = options.pop("optimizer") or "surrogate"
+        callback = options.pop("callback")
         if self.method and self.optimizer:
             raise BbtIptError("method and optimizer both say what is run. Give one of them.")
-        own = None if isinstance(optimizer, str) else optimizer
-        method = self.method or (methods.OWN_OPTIMIZER if own else optimizer)
-        if not own:
+        custom = None if isinstance(optimizer, str) else optimizer
+        method = self.method or (methods.OWN_OPTIMIZER if custom else optimizer)
+        if not custom:
             check_choice("method", method, (*methods.optimizer_names(), *methods.baseline_names()))
         _check_not_encoded(labels, self.label_words)
         options |= {"method": method, "kind": "classification"}
         self.tuned_ = plan_call(
-            X, labels, None, options, holds_out=False, user_code=UserCode(own, None, callback)
+            X, labels, None, options, holds_out=False, user_code=UserCode(custom, None, callback)
         ).run()
         given = {as_label(label): label for label in reversed(labels) if not isinstance(label, list)}
         classes = [given[label] for label in self.tuned_.labels]
-        is_mixed = len({isinstance(own, str) for own in classes}) > 1
+        is_mixed = len({isinstance(label, str) for label in classes}) > 1
         self._columns = sorted(range(len(classes)), key=lambda n: str(classes[n]) if is_mixed else classes[n])
         self.classes_ = np.array([classes[n] for n in self._columns], dtype=object if is_mixed else None)
         return self
@@ -80,7 +82,8 @@ class Classifier(ClassifierMixin, BaseEstimator, _Parameters):
         """In the order of `classes_`. A row without text gives every class the same."""
         check_is_fitted(self)
         odds = self.tuned_.predict_proba(X)[:, self._columns]
-        if empty := int(np.isnan(odds[:, 0]).sum()):
+        empty = int(np.isnan(odds[:, 0]).sum())
+        if empty:
             log.warning("%d rows have no text. scikit-learn wants a class for each, so they get the first.", empty)
         return np.nan_to_num(odds, nan=1 / len(self.classes_))
 

@@ -60,11 +60,11 @@ def tune(
         finish: Ends a search that was stopped, with its best result so far.
         options: The flags of `bbt-ipt ist`. `model` may be a loaded model, and `reward` a function or a list.
     """
-    method, own = _optimizer_of(optimizer, options)
+    method, custom = _optimizer_of(optimizer, options)
     if score and options.get("loss") not in (None, "metric"):
         log.warning("Your score function is what the search follows, so loss has no effect.")
     settings = {**options, "method": method} | ({"loss": "metric"} if score else {})
-    return plan_call(data, labels, test, settings, user_code=UserCode(own, score, callback)).run(out, resume, finish)
+    return plan_call(data, labels, test, settings, user_code=UserCode(custom, score, callback)).run(out, resume, finish)
 
 
 def _optimizer_of(optimizer: object, options: Mapping[str, Any]) -> tuple[str, object]:
@@ -101,8 +101,8 @@ def bake(
     """
     if backprop and optimizer != "surrogate":
         raise BbtIptError("--backprop trains a LoRA, and searches nothing. Leave out --optimizer.")
-    method, own = ("lora", None) if backprop else _optimizer_of(optimizer, options)
-    user_code = UserCode(own, None, callback)
+    method, custom = ("lora", None) if backprop else _optimizer_of(optimizer, options)
+    user_code = UserCode(custom, None, callback)
     planned = plan_call(questions, None, test, {**options, "method": method}, user_code=user_code, prompt=prompt)
     return planned.run(out, resume, finish)
 
@@ -206,15 +206,15 @@ def learn_subspace(
         tasks: More tasks, as paths.
         style: More styles for "styles": functions that rewrite an answer, or their names as FILE.py:FUNCTION.
     """
-    reading, compute, given, _ = split_keywords(options, MsfSettings.model_fields)
+    read_options, compute, given, _ = split_keywords(options, MsfSettings.model_fields)
     settings = MsfSettings.given(**given)
     is_own_output = any((Path(suite) / name).is_file() for name in (folders.CONFIG, folders.SUBSPACE_RECORD))
     of_styles = suite == "styles" and (is_own_output or not any(Path(suite).glob("[!.]*")))
     if (style and not of_styles) or (split and of_styles):
         raise BbtIptError("--style goes with `msf styles`, and --split with a suite of tasks. Leave one out.")
-    entries = {} if of_styles else suites.find_tasks(suite, reading)
+    entries = {} if of_styles else suites.find_tasks(suite, read_options)
     picked = suites.pick(entries, suites.read_split(split)["train"] if split else list(entries))
-    picked += suites.choose_tasks(tasks, None, None, "train", reading) if tasks else []
+    picked += suites.choose_tasks(tasks, None, None, "train", read_options) if tasks else []
     loaded = [entry.load(settings.seed) for entry in picked]
     from bbt_ipt.msf import learning
     from bbt_ipt.msf.styles import STYLES, users_style
@@ -271,10 +271,10 @@ def sweep(
     """
     from bbt_ipt.runner.sweep import Sweep
 
-    reading, compute, shared, rewards = split_keywords(options)
+    read_options, compute, shared, rewards = split_keywords(options)
     if side != "test" and not split:
         log.warning("--side is a side of --split, and has no effect without it.")
-    entries = suites.choose_tasks(tasks, suite, split, side, reading)
+    entries = suites.choose_tasks(tasks, suite, split, side, read_options)
     if test is not None:
         if len(entries) > 1:
             raise BbtIptError("--test goes with one task. For several, give each its test file in a manifest.")
@@ -330,16 +330,17 @@ def inspect(
     """
     from bbt_ipt.reports import inspection
 
-    reading, compute, given, _ = split_keywords(options)
-    what, test = "rows" if rows else inspection.kind_of(path), paired(test)
+    read_options, compute, given, _ = split_keywords(options)
+    what = "rows" if rows else inspection.kind_of(path)
+    test = paired(test)
     named = {"test": test, "runs": runs or None, "task": task, "plot": None if plot is True else plot, **options}
     inspection.check_applies(what, {name for name, value in named.items() if value is not None})
     if rows:
-        return {"type": "rows", "rows": list(rows_as_read(path, test, reading))}
+        return {"type": "rows", "rows": list(rows_as_read(path, test, read_options))}
     with compute:
         if what == "task":
             settings = SubspaceSettings.given(**{name: given[name] for name in set(given) & inspection.FRAMING})
-            return inspection.of_task(load_task(path, test, reading, settings.seed), settings, compute)
+            return inspection.of_task(load_task(path, test, read_options, settings.seed), settings, compute)
         drawn = "map" if what == "subspace" else "slice"
         image = Path(f"{Path(str(path)).resolve().name}-{drawn}.png") if plot is True else _path(plot)
         if what == "subspace":

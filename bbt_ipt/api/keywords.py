@@ -33,13 +33,15 @@ class Keywords(NamedTuple):
 def split_keywords(options: Mapping[str, object], settings: Collection[str] = ()) -> Keywords:
     """Deals keywords out to what takes them. None stands for the default. By default, `settings` are the methods'."""
     settings = settings or setting_fields()
-    if unknown := set(options).difference(READING, PLACEMENT, settings):
+    unknown = set(options).difference(READING, PLACEMENT, settings)
+    if unknown:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
 
     def given(names: Collection[str]) -> dict[str, Any]:
         return {k: _plain(v) for k, v in options.items() if k in names and v is not None}
 
-    chosen, rewards = given(settings), None
+    chosen = given(settings)
+    rewards = None
     if chosen.get("reward"):
         from bbt_ipt.tuning.rewards.calling import Rewards
 

@@ -34,7 +34,8 @@ class Planned:
         from bbt_ipt.runner.estimate import estimate, estimate_baking, measure_rates
         from bbt_ipt.runner.footprint import check_fits, footprint
 
-        plan, compute = self.plan, self.compute
+        plan = self.plan
+        compute = self.compute
         check_fits(plan, compute)
         needed = footprint(plan, compute)
         timed = estimate_baking(plan, compute) if plan.task.prompt else estimate(plan, measure_rates(plan, compute))
@@ -45,7 +46,8 @@ class Planned:
         from bbt_ipt.runner import execution, resuming
         from bbt_ipt.store import folders
 
-        plan, compute = self.plan, self.compute
+        plan = self.plan
+        compute = self.compute
         resume = resume or finish
         if resume and out is None:
             raise BbtIptError("resume needs out, the folder of the run.")
@@ -88,7 +90,7 @@ def plan_call(
     prompt: str | Path | None = None,
 ) -> Planned:
     """With a `prompt` to bake, `data` and `test` are questions."""
-    reading, compute, given, rewards = split_keywords(options)
+    read_options, compute, given, rewards = split_keywords(options)
     settings, idle = methods.settings_from(given)
     if isinstance(settings, ModelSettings) and settings.readout is False:
         idle |= {"sentence_model"} & set(given)
@@ -96,10 +98,10 @@ def plan_call(
         idle |= {name for name in ("model", "backend", "workers") if options.get(name)}
     methods.warn_of_idle(idle, settings.method)
     if prompt is not None:
-        task = prompt_task(prompt, data, test, reading)
+        task = prompt_task(prompt, data, test, read_options)
     else:
         source = data if labels is None else Labelled(data, labels)
-        task = load_task(source, paired(test), reading, settings.seed, holds_out)
+        task = load_task(source, paired(test), read_options, settings.seed, holds_out)
     from bbt_ipt.runner import planning
 
     plan = planning.make_plan(

@@ -34,7 +34,8 @@ class BackendRow(NamedTuple):
 _HTTP = BackendRow("bbt_ipt.backends.http:connect", "server")
 _LLAMA_CPP = BackendRow("bbt_ipt.backends.llama_cpp:LlamaCpp", "llama.cpp", frozenset({"generate", "lora"}))
 _VLLM = _LLAMA_CPP._replace(connect="bbt_ipt.backends.vllm:Vllm", place="vllm")
-LOCAL, DASK = "local", "dask"
+LOCAL = "local"
+DASK = "dask"
 BACKENDS = {
     LOCAL: BackendRow("bbt_ipt.backends.local:connect", abilities=frozenset(ABILITIES)),
     "http": _HTTP,

@@ -159,11 +159,11 @@ class Cluster:
             pending = {}
             with _undisturbed():
                 workers = self.workers() if pinned else []
-                for number, own in enumerate(arguments):
+                for number, given in enumerate(arguments):
                     place = (
                         {"workers": [workers[number % len(workers)]], "allow_other_workers": True} if workers else {}
                     )
-                    pending[self.client.submit(_Sealed(job, self._how, own), pure=False, **place)] = number
+                    pending[self.client.submit(_Sealed(job, self._how, given), pure=False, **place)] = number
             while pending:
                 for future in self._finished(list(pending)):
                     with _undisturbed():
@@ -206,7 +206,8 @@ def connect(host: Host, name: str) -> Backend:
 
 class ClusterBackend(Backend):
     def __init__(self, cluster: Cluster, name: str, parts: int | None = None) -> None:
-        self._cluster, self._name = cluster, model_name(name)
+        self._cluster = cluster
+        self._name = model_name(name)
         # Fixed from the start, so that losing a worker changes neither the batches nor their rounding.
         self._parts = parts or len(cluster.workers())
         with track(f"Loading {name} on {self._parts} workers"):
@@ -216,9 +217,10 @@ class ClusterBackend(Backend):
         self.info = infos[0]
 
     def log_probs(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
-        candidates, parts = _portable(candidates), self._parts
+        candidates = _portable(candidates)
+        parts = self._parts
         if len(candidates) % parts == 0 or len(candidates) >= _LEAST_PROMPTS_TO_SPLIT_UNEVENLY * parts:
-            return np.concatenate(self._gather([("log_probs", own, inputs) for own in candidates.split(parts)]))
+            return np.concatenate(self._gather([("log_probs", share, inputs) for share in candidates.split(parts)]))
         shares = self._deal(inputs)
         scores = join_rows(self._gather([("log_probs", candidates, inputs.take(rows)) for rows in shares]))
         return scores[:, np.concatenate(shares).argsort()]
@@ -232,14 +234,14 @@ class ClusterBackend(Backend):
     def states(self, candidate: Adaptation, inputs: Inputs) -> Reading:
         shares = self._deal(inputs)
         parts = self._gather([("states", _portable(candidate), inputs.take(rows)) for rows in shares])
-        return Reading(*(own[np.concatenate(shares).argsort()] for own in join_readings(parts)))
+        return Reading(*(field[np.concatenate(shares).argsort()] for field in join_readings(parts)))
 
     def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
         return self._gather([("survey", inputs, layers)])[0]
 
     def token_losses(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
         shares = _portable(candidates).split(min(self._parts, len(candidates)))
-        return np.concatenate(self._gather([("token_losses", own, inputs) for own in shares]))
+        return np.concatenate(self._gather([("token_losses", share, inputs) for share in shares]))
 
     def measure(self, candidate: Adaptation, inputs: Inputs, wanted: Measurement) -> Arrays:
         return self._gather([("measure", _portable(candidate), inputs, wanted)])[0]

@@ -37,7 +37,8 @@ class Compute:
     def local(self, default: str | None = None) -> FrozenModel:
         from bbt_ipt.models.loading import load_model, wrap_model
 
-        asked, name = self.placement, self.placement.name(default)
+        asked = self.placement
+        name = self.placement.name(default)
         if name not in self._models:
             model = load_model(name, asked.loading) if asked.is_by_name else wrap_model(asked.model, asked.tokenizer)
             self._models[name] = model
@@ -87,16 +88,17 @@ class Compute:
             from bbt_ipt.models.loading import model_name
 
             model = (name := self.placement.requested_model) and model_name(name)
-            yield from self.cluster().spread(_on_worker, [(model, job, own) for own in arguments])
+            yield from self.cluster().spread(_on_worker, [(model, job, argument) for argument in arguments])
         else:
-            yield from ((number, job(self, *own)) for number, own in enumerate(arguments))
+            yield from ((number, job(self, *argument)) for number, argument in enumerate(arguments))
 
     def close(self) -> None:
         for backend in self._backends.values():
             backend.close()
         if self._cluster:
             self._cluster.close()
-        self._backends, self._cluster = {}, None
+        self._backends = {}
+        self._cluster = None
 
     def __enter__(self) -> Self:
         return self

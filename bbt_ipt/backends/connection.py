@@ -12,9 +12,11 @@ from bbt_ipt.core.errors import BbtIptError, first_line
 from bbt_ipt.core.progress import log
 
 _TIMEOUT = httpx.Timeout(600, connect=10)
-_FIRST_PATIENCE, _PATIENCE_WHEN_BUSY = 5.0, 600.0
+_FIRST_PATIENCE = 5.0
+_PATIENCE_WHEN_BUSY = 600.0
 _PAUSES = tenacity.wait_exponential(0.1, max=4)
-_BUSY, _NOT_READY = 429, (502, 503, 504)
+_BUSY = 429
+_NOT_READY = (502, 503, 504)
 
 
 class _NoAnswer(Exception):
@@ -39,7 +41,8 @@ class Connection:
             timeout=_TIMEOUT,
             trust_env=address.host not in ("127.0.0.1", "localhost", "::1"),  # no proxy for this machine
         )
-        self._traffic, self._lock = Counter(requests=0, bytes_sent=0, bytes_received=0), threading.Lock()
+        self._traffic = Counter(requests=0, bytes_sent=0, bytes_received=0)
+        self._lock = threading.Lock()
         self._has_answered = self._is_waiting = False
 
     def send(self, route: str, once: bool = False, **body: Any) -> httpx.Response:
@@ -67,8 +70,9 @@ class Connection:
             raise _NoAnswer(first_line(error), seconds) from error
         self._count(bytes_received=len(reply.content))
         self._has_answered = True
-        if (status := reply.status_code) in (_BUSY, *_NOT_READY):
-            raise _NoAnswer(f"status {status}", max(patience(), _PATIENCE_WHEN_BUSY * (status == _BUSY)))
+        status = reply.status_code
+        if status in (_BUSY, *_NOT_READY):
+            raise _NoAnswer(f"status {status}", max(patience(), _PATIENCE_WHEN_BUSY if status == _BUSY else 0))
         self._is_waiting = False
         return reply
 

@@ -54,7 +54,8 @@ class HttpBackend(Backend):
     def generate(self, candidates: Adaptation, inputs: Inputs, decoding: Decoding) -> list[list[Generated]]:
         def read(reply: httpx.Response) -> list[list[Generated]]:
             said = reply.json()
-            answers, rows = list(map(Generated, *(said[name] for name in wire.ANSWER_FIELDS))), said["rows"]
+            answers = list(map(Generated, *(said[name] for name in wire.ANSWER_FIELDS)))
+            rows = said["rows"]
             return [answers[first : first + rows] for first in range(0, len(answers), rows)]
 
         parts = (self._ask("generate", few, inputs, read, **decoding._asdict()) for few in self._split(candidates))

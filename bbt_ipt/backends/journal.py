@@ -39,8 +39,11 @@ class Journal(Backend):
     """One run's view of a backend. Without a folder it only counts that run's traffic."""
 
     def __init__(self, inner: Backend, folder: Path | None, meter: Meter) -> None:
-        self._inner, self._folder, self._meter = inner, folder, meter
-        self.info, self.device = inner.info, inner.device
+        self._inner = inner
+        self._folder = folder
+        self._meter = meter
+        self.info = inner.info
+        self.device = inner.device
         self._unread = {path.stem: path for path in folder.glob("*.safetensors")} if folder else {}
         self._traffic: Counter[str] = Counter()
         self._is_retracing = True
@@ -95,10 +98,8 @@ class Journal(Backend):
         return not (self._unread and self._is_retracing)
 
     def _recall(self, question: tuple, ask: Callable[[], _Reply], approximate: bool = False) -> _Reply:
-        key, dtype = (
-            files.digest([self.info.fingerprint, *question]) if self._folder else "",
-            self.info.precision(approximate),
-        )
+        key = files.digest([self.info.fingerprint, *question]) if self._folder else ""
+        dtype = self.info.precision(approximate)
         path = self._unread.pop(key, None)
         if path and (entry := _read_entry(path)):
             arrays, notes = entry
@@ -109,7 +110,8 @@ class Journal(Backend):
             self._depart("was done in another precision or with other weights")
         elif not path and self._unread:
             self._depart("took another path")
-        began, before = time.perf_counter(), self._inner.traffic()
+        began = time.perf_counter()
+        before = self._inner.traffic()
         arrays, texts = ask()
         traffic = {name: total - before[name] for name, total in self._inner.traffic().items()}
         self._traffic.update(traffic)

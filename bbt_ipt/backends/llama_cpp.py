@@ -25,11 +25,13 @@ _ENOUGH_CONTEXT = "Start it with a larger -c, which its slots share, or lower --
 
 
 class LlamaCpp(TextServer):
-    product, key_variable = "llama.cpp", "LLAMA_API_KEY"
+    product = "llama.cpp"
+    key_variable = "LLAMA_API_KEY"
 
     def _check(self) -> None:
         self._slots, self._tags = int(self._read("props").get("total_slots", 1)), self._held()
-        subspace, run = self._expected.subspace, self._expected.run
+        subspace = self._expected.subspace
+        run = self._expected.run
         self._of_run = next((n for n, tag in enumerate(self._tags) if tag and tag.of == run), None)
         self._basis = [n for n, tag in enumerate(self._tags) if tag and subspace and tag.of == subspace.checksum]
         held = [tag for number in self._basis if (tag := self._tags[number])]
@@ -38,7 +40,8 @@ class LlamaCpp(TextServer):
         (described,) = self._read("v1/models")["data"]
         if described["meta"]["n_embd"] != self.info.hidden_size:
             raise self._other_model()
-        if (number := self._of_run if self._of_run is not None else next(iter(self._basis), None)) is not None:
+        number = self._of_run if self._of_run is not None else next(iter(self._basis), None)
+        if number is not None:
             self._try(number)
         elif self._expected.is_tuned:
             raise self._lacking()
@@ -49,7 +52,8 @@ class LlamaCpp(TextServer):
     def _try(self, number: int) -> None:
         contexts = [row.context for row in self._encoder.encode(probes(self.info.chat_frame), 0)]
         scales = np.zeros(len(self._tags))
-        untuned, tag = [self._first_tokens(context, scales) for context in contexts], self._tags[number]
+        untuned = [self._first_tokens(context, scales) for context in contexts]
+        tag = self._tags[number]
         if tag and not tag.fits(list(untuned)):
             raise self._other_model()
         scales[number] = 1

@@ -34,7 +34,7 @@ class LocalBackend(Backend):
 
     @torch.inference_mode()
     def states(self, candidate: Adaptation, inputs: Inputs) -> Reading:
-        return Reading(*(own[0].float().cpu().numpy() for own in self.model.read(candidate, inputs)))
+        return Reading(*(field[0].float().cpu().numpy() for field in self.model.read(candidate, inputs)))
 
     def survey(self, inputs: Inputs, layers: int | None) -> Arrays:
         return survey(self.model, inputs, layers)

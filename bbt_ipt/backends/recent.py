@@ -17,7 +17,9 @@ _KEPT = 32
 
 class Recent(Backend):
     def __init__(self, inner: Backend) -> None:
-        self._inner, self.info, self.device = inner, inner.info, inner.device
+        self._inner = inner
+        self.info = inner.info
+        self.device = inner.device
         self._replies: LRUCache[tuple, Any] = LRUCache(_KEPT)
 
     def log_probs(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
@@ -34,7 +36,8 @@ class Recent(Backend):
     def _reply(self, ask: Callable[..., Any], candidates: Adaptation, *question: object) -> Any:
         if len(candidates) > 1:
             return ask(candidates, *question)
-        if (key := (candidates.digest(), *question)) not in self._replies:
+        key = (candidates.digest(), *question)
+        if key not in self._replies:
             self._replies[key] = ask(candidates, *question)
         return self._replies[key]
 

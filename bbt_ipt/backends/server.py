@@ -84,7 +84,8 @@ class _Service:
     """Checks requests, and lets them at the model one at a time."""
 
     def __init__(self, backend: Backend, limits: Limits) -> None:
-        self._backend, self._gate = backend, serving.Gate(limits)
+        self._backend = backend
+        self._gate = serving.Gate(limits)
 
     async def answer(self, request: Request, work: Callable[[Adaptation, Question], Any]) -> Any:
         async with self._gate.body(request) as body:
@@ -130,7 +131,8 @@ class _Service:
     def _parse(self, body: bytes, is_a_fit: bool) -> tuple[Adaptation, Question]:
         try:
             arrays, metadata = wire.unpack(body)
-            _, text = arrays[_values_in(arrays)], metadata["request"]
+            _ = arrays[_values_in(arrays)]
+            text = metadata["request"]
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             cause = f'The body must be safetensors with "prompts" and "request" metadata ({first_line(error)}).'
             raise HTTPException(400, cause) from error
@@ -153,7 +155,8 @@ class _Service:
 
 
 def make_app(backend: Backend, limits: Limits, token: str | None) -> FastAPI:
-    service, guarded = _Service(backend, limits), serving.guarded_router(token)
+    service = _Service(backend, limits)
+    guarded = serving.guarded_router(token)
 
     @guarded.get("/model")
     async def model() -> dict[str, Any]:

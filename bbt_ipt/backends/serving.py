@@ -28,7 +28,8 @@ MODEL_THREAD = ThreadPoolExecutor(1)
 
 class Gate:
     def __init__(self, limits: wire.Limits) -> None:
-        self._limits, self._waiting = limits, 0
+        self._limits = limits
+        self._waiting = 0
 
     @asynccontextmanager
     async def body(self, request: Request) -> AsyncIterator[bytes]:
@@ -97,7 +98,8 @@ def _is_loopback(host: str) -> bool:
 
 def listen(host: str, port: int, load: Callable[[str | None], tuple[str, FastAPI]]) -> None:
     """`load` takes the token, and gives the name of what is served and its app."""
-    host, token = "127.0.0.1" if host == "localhost" else host, wire.read_token()
+    host = "127.0.0.1" if host == "localhost" else host
+    token = wire.read_token()
     if not token and not _is_loopback(host):
         raise BbtIptError(f"Serving on {host!r} would let anyone in. Set {wire.TOKEN_VARIABLE}, or keep 127.0.0.1.")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET

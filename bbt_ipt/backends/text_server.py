@@ -25,7 +25,8 @@ class TextServer(Backend):
     def __init__(self, host: Host, name: str) -> None:
         if host.expected is None:
             raise BbtIptError(f"{self.product} serves ist, baseline, predict and evaluate. Leave out --backend here.")
-        self.info, self._expected = host.expected.model, host.expected
+        self.info = host.expected.model
+        self._expected = host.expected
         if self.info.family != "causal":
             raise BbtIptError(f"{self.product} is used for causal models, and {name} is none. Leave out --backend.")
         scheme, _, address = str(host.placement.address).partition("://")

@@ -36,7 +36,8 @@ def most_rank(rank: int) -> int:
 
 
 class Vllm(TextServer):
-    product, key_variable = "vLLM", "VLLM_API_KEY"
+    product = "vLLM"
+    key_variable = "VLLM_API_KEY"
 
     def _check(self) -> None:
         bases = [card for card in self._read("v1/models")["data"] if not card.get("parent")]
@@ -106,7 +107,8 @@ class Vllm(TextServer):
             return
         assert isinstance(candidate, Adapters)
         # The server's cache of prefixes is keyed by this name.
-        name, rank = f"bbt-ipt-{uuid.uuid4().hex}", candidate.basis.core_shape[1]
+        name = f"bbt-ipt-{uuid.uuid4().hex}"
+        rank = candidate.basis.core_shape[1]
         with TemporaryDirectory(prefix="bbt-ipt-", dir=os.environ.get(FOLDER_VARIABLE)) as made:
             write_lora(folder := Path(made).resolve(), candidate.to("cpu").factors(), self.info)
             for path in (folder, *folder.iterdir()):  # the server may be another user's

@@ -58,7 +58,7 @@ class Adaptation:
         raise NotImplementedError
 
     def digest(self) -> str:
-        return (self.origin or self._digest_of_bytes()) + "~" * self.approximate
+        return (self.origin or self._digest_of_bytes()) + ("~" if self.approximate else "")
 
     def _digest_of_bytes(self) -> str:
         return files.digest([files.digest_arrays(self.arrays()), list(self.values.shape)])
@@ -106,26 +106,29 @@ class Basis:
         return files.digest_arrays(self.arrays())
 
     def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> "Basis":
-        if all(own.device == torch.device(device) and dtype in (None, own.dtype) for own in self.up.values()):
+        if all(matrix.device == torch.device(device) and dtype in (None, matrix.dtype) for matrix in self.up.values()):
             return self
-        return Basis(*({name: own.to(device, dtype) for name, own in side.items()} for side in (self.down, self.up)))
+        return Basis(
+            *({name: matrix.to(device, dtype) for name, matrix in side.items()} for side in (self.down, self.up))
+        )
 
     def arrays(self) -> files.Arrays:
         sides = {"down/": self.down, "up/": self.up}
-        return {side + name: own.detach().cpu().numpy() for side in sides for name, own in sides[side].items()}
+        return {side + name: matrix.detach().cpu().numpy() for side in sides for name, matrix in sides[side].items()}
 
     @staticmethod
     def fits(arrays: Mapping[str, np.ndarray], core_shape: tuple[int, ...]) -> bool:
         """Whether the arrays hold a whole basis for cores of that shape."""
-        down, up = files.unnest("down/", arrays), files.unnest("up/", arrays)
-        if not down or set(down) != set(up) or any(own.ndim != 2 for own in (*down.values(), *up.values())):
+        down = files.unnest("down/", arrays)
+        up = files.unnest("up/", arrays)
+        if not down or set(down) != set(up) or any(matrix.ndim != 2 for matrix in (*down.values(), *up.values())):
             return False
         return all((len(down), up[name].shape[1], len(down[name])) == core_shape for name in down) and all(core_shape)
 
     @classmethod
     def read(cls, arrays: Mapping[str, np.ndarray]) -> "Basis":
         sides = (files.unnest(side, arrays) for side in ("down/", "up/"))
-        return cls(*({name: torch.tensor(own).float() for name, own in side.items()} for side in sides))
+        return cls(*({name: torch.tensor(matrix).float() for name, matrix in side.items()} for side in sides))
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +160,8 @@ class Adapters(Adaptation):
 
     def factors(self) -> Factors:
         """Of the first candidate."""
-        basis, by_place = self.basis, zip(self.basis.places, self.values[0], strict=True)
+        basis = self.basis
+        by_place = zip(self.basis.places, self.values[0], strict=True)
         return {
             name: (self.mix(basis.down[name].T[None], values[None])[0].T, basis.up[name]) for name, values in by_place
         }
@@ -168,7 +172,7 @@ class Adapters(Adaptation):
 
     def _digest_of_bytes(self) -> str:
         cores = files.digest_arrays({"cores": self.values.detach().cpu().numpy()})
-        return files.digest([cores, self.basis.digest, list(self.values.shape), *[True] * self.everywhere])
+        return files.digest([cores, self.basis.digest, list(self.values.shape), *([True] if self.everywhere else [])])
 
 
 @dataclass(frozen=True, eq=False)

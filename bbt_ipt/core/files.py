@@ -61,7 +61,9 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], notes: object = N
 
 
 def _seal(arrays: Mapping[str, np.ndarray], notes: str) -> str:
-    return digest([digest_arrays(arrays), {name: [own.shape, own.dtype.name] for name, own in arrays.items()}, notes])
+    return digest(
+        [digest_arrays(arrays), {name: [array.shape, array.dtype.name] for name, array in arrays.items()}, notes]
+    )
 
 
 def is_whole(path: Path) -> bool:

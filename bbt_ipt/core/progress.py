@@ -13,7 +13,8 @@ log = logging.getLogger("bbt_ipt")
 
 
 def _reworded(notice: logging.LogRecord) -> bool:
-    notice.msg, notice.args = as_read(notice.getMessage()), ()
+    notice.msg = as_read(notice.getMessage())
+    notice.args = ()
     return True
 
 

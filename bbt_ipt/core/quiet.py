@@ -19,7 +19,10 @@ class SharedChange:
     """A change to the whole process. The first thread in makes it, and the last one out undoes it."""
 
     def __init__(self, change: Callable[[], AbstractContextManager[object]]) -> None:
-        self._change, self._undo, self._lock, self._users = change, ExitStack(), threading.Lock(), 0
+        self._change = change
+        self._undo = ExitStack()
+        self._lock = threading.Lock()
+        self._users = 0
 
     def __enter__(self) -> None:
         with self._lock:
@@ -61,14 +64,16 @@ def _without_printing() -> Iterator[None]:
 
 @contextmanager
 def _without_telemetry() -> Iterator[None]:
-    before, constants.HF_HUB_DISABLE_TELEMETRY = constants.HF_HUB_DISABLE_TELEMETRY, True
+    before = constants.HF_HUB_DISABLE_TELEMETRY
+    constants.HF_HUB_DISABLE_TELEMETRY = True
     try:
         yield
     finally:
         constants.HF_HUB_DISABLE_TELEMETRY = before
 
 
-_QUIET, _UNREPORTED = SharedChange(_without_printing), SharedChange(_without_telemetry)
+_QUIET = SharedChange(_without_printing)
+_UNREPORTED = SharedChange(_without_telemetry)
 _quiet_logger = cache(lambda name: SharedChange(partial(_silenced, name)))
 
 
@@ -83,7 +88,8 @@ def quietly(*other_loggers: str) -> Iterator[None]:
 @contextmanager
 def contained(*loggers: str) -> Iterator[None]:
     """For another library's trainer, which prints, reports its use to the hub, and seeds every global generator."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
+    of_python = random.getstate()
+    of_numpy = np.random.get_state()
     try:
         with quietly(*loggers), _UNREPORTED, torch.random.fork_rng(), redirect_stdout(io.StringIO()):
             yield

@@ -64,7 +64,8 @@ def number(default: float | None, help: str, least: float, most: float) -> Any:
 
 
 def choice(default: str | None, help: str, choices: Collection[str]) -> Any:
-    pattern, expected = f"^({'|'.join(choices)})$", f"one of {', '.join(choices)}"
+    pattern = f"^({'|'.join(choices)})$"
+    expected = f"one of {', '.join(choices)}"
     return Field(default, title=help, description=expected, pattern=pattern, json_schema_extra={"choices": [*choices]})
 
 

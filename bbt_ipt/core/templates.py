@@ -7,7 +7,9 @@ from typing import Protocol
 from bbt_ipt.core.errors import BbtIptError, listed
 from bbt_ipt.core.records import Family, Kind
 
-TEXT, OPTIONS, MASK = "{text}", "{options}", "{mask}"
+TEXT = "{text}"
+OPTIONS = "{options}"
+MASK = "{mask}"
 _SYNONYMS = {"{input}": TEXT, "{labels}": OPTIONS}
 _FIELD = re.compile(r"(\{[A-Za-z_]\w*\})")
 MOST_LISTED_LABELS = 20

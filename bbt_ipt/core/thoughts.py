@@ -1,6 +1,7 @@
 """The thought that a reasoning model writes before its answer."""
 
-OPENING, CLOSING = "<think>", "</think>"
+OPENING = "<think>"
+CLOSING = "</think>"
 
 
 def split_thought(answer: str) -> tuple[str, str]:

@@ -16,7 +16,8 @@ def load_function(named: str) -> Callable[..., Any]:
     if not (file.endswith(".py") and Path(file).is_file()):
         raise BbtIptError(f"{named} names no function. Write FILE.py:FUNCTION, with a file that exists.")
     defined = _run(Path(file).resolve(), Path(file).read_bytes())
-    if not callable(function := defined.get(name)):
+    function = defined.get(name)
+    if not callable(function):
         functions = (key for key, value in defined.items() if callable(value) and not key.startswith("_"))
         raise BbtIptError(f"{file} has no function {name!r}. It has {listed(functions) or 'none'}.")
     return function

@@ -36,5 +36,5 @@ def _as_keyword(found: re.Match[str]) -> str:
         return found[0]
     name = _OTHER_NAMES.get(flag, flag.replace("-", "_"))
     if is_off or name in _SWITCHES:
-        return f"{name}={not is_off}" + f" {value}" * bool(value)
+        return f"{name}={not is_off} {value}" if value else f"{name}={not is_off}"
     return f'{name}="{value}"' if value else f"{name}="

@@ -38,20 +38,23 @@ class Regression(NamedTuple):
 
 def regress(blocks: Sequence[np.ndarray], offsets: np.ndarray, targets: np.ndarray, prior: Prior) -> Regression:
     """Every array has a row for each example, and is centred over them. The targets' rows sum to zero."""
-    rows, outputs = len(targets), targets.shape[1] - 1
+    rows = len(targets)
+    outputs = targets.shape[1] - 1
     span, triangle = linalg.qr(np.hstack([*blocks, np.zeros((rows, 1))]), mode="economic", overwrite_a=True)
     parts = np.split(triangle, np.cumsum([block.shape[1] for block in blocks]), axis=1)[:-1]
     kernels = np.array([*(part @ part.T for part in parts), np.eye(len(triangle))])
-    inside = [span.T @ own for own in (targets, offsets)]
-    outside = [own - span @ within for own, within in zip((targets, offsets), inside, strict=True)]
+    inside = [span.T @ side for side in (targets, offsets)]
+    outside = [side - span @ within for side, within in zip((targets, offsets), inside, strict=True)]
     yy, ys, ss = (np.vdot(outside[a], outside[b]) for a, b in ((0, 0), (0, 1), (1, 1)))
     beyond = rows - 1 - len(triangle)  # directions that hold noise alone; centring took one
     centre = np.log([*[prior.block] * len(blocks), prior.noise])
 
     def solve(logs: np.ndarray) -> tuple[np.ndarray, float, float]:
         factor = linalg.cholesky(np.tensordot(np.exp(logs), kernels, 1), lower=True)
-        inverse, noise = linalg.cho_solve((factor, True), kernels[-1]), np.exp(logs[-1])
-        pulled, firmness = inverse @ inside[1], prior.slope_width**-2
+        inverse = linalg.cho_solve((factor, True), kernels[-1])
+        noise = np.exp(logs[-1])
+        pulled = inverse @ inside[1]
+        firmness = prior.slope_width**-2
         along = np.vdot(pulled, inside[0]) + ys / noise + firmness * prior.slope
         slope = max(0.0, along / (np.vdot(pulled, inside[1]) + ss / noise + firmness))
         return inverse, slope, 2 * np.log(factor.diagonal()).sum()
@@ -59,8 +62,10 @@ def regress(blocks: Sequence[np.ndarray], offsets: np.ndarray, targets: np.ndarr
     def surprise(logs: np.ndarray) -> tuple[float, np.ndarray]:
         """Twice the negative log posterior, for each target, and its gradient."""
         inverse, slope, log_determinant = solve(logs)
-        residual, rest = inside[0] - slope * inside[1], (yy - 2 * slope * ys + slope**2 * ss) / np.exp(logs[-1])
-        pulled, distance = inverse @ residual, (logs - centre) / prior.width
+        residual = inside[0] - slope * inside[1]
+        rest = (yy - 2 * slope * ys + slope**2 * ss) / np.exp(logs[-1])
+        pulled = inverse @ residual
+        distance = (logs - centre) / prior.width
         value = np.vdot(pulled, residual) + rest + outputs * (log_determinant + beyond * logs[-1])
         value += distance @ distance + ((slope - prior.slope) / prior.slope_width) ** 2
         gradient = np.exp(logs) * np.tensordot(kernels, outputs * inverse - pulled @ pulled.T, 2)
@@ -74,6 +79,6 @@ def regress(blocks: Sequence[np.ndarray], offsets: np.ndarray, targets: np.ndarr
     (inverse, slope, _), (*shares, noise) = solve(logs), np.exp(logs).tolist()
     pulled = inverse @ (inside[0] - slope * inside[1])
     weights = [share * part.T @ pulled for share, part in zip(shares, parts, strict=True)]
-    fitted = slope * offsets + sum(block @ own for block, own in zip(blocks, weights, strict=True))
+    fitted = slope * offsets + sum(block @ weight for block, weight in zip(blocks, weights, strict=True))
     leverage = (span @ (kernels[-1] - noise * inverse) * span).sum(1, keepdims=True) + 1 / rows
     return Regression(slope, weights, targets - (targets - fitted) / (1 - leverage).clip(min=1e-6), shares)

@@ -10,7 +10,9 @@ import numpy as np
 
 from bbt_ipt.measures.losses import cross_entropy
 
-_STRENGTH, _FOLDS, _MOST_ITERATIONS = 40.0, 4, 300
+_STRENGTH = 40.0
+_FOLDS = 4
+_MOST_ITERATIONS = 300
 _ROWS_THAT_WEIGH = 2400
 _SHARPNESSES = np.geomspace(0.25, 4, 17)
 
@@ -34,14 +36,15 @@ def classify(
     def loss(shares: np.ndarray) -> float:
         some = np.random.default_rng(0).permutation(len(targets))[:_ROWS_THAT_WEIGH]
         logits = _left_out(joined(shares, some), targets[some], labels)
-        return min(float(cross_entropy(own * logits, targets[some])[0]) for own in _SHARPNESSES)
+        return min(float(cross_entropy(sharpness * logits, targets[some])[0]) for sharpness in _SHARPNESSES)
 
     with warnings.catch_warnings(action="ignore"):  # scikit-learn takes few rows for each label as a sign of regression
         shares = min(weighings, key=loss) if len(weighings) > 1 else weighings[0]
         features = joined(shares, slice(None))
-        fitted, left_out = _fit(features, targets, labels), _left_out(features, targets, labels)
+        fitted = _fit(features, targets, labels)
+        left_out = _left_out(features, targets, labels)
     *weights, bias = np.split(fitted, np.cumsum([block.shape[1] for block in blocks]))
-    return Logistic(bias[0], [share**0.5 * own for share, own in zip(shares, weights, strict=True)], left_out)
+    return Logistic(bias[0], [share**0.5 * weight for share, weight in zip(shares, weights, strict=True)], left_out)
 
 
 def _left_out(features: np.ndarray, targets: np.ndarray, labels: int) -> np.ndarray:
@@ -49,8 +52,8 @@ def _left_out(features: np.ndarray, targets: np.ndarray, labels: int) -> np.ndar
     logits = np.zeros((len(targets), labels))
 
     def predict(fold: int) -> None:
-        own = folds == fold
-        logits[own] = features[own] @ _fit(features[~own], targets[~own], labels)
+        in_fold = folds == fold
+        logits[in_fold] = features[in_fold] @ _fit(features[~in_fold], targets[~in_fold], labels)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # a run holds numpy to one thread
         list(pool.map(predict, range(_FOLDS)))

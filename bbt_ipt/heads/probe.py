@@ -18,7 +18,8 @@ class Probe:
         from sklearn.linear_model import LogisticRegression
 
         fitted = LogisticRegression(C=strength, max_iter=2000).fit(embeddings, targets)
-        coefficients, intercepts = np.zeros((labels, embeddings.shape[1])), np.full(labels, -1e9)
+        coefficients = np.zeros((labels, embeddings.shape[1]))
+        intercepts = np.full(labels, -1e9)
         intercepts[fitted.classes_] = 0
         rows = fitted.classes_[-len(fitted.coef_) :]  # of two classes, scikit-learn fits only the second
         coefficients[rows], intercepts[rows] = fitted.coef_, fitted.intercept_

@@ -13,13 +13,17 @@ from bbt_ipt.heads.evidence import Prior, regress
 from bbt_ipt.heads.logistic import classify
 from bbt_ipt.measures.losses import cross_entropy
 
-SCORES, STATE, SENTENCE = "scores", "state", "sentence"
-LIKENESS, CONTRAST = "likeness", "contrast"
+SCORES = "scores"
+STATE = "state"
+SENTENCE = "sentence"
+LIKENESS = "likeness"
+CONTRAST = "contrast"
 """Of a text in two parts: the cosine of their embeddings, and the difference."""
 Features = Mapping[str, np.ndarray]
 """By those names, each [N, ...]. Any of them may be absent."""
 
-_USUAL_SHARPNESS, _SHARPNESS_PULL = 2.0, 2.0
+_USUAL_SHARPNESS = 2.0
+_SHARPNESS_PULL = 2.0
 LEAST_EVIDENCE = 1.5
 """In standard errors: how far mixing the tuned model in must lower the dev rows' loss."""
 _TUNED_PULL = 12.0
@@ -72,16 +76,17 @@ class Readout:
         most_regressed: int = MOST_LISTED_LABELS,
     ) -> tuple["Readout", np.ndarray]:
         """The head, and each row's logits from the other rows alone."""
-        own = {name: np.asarray(values, dtype=float) for name, values in features.items() if name != SCORES}
-        means, spreads = {n: x.mean(0) for n, x in own.items()}, {n: _spread(n, x) for n, x in own.items()}
-        blocks = [_standard(values, means[name], spreads[name]) for name, values in own.items()]
+        arrays = {name: np.asarray(values, dtype=float) for name, values in features.items() if name != SCORES}
+        means = {n: x.mean(0) for n, x in arrays.items()}
+        spreads = {n: _spread(n, x) for n, x in arrays.items()}
+        blocks = [_standard(values, means[name], spreads[name]) for name, values in arrays.items()]
         if labels > most_regressed and SCORES not in features:  # under least squares, so many mask one another
-            (bias, by_block, left_out), slope = classify(blocks, _weighings(own), targets, labels), 0.0
+            (bias, by_block, left_out), slope = classify(blocks, _weighings(arrays), targets, labels), 0.0
         else:
             scores = _level(features[SCORES].astype(float)) if SCORES in features else np.zeros((len(targets), labels))
             bias, by_block, left_out, slope = _regressed(blocks, scores, targets, prior or Prior())
         sharpness = _sharpness(left_out, targets)
-        weights = {name: sharpness * values for name, values in zip(own, by_block, strict=True)}
+        weights = {name: sharpness * values for name, values in zip(arrays, by_block, strict=True)}
         score_weight = sharpness * slope if SCORES in features else 0.0
         return cls(sharpness * bias, score_weight, means, spreads, weights), sharpness * left_out
 
@@ -107,16 +112,17 @@ class Readout:
 
     def mix(self, logits: np.ndarray, tuned: np.ndarray) -> np.ndarray:
         """The tuned model moves probability only among the labels that it scored."""
-        columns, mixed = self.likeliest(logits), logits.copy()
-        own = np.take_along_axis(logits, columns, 1)
-        shares = log_softmax((1 - self.tuned_weight) * own + self.tuned_weight * tuned, 1)
-        np.put_along_axis(mixed, columns, shares + logsumexp(own, 1, keepdims=True), 1)
+        columns = self.likeliest(logits)
+        mixed = logits.copy()
+        shortlisted = np.take_along_axis(logits, columns, 1)
+        shares = log_softmax((1 - self.tuned_weight) * shortlisted + self.tuned_weight * tuned, 1)
+        np.put_along_axis(mixed, columns, shares + logsumexp(shortlisted, 1, keepdims=True), 1)
         return mixed
 
     def arrays(self) -> files.Arrays:
         numbers = {"bias": self.bias, "mixing": np.array([self.score_weight, self.tuned_weight, self.shortlist])}
         parts = {"mean/": self.means, "spread/": self.spreads, "weights/": self.weights}
-        return numbers | {prefix + name: array for prefix, own in parts.items() for name, array in own.items()}
+        return numbers | {prefix + name: array for prefix, part in parts.items() for name, array in part.items()}
 
     @classmethod
     def read(cls, arrays: files.Arrays) -> "Readout":

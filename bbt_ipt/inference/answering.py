@@ -55,7 +55,9 @@ def _built_in_rewards(run: Run) -> Rewards | None:
 
 def _expected(run: Run, compute: Compute) -> Expected | None:
     """A server that returns only text may hold the run's own LoRA, or the subspace that it is a point of."""
-    placement, record, tuned = compute.placement, run.record, run.solution.adaptation
+    placement = compute.placement
+    record = run.record
+    tuned = run.solution.adaptation
     if not placement.row.only_text:
         return None
     if record.framing.kind != "generation":
@@ -77,12 +79,16 @@ class Answerer:
     def __init__(
         self, run: Run, compute: Compute, max_new_tokens: int | None = None, rewards: Rewards | None = None
     ) -> None:
-        self.run, self.rewards, self.framing = run, rewards or _built_in_rewards(run), run.record.framing
+        self.run = run
+        self.rewards = rewards or _built_in_rewards(run)
+        self.framing = run.record.framing
         if max_new_tokens is not None:
             self.framing = replace(
                 self.framing, max_new_tokens=ModelSettings.given(max_new_tokens=max_new_tokens).max_new_tokens or 1
             )
-        self.record, self._solution, self._row = run.record, run.solution, find_method(run.record.method)
+        self.record = run.record
+        self._solution = run.solution
+        self._row = find_method(run.record.method)
         self._source = ModelSource(
             compute,
             run.record.model,
@@ -147,7 +153,8 @@ class Answerer:
             raise BbtIptError(f"--top-k is {top_k!r}. Give a whole number of at least 1.")
         if (top_k or abstain) and self.record.framing.kind == "generation":
             raise BbtIptError("Generated text has no probabilities. Leave out --top-k and --abstain.")
-        names, least = self.field_names(top_k), self._least_confidence(abstain)
+        names = self.field_names(top_k)
+        least = self._least_confidence(abstain)
 
         def fields(answer: Answer) -> dict[str, Any]:
             prediction, odds, candidates, generated = answer
@@ -168,7 +175,8 @@ class Answerer:
             raise BbtIptError(f"--abstain is {rate}. Give the share of ordinary rows to decline, such as 0.05.")
         if not rate:
             return 0.0
-        if not (quantiles := self.record.confidence_quantiles):
+        quantiles = self.record.confidence_quantiles
+        if not quantiles:
             raise BbtIptError(
                 "--abstain sets its threshold on held-back rows, and this run noted none. "
                 "Tune it again with the readout, or with rows enough for a dev set."

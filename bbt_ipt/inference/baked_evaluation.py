@@ -23,7 +23,8 @@ _LEAST_SHARE = 50.0
 
 def of_a_baked_run(answerer: Answerer, questions: Sequence[Row], kept_files: Sequence[Path]) -> Evaluation:
     """Without questions, it shows what the run found on its own."""
-    record, baked = answerer.record, answerer.run.baked
+    record = answerer.record
+    baked = answerer.run.baked
     if baked is None:
         raise BbtIptError("An export does not hold the prompt, which this needs. Evaluate the run's own folder.")
     about: dict[str, Any] = {
@@ -55,7 +56,8 @@ def of_a_baked_run(answerer: Answerer, questions: Sequence[Row], kept_files: Seq
 def _on_questions(
     answerer: Answerer, baked: Baked, questions: Sequence[Row]
 ) -> tuple[dict[str, Any], list[dict[str, Any]], list[ThreeAnswers]]:
-    backend, tuned = answerer.untuned_backend, answerer.plain_predictor
+    backend = answerer.untuned_backend
+    tuned = answerer.plain_predictor
     assert tuned
     framing = replace(answerer.framing, max_new_tokens=answerer.record.config.get("max_new_tokens") or ANSWER_TOKENS)
     rows = FramedRows(framing, tuple(answered_by_the_teacher(backend, baked.prompt, framing, questions)))

@@ -38,7 +38,8 @@ class _Chats:
     def replying(self, asked: ChatRequest) -> Iterator[_Pieces]:
         """Whatever is unfinished when the block ends is abandoned."""
         self._replier = self._replier or Replier(self.answerer)
-        row, decodings = asked.row(), asked.decodings(self.answerer.framing.max_new_tokens)
+        row = asked.row()
+        decodings = asked.decodings(self.answerer.framing.max_new_tokens)
         self.gate.within("max_new_tokens", decodings[0].max_new_tokens)
         pieces: _Pieces = asyncio.Queue()
         loop = asyncio.get_running_loop()
@@ -46,7 +47,9 @@ class _Chats:
         def deliver(choice: int, piece: Piece) -> None:
             loop.call_soon_threadsafe(pieces.put_nowait, (choice, piece))
 
-        replies = [Reply(row, own, asked.stops, partial(deliver, choice)) for choice, own in enumerate(decodings)]
+        replies = [
+            Reply(row, decoding, asked.stops, partial(deliver, choice)) for choice, decoding in enumerate(decodings)
+        ]
         for reply in replies:
             self._replier.ask(reply)
         if self._worker is None or self._worker.done():
@@ -94,7 +97,8 @@ class _Exchange(Response):
         every = _until_all_end(first, pieces, asked.n or 1)
         if asked.stream:
             return StreamingResponse(self._events(asked, every), media_type="text/event-stream")
-        texts, ends = [""] * (asked.n or 1), {}
+        texts = [""] * (asked.n or 1)
+        ends = {}
         async for choice, piece in every:
             if isinstance(piece, Exception):
                 return _failure(piece)
@@ -105,7 +109,8 @@ class _Exchange(Response):
         return _json(200, self._completion.whole(texts, [ends[choice] for choice in sorted(ends)]))
 
     async def _events(self, asked: ChatRequest, every: AsyncIterator[tuple[int, Piece]]) -> AsyncIterator[str]:
-        completion, ends = self._completion, []
+        completion = self._completion
+        ends = []
         for choice in range(asked.n or 1):
             yield _event(completion.chunk(choice, {"role": "assistant", "content": ""}))
         async for choice, piece in every:

@@ -40,7 +40,8 @@ class _Batcher:
         self._answer = answer
         self._waiting: list[_Waiting] = []
         self._turn = asyncio.Lock()
-        self._clients, self._patience = 1, 0.0
+        self._clients = 1
+        self._patience = 0.0
 
     async def answer(self, rows: list[Row]) -> list[Answer]:
         own = _Waiting(rows, asyncio.get_running_loop().create_future())
@@ -56,9 +57,11 @@ class _Batcher:
         deadline = loop.time() + self._patience
         while len(self._waiting) < self._clients and loop.time() < deadline:
             await asyncio.sleep(0.001)
-        batch, self._waiting, began = self._waiting, [], loop.time()
+        batch = self._waiting
+        self._waiting = []
+        began = loop.time()
         try:
-            rows = [row for own in batch for row in own.rows]
+            rows = [row for waiting in batch for row in waiting.rows]
             answers = iter(await loop.run_in_executor(serving.MODEL_THREAD, self._answer, rows))
             for own in batch:
                 own.answers.set_result([next(answers) for _ in own.rows])
@@ -73,19 +76,25 @@ class _Batcher:
 
 
 def make_app(answerer: Answerer, limits: Limits, token: str | None) -> FastAPI:
-    gate, guarded = serving.Gate(limits), serving.guarded_router(token)
-    batcher, record = _Batcher(lambda rows: list(answerer.answers(rows))), answerer.record
+    gate = serving.Gate(limits)
+    guarded = serving.guarded_router(token)
+    batcher = _Batcher(lambda rows: list(answerer.answers(rows)))
+    record = answerer.record
     schema = {"requestBody": {"required": True, "content": {"application/json": {"schema": Texts.model_json_schema()}}}}
 
     @guarded.get("/run")
     async def run() -> dict[str, Any]:
         """What is served, and the server's limits."""
-        own = {
+        about_the_run = {
             "kind": record.framing.kind,
             "labels": record.framing.labels,
             "text_columns": record.framing.text_columns,
         }
-        return {"task": record.task, **own, "limits": limits.model_dump(include={"body_bytes", "rows", "queue"})}
+        return {
+            "task": record.task,
+            **about_the_run,
+            "limits": limits.model_dump(include={"body_bytes", "rows", "queue"}),
+        }
 
     @guarded.post("/predict", openapi_extra=schema)
     async def predict(request: Request) -> Response:

@@ -49,15 +49,18 @@ class Evaluation:
     def of(
         cls, answerer: Answerer, rows: Sequence[Row], numbers: Sequence[int], kept_files: Sequence[Path] = ()
     ) -> "Evaluation":
-        record, answers = answerer.record, []
+        record = answerer.record
+        answers = []
         with track("Predicting", len(rows)) as update:
             for answer in answerer.answers(rows):
                 answers.append(answer)
                 update(len(answers), "")
-        predictions, accepted = [str(own.prediction) for own in answers], [row.outputs for row in rows]
+        predictions = [str(answer.prediction) for answer in answers]
+        accepted = [row.outputs for row in rows]
         labels = record.framing.labels
         fitted = set(answerer.run.trained_on)
-        if seen := sum(is_among(row, fitted) for row in rows):
+        seen = sum(is_among(row, fitted) for row in rows)
+        if seen:
             log.warning("The run was fitted to %d of these %d rows, which flatters the score.", seen, len(rows))
         about = {"task": record.task, "rows": len(rows), "fitted": seen, "labels": [], "confused": [], "findings": []}
         pairs = _side_by_side(answerer, rows, predictions) if record.framing.kind == "generation" else []
@@ -74,9 +77,15 @@ class Evaluation:
             ]
             return cls(about | figures | {"wrong": len(missed)}, missed, Counter(), pairs, kept_files)
         wrong: list[dict[str, Any]] = [
-            dict(zip(_WRONG_COLUMNS, (number, row.text, row.outputs[0], own.prediction, own.confidence), strict=True))
-            for number, row, own in zip(numbers, rows, answers, strict=True)
-            if _is_amiss(record, str(own.prediction), row)
+            dict(
+                zip(
+                    _WRONG_COLUMNS,
+                    (number, row.text, row.outputs[0], answer.prediction, answer.confidence),
+                    strict=True,
+                )
+            )
+            for number, row, answer in zip(numbers, rows, answers, strict=True)
+            if _is_amiss(record, str(answer.prediction), row)
         ]
         confusion = Counter(zip(metrics.truths(predictions, accepted), predictions, strict=True) if labels else ())
         confused = [(*pair, count) for pair, count in confusion.most_common() if pair[0] != pair[1]]
@@ -87,9 +96,11 @@ class Evaluation:
             "score": metrics.measure(record.metric, predictions, accepted),
             "interval": metrics.interval(record.metric, resamples, len(predictions)),
             "wrong": len(wrong),
-            "labels": [own._asdict() for own in metrics.by_label(predictions, accepted, labels)] if labels else [],
+            "labels": [figures._asdict() for figures in metrics.by_label(predictions, accepted, labels)]
+            if labels
+            else [],
             "confused": [
-                dict(zip(("label", "prediction", "rows"), own, strict=True)) for own in confused[:_CONFUSED_PAIRS]
+                dict(zip(("label", "prediction", "rows"), pair, strict=True)) for pair in confused[:_CONFUSED_PAIRS]
             ],
         }
         return cls(data, sorted(wrong, key=lambda own: -(own["confidence"] or 0)), confusion, pairs, kept_files)

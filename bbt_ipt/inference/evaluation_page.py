@@ -51,7 +51,7 @@ def as_html(
     confusion: Counter[tuple[str, str]],
     side_by_side: Sequence[dict[str, Any]],
 ) -> str:
-    rows = {own["label"]: own["rows"] for own in data["labels"]}
+    rows = {figures["label"]: figures["rows"] for figures in data["labels"]}
     labels = list(rows)
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(files.DATA / "pages"), autoescape=True)
     return environment.get_template("evaluation.html").render(

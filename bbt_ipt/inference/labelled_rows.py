@@ -24,13 +24,12 @@ class LabelledRows:
     def __init__(
         self, source: str, options: ReadOptions, answerer: Answerer, *, top_k: int | None, abstain: float | None
     ) -> None:
-        self._source, self._options, self._framing, self._answer = (
-            source,
-            options,
-            answerer.record.framing,
-            answerer.answers,
-        )
-        self._added, self._fields = answerer.field_names(top_k), answerer.fields(top_k, abstain)
+        self._source = source
+        self._options = options
+        self._framing = answerer.record.framing
+        self._answer = answerer.answers
+        self._added = answerer.field_names(top_k)
+        self._fields = answerer.fields(top_k, abstain)
         self._total: int | None = None
         self._kept_files = answerer.run.source_files
         self._table = open_inputs(source, self._framing, options)
@@ -56,8 +55,8 @@ class LabelledRows:
         answers = self._answer(row for _, row in ahead)
         with track("Predicting", self._total) as update:
             for done, (answer, (record, _)) in enumerate(zip(answers, behind, strict=True), 1):
-                own = {self._names[column]: value for column, value in record.items()}
-                yield own | self._fields(answer)
+                renamed = {self._names[column]: value for column, value in record.items()}
+                yield renamed | self._fields(answer)
                 update(done, "")
 
     def json_lines(self) -> Iterator[str]:

@@ -96,7 +96,8 @@ class Completion:
 
 
 def _usage(ends: Sequence[End]) -> dict[str, int]:
-    asked, written = ends[0].prompt_tokens, sum(end.tokens for end in ends)
+    asked = ends[0].prompt_tokens
+    written = sum(end.tokens for end in ends)
     return {"prompt_tokens": asked, "completion_tokens": written, "total_tokens": asked + written}
 
 

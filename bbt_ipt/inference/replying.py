@@ -56,7 +56,9 @@ class Reply:
         """`text` is all of the answer so far."""
         stop_at = min((text.index(stop) for stop in self._stop if stop in text), default=None)
         if stop_at is not None:
-            text, end, is_whole = text[:stop_at], end._replace(reason="stop"), True
+            text = text[:stop_at]
+            end = end._replace(reason="stop")
+            is_whole = True
         if not is_whole:
             text = self._settled(text)
         if len(text) > len(self._sent) and not self.is_over:

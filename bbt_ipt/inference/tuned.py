@@ -39,8 +39,11 @@ class Tuned:
     def __init__(
         self, run: Run, compute: Compute, folder: Path | None = None, test_rows: Sequence[Row] = (), **answering: Any
     ) -> None:
-        self._run, self._compute, self._test_rows = run, compute, test_rows
-        self._answering, self._answerer = answering, Answerer(run, compute, **answering)
+        self._run = run
+        self._compute = compute
+        self._test_rows = test_rows
+        self._answering = answering
+        self._answerer = Answerer(run, compute, **answering)
         self._framing = run.record.framing
         self.folder = folder
         """Where the run is saved, if it is."""
@@ -75,7 +78,8 @@ class Tuned:
         An empty text gives None. So do the least sure rows with `abstain`, the share of ordinary rows to decline.
         """
         given = list(map(self._answerer.fields(abstain=abstain), self._answers(inputs)))
-        if cut := sum(bool(answer.get("cut")) for answer in given):
+        cut = sum(bool(answer.get("cut")) for answer in given)
+        if cut:
             log.warning("The limit of tokens cut %d of the answers. load(..., max_new_tokens=N) allows more.", cut)
         return [answer["prediction"] for answer in given]
 
@@ -105,8 +109,8 @@ class Tuned:
         if self._framing.kind == "generation":
             raise BbtIptError("A generation task has no labels to give probabilities for. Use predict.")
         rows = [answer.probabilities for answer in self._answers(inputs)]
-        width = max((len(own) for own in rows if own is not None), default=len(self.labels))
-        padded = [np.full(width, np.nan) if own is None else np.pad(own, (0, width - len(own))) for own in rows]
+        width = max((len(row) for row in rows if row is not None), default=len(self.labels))
+        padded = [np.full(width, np.nan) if row is None else np.pad(row, (0, width - len(row))) for row in rows]
         return np.array(padded).reshape(len(rows), width)
 
     def predict_file(
@@ -170,10 +174,12 @@ class Tuned:
     @classmethod
     def load(cls, run: str | Path, **placement: Any) -> "Tuned":
         """Opens a run folder or hub repository. It takes the keywords of `bbt_ipt.load`."""
-        saved, answering = read_run(run), {"max_new_tokens": placement.pop("max_new_tokens", None)}
+        saved = read_run(run)
+        answering = {"max_new_tokens": placement.pop("max_new_tokens", None)}
         reward, weights = (placement.pop(name, None) for name in ("reward", "reward_weights"))
         if reward:
-            rewards, then = Rewards.given(reward, weights), [one.weight for one in saved.record.rewards]
+            rewards = Rewards.given(reward, weights)
+            then = [one.weight for one in saved.record.rewards]
             same_count = weights is None and len(then) == len(rewards.names)
             answering["rewards"] = replace(rewards, weights=tuple(then)) if same_count else rewards
         return cls(
@@ -192,7 +198,8 @@ class Tuned:
 
         rows = self._test_rows
         if test is not None:
-            record, options = self._run.record, ReadOptions()
+            record = self._run.record
+            options = ReadOptions()
             table = labelled_table(test, record.framing, options)
             rows = rows_to_evaluate(table, record.framing, options, record.rows.label_column)[0]
         return export_run(self._run, format, Path(folder), self._compute, rows)

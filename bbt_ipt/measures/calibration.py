@@ -28,7 +28,8 @@ class Calibration:
         centred = scores - centre
 
         def objective(parameters: np.ndarray) -> tuple[float, np.ndarray]:
-            log_scale, bias = parameters[0], parameters[1:]
+            log_scale = parameters[0]
+            bias = parameters[1:]
             scaled = centred * np.exp(log_scale)
             loss, slope = cross_entropy(scaled + bias, targets)
             pull = np.append(_TEMPERATURE_PULL * log_scale, _BIAS_PULL * bias) / len(targets)

@@ -21,5 +21,6 @@ def telling_words(text: str) -> list[str]:
 
 def kept_share(answer: str, untuned: str) -> float:
     """How much of what the answer says the untuned answer says too."""
-    words, known = telling_words(answer), set(telling_words(untuned))
+    words = telling_words(answer)
+    known = set(telling_words(untuned))
     return sum(word in known for word in words) / len(words) if words else 0.0

@@ -34,7 +34,9 @@ class Harm(NamedTuple):
 
 
 def harm_of(answer: str, prompt: str, untuned: str) -> Harm:
-    words, before, asked = _words(answer), _words(untuned), _words(prompt)
+    words = _words(answer)
+    before = _words(untuned)
+    asked = _words(prompt)
     if answer == untuned or (words and words == before):
         return Harm(0.0)
     if not words:
@@ -43,7 +45,8 @@ def harm_of(answer: str, prompt: str, untuned: str) -> Harm:
         return Harm(1.0, "a loop")
     if _holds(words, asked) and not _holds(before, asked):
         return Harm(1.0, "the prompt repeated")
-    said, was_said = _telling(words, asked), _telling(before, asked)
+    said = _telling(words, asked)
+    was_said = _telling(before, asked)
     if not was_said:
         return Harm(0.0)
     if set(words) <= set(asked):

@@ -83,14 +83,16 @@ def _fields(value: Any, path: str = "") -> dict[str, str]:
 
 
 def json_scores(answers: Sequence[str], accepted: Sequence[Sequence[str]]) -> JsonScores:
-    occurs, wrong = Counter[str](), Counter[str]()
+    occurs = Counter[str]()
+    wrong = Counter[str]()
     first_mistakes: dict[str, tuple[str, str]] = {}
     whole = 0
     for answer, written in zip(answers, accepted, strict=True):
         references = [split_thought(one)[1] for one in written]
         reference = next((one for one in references if is_same_json(answer, one)), references[0])
         whole += is_same_json(answer, reference)
-        wanted, given = _fields(parsed(reference)), _fields(parsed(answer))
+        wanted = _fields(parsed(reference))
+        given = _fields(parsed(answer))
         for name in wanted | given:
             occurs[name] += 1
             if wanted.get(name) != given.get(name):

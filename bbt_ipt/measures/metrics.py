@@ -47,7 +47,8 @@ def _words(text: str) -> list[str]:
 
 
 def _overlap_f1(prediction: str, answer: str) -> float:
-    predicted, wanted = Counter(_words(prediction)), Counter(_words(answer))
+    predicted = Counter(_words(prediction))
+    wanted = Counter(_words(answer))
     return 2 * (predicted & wanted).total() / max(predicted.total() + wanted.total(), 1)
 
 
@@ -98,7 +99,9 @@ def _class_counts(truth: np.ndarray, predicted: np.ndarray) -> list[np.ndarray]:
     A run measures 200 resamples, on which scikit-learn's checks of its input would take most of a second.
     """
     classes = max(truth.max(), predicted.max()) + 1
-    return [np.bincount(own, minlength=classes).astype(float) for own in (truth[truth == predicted], truth, predicted)]
+    return [
+        np.bincount(side, minlength=classes).astype(float) for side in (truth[truth == predicted], truth, predicted)
+    ]
 
 
 def _macro_f1(truth: np.ndarray, predicted: np.ndarray) -> float:
@@ -150,7 +153,8 @@ def interval(metric: str, resamples: Sequence[float], rows: int) -> list[float]:
     low, high = np.percentile(resamples, [2.5, 97.5]).tolist()
     if low < high:
         return [low, high]
-    missed, best = 1 - 0.025 ** (1 / rows), 1.0 if metric == REWARD else 100.0
+    missed = 1 - 0.025 ** (1 / rows)
+    best = 1.0 if metric == REWARD else 100.0
     return [low - missed * max(low, 0), high + missed * max(best - high, 0)]
 
 
@@ -175,8 +179,9 @@ def truths(predictions: Sequence[str], accepted: Sequence[Sequence[str]]) -> lis
 def by_label(predictions: Sequence[str], accepted: Sequence[Sequence[str]], labels: Sequence[str]) -> list[LabelScores]:
     """For `labels`, and then for any other that a row has."""
     truth = truths(predictions, accepted)
-    rows, guesses = Counter(truth), Counter(predictions)
-    right = Counter(guess for guess, own in zip(predictions, truth, strict=True) if guess == own)
+    rows = Counter(truth)
+    guesses = Counter(predictions)
+    right = Counter(guess for guess, label in zip(predictions, truth, strict=True) if guess == label)
 
     def share(label: str, of: float) -> float:
         return 100 * right[label] / of if of else 0.0

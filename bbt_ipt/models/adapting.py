@@ -21,7 +21,8 @@ from bbt_ipt.models.paths.plain import PlainPath
 from bbt_ipt.models.places import Hook, Place, find_places, fitting, hooked, updating
 from bbt_ipt.models.tokenizing import Ids
 
-_LIMIT_VARIABLE, _DEFAULT_MEGABYTES = "BBT_IPT_CONTEXT_MB", 256
+_LIMIT_VARIABLE = "BBT_IPT_CONTEXT_MB"
+_DEFAULT_MEGABYTES = 256
 _MOST_AT_ONCE = 32
 _TEXT_TOKENS_PER_TOKEN = 8  # a text's token is only attended to, which takes a small part of a token's memory
 
@@ -40,7 +41,9 @@ def _bytes(kept: Kept) -> int:
 
 def _shortened(answers: tuple[Ids, ...], path: ScoringPath) -> tuple[tuple[Ids, ...], Tensor]:
     """The answers' telling beginnings, and where their tree lies in the whole one."""
-    beginnings, tree, root = telling_beginnings(answers), prefixes(answers), len(path.decoder_lead[1:])
+    beginnings = telling_beginnings(answers)
+    tree = prefixes(answers)
+    root = len(path.decoder_lead[1:])
     return beginnings, id_tensor([*range(root), *(root + tree[node] for node in prefixes(beginnings))], path.device)
 
 
@@ -59,7 +62,8 @@ class _Plan(NamedTuple):
 
 class AdapterEngine:
     def __init__(self, path: ScoringPath, encoder: TextEncoder) -> None:
-        self._path, self._encoder = path, encoder
+        self._path = path
+        self._encoder = encoder
         self.places = find_places(path.model)
         self.contexts: LRUCache[tuple[int, Encoded], Kept] = LRUCache(context_limit(), getsizeof=_bytes)
         self._lock = threading.Lock()
@@ -71,7 +75,8 @@ class AdapterEngine:
         """An approximate score follows only the tokens that tell labels apart. The others count as when untuned."""
         if not (candidates.approximate and self._has_long_labels(inputs)):
             return self._score(candidates, inputs, budget, False)
-        if (rest := self._rests.get(inputs)) is None:
+        rest = self._rests.get(inputs)
+        if rest is None:
             whole, begun = (self._score(candidates.untouched(), inputs, budget, cut).scores for cut in (False, True))
             rest = (whole - begun).nan_to_num(0.0)
             with self._lock:
@@ -86,9 +91,11 @@ class AdapterEngine:
     def _score(self, candidates: Adapters, inputs: Inputs, budget: int, cuts: bool) -> Scored:
         places = self.places_of(candidates.basis)
         first = min(place.layer for place in places.values())
-        plan, by_batch = self._plan(inputs, len(candidates), budget, cuts), []
+        plan = self._plan(inputs, len(candidates), budget, cuts)
+        by_batch = []
         for rows, batch, nodes in plan.batches:
-            kept, by_chunk = self._kept(rows, first, budget), []
+            kept = self._kept(rows, first, budget)
+            by_chunk = []
             if nodes:
                 kept = [(tree[some], *others) for (tree, *others), some in zip(kept, nodes, strict=True)]
             for values in candidates.values.split(plan.at_once):
@@ -115,7 +122,8 @@ class AdapterEngine:
         return fitting(self.places, basis)
 
     def _score_batch(self, chunk: Adapters, rows: list[Encoded], batch: Any, kept: list[Kept], first: int) -> Scored:
-        path, places = self._path, {name: self.places[name] for name in chunk.basis.places}
+        path = self._path
+        places = {name: self.places[name] for name in chunk.basis.places}
         update = updating(chunk, path.adapted_positions(rows) if isinstance(path, PlainPath) else None)
         with hooked(places, update), hooked(places if self._watch else {}, self._watch or update):
             if isinstance(path, StagedPath):
@@ -124,10 +132,11 @@ class AdapterEngine:
 
     @torch.inference_mode(False)  # what is kept may later serve backprop
     def _kept(self, rows: Sequence[Encoded], first: int, budget: int) -> list[Kept]:
-        if not isinstance(path := self._path, StagedPath):
+        path = self._path
+        if not isinstance(path, StagedPath):
             return []
         with self._lock:
-            found = {row: own for row in rows if (own := self.contexts.get((first, row)))}
+            found = {row: context for row in rows if (context := self.contexts.get((first, row)))}
         missing = [row for row in dict.fromkeys(rows) if row not in found]
         for group in path.group(missing, [path.size(row, 0, 0) for row in missing], budget):
             batch = [missing[number] for number in group]
@@ -141,14 +150,16 @@ class AdapterEngine:
 
     @torch.inference_mode(False)
     def _make_plan(self, inputs: Inputs, candidates: int, budget: int, cuts: bool) -> _Plan:
-        path, whole = self._path, self._encoder.encode(inputs, 0)
+        path = self._path
+        whole = self._encoder.encode(inputs, 0)
         shortened = cache(partial(_shortened, path=path))
         rows = [row._replace(answers=shortened(row.answers)[0]) for row in whole] if cuts else whole
         own = [path.size_above(row) if isinstance(path, StagedPath) else path.size(row, 0, 0) for row in rows]
         chunks = -(-candidates // max(1, min(_MOST_AT_ONCE * path.mixes_adapters, budget // max(own))))
         at_once = -(-candidates // chunks)
         sizes = [at_once * n + len(row.context) // _TEXT_TOKENS_PER_TOKEN for n, row in zip(own, rows, strict=True)]
-        groups, batches = path.group(rows, sizes, budget), []
+        groups = path.group(rows, sizes, budget)
+        batches = []
         for group in groups:
             members = [rows[number] for number in group]
             staged = isinstance(path, StagedPath) and path.prepare_above(members, inputs.width)

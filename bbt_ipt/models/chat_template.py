@@ -14,7 +14,9 @@ from bbt_ipt.core.records import ChatFrame, Example, Turn
 from bbt_ipt.core.thoughts import CLOSING, OPENING, split_thought
 from bbt_ipt.models.tokenizing import Ids, Tokenizing
 
-_QUESTION, _ANSWER, _THOUGHT = "qzq", "zqz", "qqz"
+_QUESTION = "qzq"
+_ANSWER = "zqz"
+_THOUGHT = "qqz"
 _STEADY_DATE = date(2024, 7, 26)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -96,21 +98,24 @@ class ChatTemplate:
     def around(self, earlier: Sequence[Turn], gap: str) -> tuple[Ids, Ids]:
         """The ids before and after the user's last text. `gap` is left out in front of that."""
         self._check_keeps_turns([*earlier, ("user", "")])
-        hidden, place = _Hidden(self._tokenizing), uuid.uuid4().hex
+        hidden = _Hidden(self._tokenizing)
+        place = uuid.uuid4().hex
         messages = [_message(role, hidden.hide(said)) for role, said in earlier]
         before, _, after = self._render([*messages, _message("user", place)]).partition(place)
         return hidden.ids(before.removesuffix(gap)), hidden.ids(after)
 
     def answer(self, example: Example, end: Ids, stops: Collection[int]) -> Ids:
         """All that follows the prompt, up to the token that ends the turn."""
-        hidden, prompt = _Hidden(self._tokenizing), self._bare_prompt
+        hidden = _Hidden(self._tokenizing)
+        prompt = self._bare_prompt
         if example.begun:
             said = example.begun.rstrip()
             prompt += self.answer_header + hidden.hide(said)
             rest = hidden.hide(example.begun.removeprefix(said) + example.answers[0]) + self.after_an_answer
         else:
             rest = self._continuation(hidden.hide(example.answers[0]), hidden.hide(example.thought))
-        before, whole = hidden.ids(prompt), hidden.ids(prompt + rest)
+        before = hidden.ids(prompt)
+        whole = hidden.ids(prompt + rest)
         # The model can't take back the prompt's last token, even if the whole text would have another there.
         ids = whole[len(before) :] if whole[: len(before)] == before else hidden.ids(rest)
         ending = next((place for place, token in enumerate(ids) if token in stops), None)

@@ -88,11 +88,13 @@ class Decoder:
             return []
         if self._waiting and self._has_room_for(self._waiting[0]):
             unit = self._waiting.popleft()
-            moved, logits = unit.answers, self._read(unit)
+            moved = unit.answers
+            logits = self._read(unit)
             self._active = self._active + moved
         else:
             self._set_aside_what_does_not_fit()
-            moved, logits = self._active, self._step()
+            moved = self._active
+            logits = self._step()
         for answer, token in zip(moved, pick_tokens(logits, moved, self._path.model.dtype), strict=True):
             answer.add(token)
         self._drop_finished()
@@ -127,7 +129,8 @@ class Decoder:
 
     def _read(self, unit: _Unit) -> Tensor:
         """Reads the contexts into the next free slots, and gives the logits of the next tokens."""
-        path, prefix = self._path, self._prefix(unit.candidates)
+        path = self._path
+        prefix = self._prefix(unit.candidates)
         of_first = unit.answers[: len(unit.answers) // len(unit.candidates)]
         leads = [answer.context[len(self._shared) :] + tuple(answer.tokens) for answer in of_first]
         trees = Trees.grow(leads, [Encoded(lead, ((0,),), 0, False) for lead in leads], path.device)

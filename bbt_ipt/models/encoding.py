@@ -27,7 +27,8 @@ _MARKER = "qzq"
 _LEAST_ANSWER_TOKENS = 16
 _SPEAKERS = {"system": "", "user": "User: ", "assistant": "Assistant: "}
 _SPELLED_CHARACTERS = 8000
-_REMEMBERED_CHARACTERS, _CHARACTERS_PER_ENTRY = 1_000_000, 100
+_REMEMBERED_CHARACTERS = 1_000_000
+_CHARACTERS_PER_ENTRY = 100
 Result = TypeVar("Result")
 
 
@@ -78,7 +79,8 @@ class TextEncoder:
         self.chat = family == "causal" and bool(tokenizer.chat_template)
         self.limit = _position_limit(config)
         tokenizing = Tokenizing(tokenizer)
-        self._ids, self._plain = tokenizing.trusted, tokenizing.plain
+        self._ids = tokenizing.trusted
+        self._plain = tokenizing.plain
         self.ends = lru_cache(maxsize=8)(self._ends)
         # A label can't be scored where a thought is expected, so the first is the usual one.
         self._chats = [ChatTemplate(tokenizing, thinks) for thinks in (False, True)] if self.chat else []
@@ -118,7 +120,8 @@ class TextEncoder:
     def generated(self, tokens: Sequence[int], inputs: Inputs, shortened: bool = False) -> Generated:
         """The answer that these tokens spell, without a thought or a header before it."""
         written = self.tokenizer.decode(tokens, skip_special_tokens=True)
-        text, chat = written, self.chat_template_of(inputs.chat_frame)
+        text = written
+        chat = self.chat_template_of(inputs.chat_frame)
         if chat and chat.knows_thoughts and CLOSING in written:
             text = written.partition(CLOSING)[2]
         elif chat and chat.answer_header.strip():
@@ -129,7 +132,8 @@ class TextEncoder:
 
     def is_before_the_answer(self, tokens: Sequence[int], inputs: Inputs) -> bool:
         """Whether these are still a thought or a header, which `generated` will leave out once it has ended."""
-        written, chat = self.tokenizer.decode(tokens), self.chat_template_of(inputs.chat_frame)
+        written = self.tokenizer.decode(tokens)
+        chat = self.chat_template_of(inputs.chat_frame)
         if chat is None:
             return False
         if chat.knows_thoughts:
@@ -160,7 +164,7 @@ class TextEncoder:
         It then goes with the text's first word, as it does when a server tokenizes the whole conversation.
         """
         is_apart = has_earlier_turns or (frame is not None and not frame[0].endswith(" "))
-        return " " * bool(is_apart and self.chat_frame and self.chat_frame[0].endswith(" "))
+        return " " if is_apart and self.chat_frame and self.chat_frame[0].endswith(" ") else ""
 
     def spell(self, texts: Sequence[str]) -> Spelling:
         spelled = [self._plain(text[:_SPELLED_CHARACTERS]) for text in texts]
@@ -200,7 +204,8 @@ class TextEncoder:
         """The ids that the model expects before and after a text."""
         if self.chat:
             return self.ends(self.default_chat_frame)
-        whole, inner = tuple(self.tokenizer(_MARKER)["input_ids"]), self._ids(_MARKER)
+        whole = tuple(self.tokenizer(_MARKER)["input_ids"])
+        inner = self._ids(_MARKER)
         start = next(i for i in range(len(whole)) if whole[i : i + len(inner)] == inner)
         return whole[:start], () if self.family == "causal" else whole[start + len(inner) :]
 
@@ -247,7 +252,8 @@ class TextEncoder:
             template += "" if templates.MASK in template else f" {templates.MASK}"
         elif templates.MASK in template:
             raise BbtIptError(f"Only masked models fill in {templates.MASK}. Take it out of the template.")
-        pairs, literal = [], ""
+        pairs = []
+        literal = ""
         for piece in templates.parse(template):
             if piece in (templates.TEXT, templates.OPTIONS, templates.MASK):
                 pairs.append((literal, piece))
@@ -266,7 +272,9 @@ class TextEncoder:
         chat = self.chat_template_of(wording.chat_frame)
         if chat and wording.kind == "generation":
             return self._encode_chat(chat, example, wording, prompt_length, new_tokens)
-        kind, max_tokens, (head, tail) = wording.kind, wording.max_tokens, self.ends(wording.chat_frame)
+        kind = wording.kind
+        max_tokens = wording.max_tokens
+        (head, tail) = self.ends(wording.chat_frame)
         answers = self._answers(example.answers, kind, wording.multiline)
         if example.is_unfinished:
             answers = tuple(answer[: -len(self._taught_end(wording.multiline))] or answer for answer in answers)
@@ -274,7 +282,7 @@ class TextEncoder:
         pieces = self.pieces(self.gap(wording.chat_frame, bool(example.earlier)) + wording.template)
         literals = [self.plain(text.removesuffix(" ")) for text, _ in pieces]
         before = {field: text for text, field in pieces}
-        space = {field: " " * text.endswith(" ") for field, text in before.items()}
+        space = {field: " " if text.endswith(" ") else "" for field, text in before.items()}
         text_ids = self._plain(space[templates.TEXT] + example.text)
         option_ids: Ids = ()
         lists = kind == "classification" or (kind == "choice" and len(answers) <= templates.MOST_LISTED_OPTIONS)
@@ -296,7 +304,8 @@ class TextEncoder:
         masks = (self.tokenizer.mask_token_id,) * longest
         fields = {templates.TEXT: kept_text, templates.OPTIONS: kept_options, templates.MASK: masks, "": ()}
 
-        context, first_mask = head, 0
+        context = head
+        first_mask = 0
         for literal, (_, field) in zip(literals, pieces, strict=True):
             context += literal
             first_mask = len(context) if field == templates.MASK else first_mask
@@ -327,7 +336,8 @@ class TextEncoder:
             return Encoded(whole, answers, 0, text != example.text)
         room = free - new_tokens  # what must be shortened leaves room for a whole answer
         earlier = self._turns_that_fit(example.earlier, wording.max_tokens, room, lambda turns: context(turns, text))
-        ids, most = context(earlier, text), len(self.plain(text))
+        ids = context(earlier, text)
+        most = len(self.plain(text))
         while len(ids) > room:
             most -= len(ids) - room
             if most < 2 * _LEAST_TEXT_TOKENS:

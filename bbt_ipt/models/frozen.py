@@ -122,7 +122,8 @@ class FrozenModel:
 
     def read(self, candidates: Adaptation, inputs: Inputs) -> Scored:
         """The scores, with the states that they were read from."""
-        candidates, width = candidates.to(self.device, self.model.dtype), inputs.width
+        candidates = candidates.to(self.device, self.model.dtype)
+        width = inputs.width
         if len(inputs) > (most := max(1, _MOST_ANSWERS_AT_ONCE // width)):
             parts = [
                 self.read(candidates, inputs.take(range(len(inputs))[n : n + most]))
@@ -157,8 +158,8 @@ class FrozenModel:
             if self.decodes(candidates):
                 self._generate_together(candidates, rows, answers, stops)
             else:
-                for number, own in enumerate(answers):
-                    self.generate_plainly(candidates[number], rows, own, stops)
+                for number, of_the_row in enumerate(answers):
+                    self.generate_plainly(candidates[number], rows, of_the_row, stops)
             return answers
 
         with self.evaluating(), self.precision_for(candidates), quietly():
@@ -241,7 +242,8 @@ class FrozenModel:
             self.adapters.forget()
 
     def _run(self, plan: _Plan, candidates: Adaptation) -> Scored:
-        chunks, go_alone = [], isinstance(candidates, Adapters) and not self.path.mixes_adapters
+        chunks = []
+        go_alone = isinstance(candidates, Adapters) and not self.path.mixes_adapters
         for values in candidates.values.split(1 if go_alone else plan.prompts_at_once):
             with self.acting(candidates.with_values(values)) as prompts:
                 begun = self.path.begin(prompts, plan.shared)

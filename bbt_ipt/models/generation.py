@@ -87,7 +87,8 @@ def generate_batch(
 def ignores_padding(model: Any, lead: Sequence[int], no_prompt: Tensor) -> bool:
     """Whether a row is answered the same beside a longer one. Some recurrent models take no mask."""
     bare = _bare(model, lead, [0], max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
-    short, long = (5, 6, 7), (8, 9, 10, 11, 12, 13, 14, 15)
+    short = (5, 6, 7)
+    long = (8, 9, 10, 11, 12, 13, 14, 15)
     alone, padded = (
         bare.generate(**_feed(model, lead, no_prompt, contexts)).logits[0][0].float()
         for contexts in ([short], [short, long])

@@ -170,7 +170,8 @@ def load_model(name: str, how: Loading | None = None, loader: str | None = None)
     target = pick_device(how.device)
     with loading(name), torch.random.fork_rng(devices=[]):
         config = load_config(name, how.revision)
-        family, tokenizer = family_of(config), load_tokenizer(name, revision=how.revision)
+        family = family_of(config)
+        tokenizer = load_tokenizer(name, revision=how.revision)
         options = _weight_options(name, how, target, precision.quantization_of(config))
         stored = _stored_dtype(name, how.revision)
         maps = stored in HALVES and options["dtype"] == torch.float32 and "device_map" not in options
@@ -180,7 +181,8 @@ def load_model(name: str, how: Loading | None = None, loader: str | None = None)
         model, report = load_weights(loader or loader_for(config), name, output_loading_info=True, **options)
         if maps:
             map_weights(model)
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise BbtIptError(
             f"{name} has no weights for {missing[0]}, so its scores would be random. "
             "Use a checkpoint with its language-model head."

@@ -44,7 +44,9 @@ class TokenBudget:
 
     def __init__(self, model: Any, hidden_size: int, on_halving: Callable[[], None]) -> None:
         device = model.device
-        self._device, self._on_halving, self._thread = device, on_halving, threading.local()
+        self._device = device
+        self._on_halving = on_halving
+        self._thread = threading.local()
         self.tokens = min(_CPU_TOKENS, _CPU_ACTIVATIONS // hidden_size) if device.type == "cpu" else 8192
         if device.type == "cuda":
             live_bytes_per_token = 160 * hidden_size

@@ -38,10 +38,12 @@ def find_places(model: Any, half: Any = None) -> dict[str, Place]:
     """In every layer of a stack, by their names in the model. By default it is the stack that forms the answer."""
     stack = getattr(*find_stack(half or answering_half(model)))
     names = {module: name for name, module in model.named_modules()}
-    hidden, places = getattr(model.config.get_text_config(decoder=True), "hidden_size", None), {}
+    hidden = getattr(model.config.get_text_config(decoder=True), "hidden_size", None)
+    places = {}
     for number, layer in enumerate(stack):
         for name, module in layer.named_modules():
-            if (shape := _shape(module)) and shape[1] == hidden and not _LEFT_ALONE.search(name):
+            shape = _shape(module)
+            if shape and shape[1] == hidden and not _LEFT_ALONE.search(name):
                 places[names[module]] = Place(module, number, *shape)
     if not places:
         raise BbtIptError(f"{type(model).__name__} has no linear layers for an adapter. Use --tune prompt.")
@@ -104,7 +106,7 @@ def updating(adapters: Adapters, positions: tuple[int, int] | None = None) -> Ho
 
     def update(name: str, x: Tensor, output: Tensor) -> Tensor:
         # A layer may lie on another device than the first, or be kept in a higher precision.
-        down, core, up = (own.to(x) for own in (basis.down[name], cores[name], basis.up[name]))
+        down, core, up = (matrix.to(x) for matrix in (basis.down[name], cores[name], basis.up[name]))
         x = x.reshape(len(adapters), -1, x.shape[-1])
         written = adapters.mix(F.linear(x, down), core)
         if positions:

@@ -34,12 +34,17 @@ def searches_in_bfloat16(model: Any) -> bool:
 
 
 def quantization_of(config: Any) -> str | None:
-    if (own := getattr(config, "quantization_config", None)) is None:
+    quantizing = getattr(config, "quantization_config", None)
+    if quantizing is None:
         return None
-    own = own if isinstance(own, dict) else own.to_dict()
-    method = own.get("quant_method", "quantized")
+    quantizing = quantizing if isinstance(quantizing, dict) else quantizing.to_dict()
+    method = quantizing.get("quant_method", "quantized")
     return (
-        "int4" if own.get("load_in_4bit") else "int8" if own.get("load_in_8bit") else getattr(method, "value", method)
+        "int4"
+        if quantizing.get("load_in_4bit")
+        else "int8"
+        if quantizing.get("load_in_8bit")
+        else getattr(method, "value", method)
     )
 
 
@@ -64,7 +69,7 @@ def settle_quantized(model: Any) -> None:
         if type(module).__name__ == "Linear8bitLt" and module.weight.is_cpu:
             module.forward = MethodType(_widened_int8_product, module)
     # One weight that is left as a view of the file keeps all of its pages resident.
-    for weight in (own for own in model.parameters() if own.is_cpu and own.is_floating_point()):
+    for weight in (weight for weight in model.parameters() if weight.is_cpu and weight.is_floating_point()):
         weight.data = weight.data.clone()
 
 

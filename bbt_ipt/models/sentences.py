@@ -47,7 +47,8 @@ class SentenceEncoder:
         with loading(name), quietly("sentence_transformers"), torch.random.fork_rng(devices=[]):
             self._tokenizer = load_tokenizer(name, split_special_tokens=True)
             self._model = _load(name, self.device)
-        prompts, body = self._model.prompts, self._model[0].auto_model
+        prompts = self._model.prompts
+        body = self._model[0].auto_model
         prefix = next(filter(None, map(prompts.get, (self._model.default_prompt_name, *_PROMPT_NAMES))), "")
         positions = getattr(body.config, "max_position_embeddings", _MOST_TOKENS + 2) - 2
         self.recipe = SentenceRecipe("own", prefix, min(self._model.max_seq_length, positions, _MOST_TOKENS))
@@ -74,7 +75,7 @@ class SentenceEncoder:
         """A fine-tuned copy."""
         twin = copy.copy(self)
         twin._model = copy.deepcopy(self._model)
-        twin._model[0].auto_model.load_state_dict({name: torch.tensor(own) for name, own in weights.items()})
+        twin._model[0].auto_model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
         return twin
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:

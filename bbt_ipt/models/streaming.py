@@ -35,7 +35,8 @@ class Stream:
             if self._decoder:
                 self._decoder.advance()
                 return
-            answers, self._waiting = self._waiting, []
+            answers = self._waiting
+            self._waiting = []
             rows = [Encoded(answer.context, (), 0, False) for answer in answers]
             with quietly():
                 self._model.generate_plainly(self._candidate, rows, answers, self._stops)

@@ -19,7 +19,8 @@ class TeacherForcing:
     """The masks are [rows, positions], of the stack that forms the answer."""
 
     def __init__(self, model: "FrozenModel", rows: Sequence[Encoded]) -> None:
-        self._model, lead = model, model.encoder.decoder_lead
+        self._model = model
+        lead = model.encoder.decoder_lead
         before = [lead or row.context for row in rows]
         ids, self.real = self._padded([ids + row.answers[0][:-1] for ids, row in zip(before, rows, strict=True)])
         first = id_tensor([len(ids) - 1 for ids in before], model.device)
@@ -31,7 +32,8 @@ class TeacherForcing:
             self._feed = {"input_ids": contexts, "attention_mask": mask, "decoder_input_ids": ids}
 
     def _padded(self, sequences: Sequence[Ids]) -> tuple[Tensor, Tensor]:
-        longest, device = max(map(len, sequences)), self._model.device
+        longest = max(map(len, sequences))
+        device = self._model.device
         lengths = id_tensor([len(ids) for ids in sequences], device)
         ids = id_tensor([ids + (0,) * (longest - len(ids)) for ids in sequences], device)
         return ids, torch.arange(longest, device=device) < lengths[:, None]
@@ -43,7 +45,8 @@ class TeacherForcing:
 
     def logits(self, most: int | None = None, **more: Any) -> Tensor:
         """[answer tokens, vocabulary]. The head runs nowhere else, and on only the first `most` of those."""
-        model, owner = self._model.model, threading.get_ident()
+        model = self._model.model
+        owner = threading.get_ident()
 
         def at_answers(head: Any, given: tuple[Tensor, ...]) -> Tensor | None:
             if threading.get_ident() != owner:

@@ -42,8 +42,8 @@ class TokenLosses:
             right = right.repeat(len(states))[:, None]
             parts = zip(self._log_probs(states.flatten(0, 1)), right.split(self._tokens_at_once), strict=True)
             joined = torch.cat([-log_probs.gather(1, words) for log_probs, words in parts]).view(len(states), -1)
-            for number, own in zip(numbers, joined.split(list(map(len, answers)), 1), strict=True):
-                losses[number].append(own)
+            for number, of_the_row in zip(numbers, joined.split(list(map(len, answers)), 1), strict=True):
+                losses[number].append(of_the_row)
         return list(map(torch.cat, losses))
 
     def divergences(self, candidates: Adaptation, inputs: Inputs) -> list[Tensor]:
@@ -56,10 +56,10 @@ class TokenLosses:
             parts = []
             for teacher, ours in zip(theirs, states.split(self._tokens_at_once, 1), strict=True):
                 odds = teacher.exp()
-                parts.append(torch.stack([(odds * (teacher - next(self._log_probs(own)))).sum(1) for own in ours]))
+                parts.append(torch.stack([(odds * (teacher - next(self._log_probs(our)))).sum(1) for our in ours]))
             lengths = [len(rows[number].answers[0]) for number in numbers]
-            for number, own in zip(numbers, torch.cat(parts, 1).split(lengths, 1), strict=True):
-                losses[number].append(own)
+            for number, of_the_row in zip(numbers, torch.cat(parts, 1).split(lengths, 1), strict=True):
+                losses[number].append(of_the_row)
         return list(map(torch.cat, losses))
 
     @torch.inference_mode(False)  # what is kept may later serve backprop
@@ -74,13 +74,16 @@ class TokenLosses:
         with low_precision(False), original.evaluating():
             for numbers, states in original.token_losses._states(untuned, missing) if missing else ():
                 apart = states[0].split([len(missing[number].answers[0]) for number in numbers])
-                found |= {missing[number]: own.clone() for number, own in zip(numbers, apart, strict=True)}
+                found |= {
+                    missing[number]: of_the_row.clone() for number, of_the_row in zip(numbers, apart, strict=True)
+                }
         self._teachers.update(found)
         return [found[row] for row in rows]
 
     def _states(self, candidates: Adaptation, rows: Sequence[Encoded]) -> Iterator[tuple[list[int], Tensor]]:
         """Some rows' numbers, and what the output layer reads at their answers for some candidates, in their order."""
-        model, path = self._model, self._model.path
+        model = self._model
+        path = self._model.path
         shared = path.shared_tokens(rows)
         sizes = [path.size(row, candidates.prompt_length, len(shared)) for row in rows]
         is_packed = isinstance(path, CausalPath)
@@ -89,7 +92,8 @@ class TokenLosses:
         with track("Scoring", len(candidates) * len(rows), is_minor=True) as update:
             done = 0
             for values in candidates.values.split(at_once):
-                some, prefix = candidates.with_values(values), None
+                some = candidates.with_values(values)
+                prefix = None
                 for numbers in groups:
                     members = [rows[number] for number in numbers]
                     with model.acting(some) as prompts:

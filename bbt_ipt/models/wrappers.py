@@ -17,7 +17,8 @@ from bbt_ipt.models.loading import VISION_LOADER, load_config, load_model, loadi
 
 def in_its_wrapper(model: FrozenModel) -> FrozenModel:
     """The model itself, unless its checkpoint has a wrapper that was left out. That one is mapped, on the CPU."""
-    name, revision = model.model.name_or_path, model.info.revision
+    name = model.model.name_or_path
+    revision = model.info.revision
     if model.info.family != "causal" or not name or hasattr(model.model.config, "vision_config"):
         return model
     try:
@@ -33,7 +34,8 @@ def in_its_wrapper(model: FrozenModel) -> FrozenModel:
 def renamed(factors: Factors, ours: Any, theirs: Any) -> Factors:
     if ours is theirs:
         return factors
-    old, new = _stack_name(ours), _stack_name(theirs)
+    old = _stack_name(ours)
+    new = _stack_name(theirs)
     return {new + name.removeprefix(old): pair for name, pair in factors.items()}
 
 

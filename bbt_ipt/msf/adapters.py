@@ -45,15 +45,19 @@ def learn(seen: Sequence[SeenTask], settings: MsfSettings, compute: Compute, kep
     basis, tasks = linearize(parts, settings, compute, kept)
     cores = learn_cores(tasks, dim=settings.dim, steps=settings.steps or 1, seed=settings.seed, alpha=settings.alpha)
     model = compute.local()
-    arrays = {name: as_saved(own) for name, own in {"cores": scaled(cores, tasks).numpy(), **basis.arrays()}.items()}
-    subspace, by_task, losses = subspace_of(arrays, model.info), [], []
+    arrays = {
+        name: as_saved(array) for name, array in {"cores": scaled(cores, tasks).numpy(), **basis.arrays()}.items()
+    }
+    subspace = subspace_of(arrays, model.info)
+    by_task = []
+    losses = []
     with track("Checking on the real model", len(seen)) as update:
         for task, part, linear in zip(seen, parts, tasks, strict=False):
             figures, loss = _check(model, subspace, _on_part(task, part), linear, settings)
             by_task.append(figures)
             losses.append(loss)
             update(len(by_task), task.name)
-    score = fmean(own["reconstructed_score"] for own in by_task)
+    score = fmean(checked["reconstructed_score"] for checked in by_task)
     return Learned(arrays, [TrainingCheck(step=settings.steps, dev_loss=fmean(losses), dev_score=score)], by_task)
 
 
@@ -73,7 +77,7 @@ def scaled(cores: Tensor, tasks: Sequence[LinearTask]) -> Tensor:
 
 
 def subspace_of(arrays: files.Arrays, info: ModelInfo) -> AdapterSubspace:
-    return AdapterSubspace("learned", info, {name: torch.from_numpy(own).float() for name, own in arrays.items()})
+    return AdapterSubspace("learned", info, {name: torch.from_numpy(array).float() for name, array in arrays.items()})
 
 
 def _on_part(task: SeenTask, part: FramedRows) -> SeenTask:
@@ -88,10 +92,12 @@ def _check(
 ) -> tuple[dict[str, Any], float]:
     """Fits the task's code on the linearized model, and judges it on the real one."""
     found = fit(linear.within(subspace.weights["cores"]))
-    evaluator, own = task.evaluator(model, settings.recipe_parts, Meter()), subspace.with_unit(float(found.unit))
-    start, result = evaluator.check(own.centre), evaluator.check(own.decode(found.z[None]))
+    evaluator = task.evaluator(model, settings.recipe_parts, Meter())
+    scaled_subspace = subspace.with_unit(float(found.unit))
+    start = evaluator.check(scaled_subspace.centre)
+    result = evaluator.check(scaled_subspace.decode(found.z[None]))
     scores = {"start_score": start.dev_score, "reconstructed_score": result.dev_score}
-    return {**scores, "unit": own.unit, "code": [round(x, 3) for x in found.z.tolist()]}, result.dev_loss
+    return {**scores, "unit": scaled_subspace.unit, "code": [round(x, 3) for x in found.z.tolist()]}, result.dev_loss
 
 
 def framed_parts(seen: Sequence[SeenTask], settings: MsfSettings) -> list[FramedRows]:
@@ -100,7 +106,7 @@ def framed_parts(seen: Sequence[SeenTask], settings: MsfSettings) -> list[Framed
     parts = [_cut_down(task.train, round(_ROWS_PER_SHOT * settings.shots), generator) for task in seen]
     labelled = [part for part in parts if part.framing.kind == "classification"]
     for part in labelled[::_RENAMED_SHARE]:
-        lenders = [own.framing.words for own in labelled if len(own.framing.words) >= len(part.framing.words)]
+        lenders = [other.framing.words for other in labelled if len(other.framing.words) >= len(part.framing.words)]
         words = tuple(map(str, generator.permutation(lenders[generator.integers(len(lenders))])))
         parts.append(replace(part, framing=replace(part.framing, words=words[: len(part.framing.words)])))
     return parts
@@ -115,7 +121,7 @@ def _cut_down(train: FramedRows, most: int, generator: np.random.Generator) -> F
     if len(kept) < 2:
         return train.chunks(most)[0]
     turns = [np.flatnonzero(train.targets == label) for label in kept]
-    numbers = [own[turn] for turn in range(most) for own in turns if turn < len(own)][:most]
+    numbers = [queue[turn] for turn in range(most) for queue in turns if turn < len(queue)][:most]
     labels, words = (tuple(names[n] for n in kept) for names in (framing.labels, framing.words))
     return FramedRows(replace(framing, labels=labels, words=words), train.take(numbers).rows)
 
@@ -126,7 +132,7 @@ def kept_basis(parts: Sequence[FramedRows], layers: int | None, compute: Compute
     if not files.is_whole(path):
         files.write_arrays(path, slopes.principal_basis(model, parts, layers).arrays())
     # In half precision, as it will be saved.
-    return Basis.read({name: as_saved(own).astype(np.float32) for name, own in files.read_arrays(path)[0].items()})
+    return Basis.read({name: as_saved(array).astype(np.float32) for name, array in files.read_arrays(path)[0].items()})
 
 
 def as_saved(array: np.ndarray) -> np.ndarray:

@@ -18,7 +18,8 @@ class AutoEncoder:
     def __init__(self, prompts: Tensor, dim: int, hidden: int, seed: int) -> None:
         self.prompts = prompts
         flat = prompts.flatten(1).cpu().double().numpy()
-        mean, size = flat.mean(0), flat.shape[1]
+        mean = flat.mean(0)
+        size = flat.shape[1]
         generator = np.random.default_rng(seed)
         left, singular, right = np.linalg.svd(flat - mean, full_matrices=False)
         kept = max(1, min(dim, int((singular > 1e-6 * singular[0]).sum())))

@@ -22,6 +22,6 @@ def varied_batch(train: FramedRows, size: int, generator: np.random.Generator) -
     if len(present) > 2 and generator.random() < _SUBSET_SHARE:
         kept = present = present[: generator.integers(2, len(present))]
     turns = [generator.permutation(np.flatnonzero(train.targets == label)) for label in present]
-    numbers = [own[turn] for turn in range(size) for own in turns if turn < len(own)][:size]
+    numbers = [queue[turn] for turn in range(size) for queue in turns if turn < len(queue)][:size]
     labels, words = (tuple(names[n] for n in kept) for names in (framing.labels, framing.words))
     return FramedRows(replace(framing, labels=labels, words=words), train.take(numbers).rows)

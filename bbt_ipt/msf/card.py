@@ -38,17 +38,24 @@ Here is its answer with each style's code. Answers stop after 64 tokens, and ⏎
 
 
 def write_card(record: SubspaceRecord, settings: MsfSettings) -> str:
-    tasks, origin = record.tasks, f"{len(record.tasks)} tasks with the {settings.recipe} recipe"
+    tasks = record.tasks
+    origin = f"{len(record.tasks)} tasks with the {settings.recipe} recipe"
     licences = _LICENCES * any(task.example is None for task in tasks)
     if record.prompt_length:
-        kind, decoded, scoring = "A prompt", f"a soft prompt of {record.prompt_length} tokens", _OF_PROMPTS
+        kind = "A prompt"
+        decoded = f"a soft prompt of {record.prompt_length} tokens"
+        scoring = _OF_PROMPTS
         columns = {"Own prompt": "own_score", "Reconstructed": "reconstructed_score"}
     elif record.kind == "lora":
-        kind, decoded, scoring = "A LoRA", "a plain LoRA in every layer", _OF_LORAS
+        kind = "A LoRA"
+        decoded = "a plain LoRA in every layer"
+        scoring = _OF_LORAS
         origin = f"{len(tasks)} styles and tasks, in {settings.steps} steps of backprop"
         columns = {"Untuned": "start_score", "With its code": "reconstructed_score"}
     else:
-        kind, decoded, scoring = "An adapter", "low-rank updates of the model's top layers", _OF_ADAPTERS
+        kind = "An adapter"
+        decoded = "low-rank updates of the model's top layers"
+        scoring = _OF_ADAPTERS
         origin = f"{len(tasks)} tasks"
         columns = {"Untuned": "start_score", "With its code": "reconstructed_score"}
     rows = [[t.name, t.kind, t.metric, *(f"{getattr(t, name):.1f}" for name in columns.values())] for t in tasks]

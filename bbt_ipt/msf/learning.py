@@ -83,7 +83,8 @@ def _default_kind(settings: MsfSettings, resumed: Path | None) -> str:
 
 
 def _warn_if_worse(record: SubspaceRecord) -> None:
-    start, end = fmean(t.start_score for t in record.tasks), fmean(t.reconstructed_score for t in record.tasks)
+    start = fmean(t.start_score for t in record.tasks)
+    end = fmean(t.reconstructed_score for t in record.tasks)
     if end < start:
         log.warning(
             "Reconstruction is worse than its start: the mean dev score fell from %.1f to %.1f. "
@@ -95,7 +96,8 @@ def _warn_if_worse(record: SubspaceRecord) -> None:
 
 def _check_applies(settings: MsfSettings) -> None:
     kind = str(settings.tune)
-    if idle := settings.model_fields_set & _NOT_FOR[kind]:
+    idle = settings.model_fields_set & _NOT_FOR[kind]
+    if idle:
         raise BbtIptError(f"{flag(min(idle))} means nothing for --tune {kind}. Leave it out.")
     if kind == "adapter":
         warn_of_idle({"recipe"} & settings.model_fields_set, "A subspace of adapters")
@@ -149,7 +151,8 @@ def _learn(
 def frame_tasks(
     tasks: Sequence[Task], model: FrozenModel, settings: MsfSettings
 ) -> tuple[list[SeenTask], dict[str, str]]:
-    seen, skipped = [], {}
+    seen = []
+    skipped = {}
     for task in tasks:
         template = settings.template or default_template(model.info, task.kind, len(task.labels))
         framing = task.framing(template, settings.max_tokens, model.info.chat_frame)

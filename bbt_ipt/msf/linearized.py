@@ -30,7 +30,8 @@ class LinearTask:
 
     @classmethod
     def of(cls, kind: Kind, arrays: files.Arrays, targets: np.ndarray) -> Self:
-        scores, slopes = torch.tensor(arrays["scores"]).clamp(min=_ABSENT), torch.from_numpy(arrays["slopes"])
+        scores = torch.tensor(arrays["scores"]).clamp(min=_ABSENT)
+        slopes = torch.from_numpy(arrays["slopes"])
         return cls(kind, scores, slopes, torch.tensor(targets))
 
     def __len__(self) -> int:
@@ -49,26 +50,32 @@ class LinearFit:
 
 def fit(task: LinearTask) -> LinearFit:
     """Minimizes a search's objective, by Newton's method."""
-    scores, slopes, real = task.scores, task.slopes, (task.scores > _ABSENT)[..., None]
+    scores = task.scores
+    slopes = task.slopes
+    real = (task.scores > _ABSENT)[..., None]
     if task.kind != "generation":
         slopes = (slopes - slopes.sum(1, keepdim=True) / real.sum(1, keepdim=True)) * real
     if task.kind == "classification":
-        scores, slopes = scores - scores.mean(0), slopes - slopes.mean(0)
+        scores = scores - scores.mean(0)
+        slopes = slopes - slopes.mean(0)
     unit = REACH[task.kind] / (slopes.square().sum() / real.sum() + 1e-12).sqrt()
     slopes = slopes * unit
     if task.kind == "generation":
         # A log-probability can't grow without end, so the reference competes with one other answer: all the rest.
         odds = scores.clamp(max=_MOST_LOG_ODDS)
         rest = -odds.expm1()
-        scores, slopes = F.pad(odds - rest.log(), (0, 1)), F.pad(slopes / rest.clamp(min=0.2)[..., None], (0, 0, 0, 1))
-    z, wanted = slopes.new_zeros(slopes.shape[-1]), F.one_hot(task.targets, scores.shape[1])
-    own, prior = slopes, ADAPTER_PRIOR * torch.eye(len(z))
+        scores = F.pad(odds - rest.log(), (0, 1))
+        slopes = F.pad(slopes / rest.clamp(min=0.2)[..., None], (0, 0, 0, 1))
+    z = slopes.new_zeros(slopes.shape[-1])
+    wanted = F.one_hot(task.targets, scores.shape[1])
+    relative = slopes
+    prior = ADAPTER_PRIOR * torch.eye(len(z))
     for step in range(_NEWTON_STEPS):
-        odds = (scores + own @ z).softmax(-1)
-        gradient = torch.einsum("nc,ncd->d", odds - wanted, own) + prior @ z
+        odds = (scores + relative @ z).softmax(-1)
+        gradient = torch.einsum("nc,ncd->d", odds - wanted, relative) + prior @ z
         # Where the model is sure and wrong the loss has no curvature, so early steps are damped.
         spread = odds.detach() + 0.5**step * real[..., 0] / scores.shape[1] / 2
-        around = own - (spread[..., None] * own).sum(1, keepdim=True) / spread.sum(1)[:, None, None] * (
+        around = relative - (spread[..., None] * relative).sum(1, keepdim=True) / spread.sum(1)[:, None, None] * (
             task.kind != "generation"
         )
         weighted = (around * spread[..., None].sqrt()).flatten(0, 1)

@@ -28,16 +28,19 @@ from bbt_ipt.models.teacher_forcing import TeacherForcing
 from bbt_ipt.subspaces.record import TrainingCheck
 from bbt_ipt.tuning.gradient import Descent, Schedule, batch_rows
 
-_MOST_WEIGHTS, _RANKS = 2_300_000, (8, 32)
+_MOST_WEIGHTS = 2_300_000
+_RANKS = (8, 32)
 """In half precision, a subspace then stays under 5 MB wherever rank 8 allows that."""
 _RATES = {"up": 0.008, "down": 0.04, "gates": 0.07, "codes": 0.02}
 _FIRST_GATES = 0.6
-_NOISE, _NOISE_ON_A_CODE = 0.03, 0.06
+_NOISE = 0.03
+_NOISE_ON_A_CODE = 0.06
 _HOLDING = 1.0
 """In nats a token, for a LoRA that writes as much as its layer does."""
 _TOKENS_PER_ROW = 25
 _STEPS_DRAWN_TOGETHER = 2
-_CHECKS, _CHECKED_ROWS = 4, 64
+_CHECKS = 4
+_CHECKED_ROWS = 64
 
 
 class Odds(NamedTuple):
@@ -104,8 +107,11 @@ class Size(NamedTuple):
 class LoraTraining:
     def __init__(self, model: FrozenModel, draw: Draw, parts: int, size: Size) -> None:
         self._model = model
-        self._draw, self._parts, self._size = draw, parts, size
-        stock, is_split = self._model.model, model.info.family == "seq2seq"
+        self._draw = draw
+        self._parts = parts
+        self._size = size
+        stock = self._model.model
+        is_split = model.info.family == "seq2seq"
         self._places = last_places(self._model.adapters.places)
         self._places |= last_places(find_places(stock, stock.get_encoder())) if is_split else {}
         self._names = sorted(self._places)
@@ -120,7 +126,8 @@ class LoraTraining:
         self.meter = Meter()
 
     def _first_weights(self, generator: np.random.Generator) -> files.Arrays:
-        places, dim = self._places, self._size.dim
+        places = self._places
+        dim = self._size.dim
         rank = int(np.clip(_MOST_WEIGHTS // sum(p.inputs + p.outputs for p in places.values()), *_RANKS))
         codes = (
             np.eye(dim)[: self._parts]
@@ -190,7 +197,8 @@ class LoraTraining:
         if generator:  # so that a search finds smooth ground
             shown *= 1 + _NOISE_ON_A_CODE * generator.standard_normal(shown.shape, np.float32)
             noise = _NOISE * generator.standard_normal(noise.shape, np.float32)
-        codes, gates = self._weights["codes"], self._weights["gates"]
+        codes = self._weights["codes"]
+        gates = self._weights["gates"]
         z = torch.from_numpy(shown).to(codes) @ codes + torch.from_numpy(noise).to(codes)
         batch = TeacherForcing(self._model, [lesson.row for lesson in lessons])
         loras = Loras(torch.tensordot(z, gates, 1), self._basis())
@@ -213,21 +221,26 @@ class LoraTraining:
 
     def _chunks(self, lessons: Sequence[Lesson]) -> list[list[Lesson]]:
         """Of similar lengths, so that little is padding."""
-        ordered, tokens = sorted(lessons, key=_length), sum(map(_length, lessons))
+        ordered = sorted(lessons, key=_length)
+        tokens = sum(map(_length, lessons))
         count = min(len(ordered), math.ceil(3 * tokens / self._model.budget.tokens))
         return [[ordered[n] for n in part] for part in np.array_split(np.arange(len(ordered)), count)]
 
     def _lessons(self, step: int) -> list[Lesson]:
         """A few steps' rows are drawn together and dealt by length, so that little is padding."""
-        size, seed, (pool, place) = self._size.batch_size, self._size.seed, divmod(step, _STEPS_DRAWN_TOGETHER)
-        generator, count = np.random.default_rng([seed, 2, pool]), _STEPS_DRAWN_TOGETHER * size
+        size = self._size.batch_size
+        seed = self._size.seed
+        (pool, place) = divmod(step, _STEPS_DRAWN_TOGETHER)
+        generator = np.random.default_rng([seed, 2, pool])
+        count = _STEPS_DRAWN_TOGETHER * size
         firsts = (batch_rows(self._parts, 1, turn, seed)[0] for turn in range(pool * count, (pool + 1) * count))
         drawn = sorted((self._draw(int(first), generator) for first in firsts), key=_length)
         first = size * generator.permutation(_STEPS_DRAWN_TOGETHER)[place]
         return drawn[first : first + size]
 
     def backward(self, step: int) -> float:
-        size, lessons = self._size.batch_size, self._lessons(step)
+        size = self._size.batch_size
+        lessons = self._lessons(step)
         generator = np.random.default_rng([self._size.seed, 1, step])
 
         def attempt() -> float:

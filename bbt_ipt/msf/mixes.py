@@ -26,7 +26,8 @@ from bbt_ipt.subspaces.lora import LoraSubspace
 MOST_DIM = 84
 """Measured directions take the rest of a search's 100 numbers."""
 _STEPS_PER_PART = 11
-_CHECKED_REQUESTS, _CHECKED_TOKENS = 4, 64
+_CHECKED_REQUESTS = 4
+_CHECKED_TOKENS = 64
 
 
 def with_defaults(settings: MsfSettings, parts: int) -> MsfSettings:

@@ -24,7 +24,8 @@ _LEAST_HIDDEN = 64
 
 
 def with_defaults(settings: MsfSettings, tasks: int) -> MsfSettings:
-    steps, centre_steps = settings.steps or _STEPS_PER_TASK * tasks, settings.centre_steps
+    steps = settings.steps or _STEPS_PER_TASK * tasks
+    centre_steps = settings.centre_steps
     if centre_steps is None:
         centre_steps = steps // _STEPS_PER_CENTRE_STEP if settings.recipe_parts.centre_share else 0
     hidden = settings.hidden or max(_LEAST_HIDDEN, 2 * settings.dim)
@@ -46,8 +47,8 @@ def learn(
     training = Training(model, seen, coder, settings)
     history = [TrainingCheck(step=c.step, dev_loss=c.dev_loss, dev_score=c.dev_score) for c in training.run(work)]
     by_task = [
-        {**own, "reconstructed_score": check.dev_score, "code": code}
-        for own, check, code in zip(scores, training.check_each(), coder.codes().tolist(), strict=True)
+        {**score, "reconstructed_score": check.dev_score, "code": code}
+        for score, check, code in zip(scores, training.check_each(), coder.codes().tolist(), strict=True)
     ]
     arrays = {name: weight.detach().cpu().numpy() for name, weight in coder.export(scale).items()}
     return Learned(arrays, history, by_task)

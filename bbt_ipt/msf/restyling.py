@@ -32,7 +32,8 @@ _ANSWER_TOKENS = 56
 _REQUESTS_AT_ONCE = 128
 _HELD_BACK_EVERY = 25
 _OTHER_STYLES = (0, 1, 1, 2, 2, 3)
-_MOST_WORDS, _WORDS_WITHOUT_AN_END = 24, 12
+_MOST_WORDS = 24
+_WORDS_WITHOUT_AN_END = 12
 _SHARE_WITH_A_SYSTEM_PROMPT = 0.65
 """A short one saves most of the tokens that a chat template's own would take."""
 _SHARE_OF_LONG_ANSWERS = 0.15
@@ -134,9 +135,11 @@ class Restyler:
     def draw(self, first: int, generator: np.random.Generator) -> Lesson:
         for tries in range(_TRIES + 1):
             numbers = self._mix(first, generator) if tries < _TRIES else [first]
-            mix, fitting = [self.styles[n] for n in numbers], min((self._fitting[n] for n in numbers), key=len)
+            mix = [self.styles[n] for n in numbers]
+            fitting = min((self._fitting[n] for n in numbers), key=len)
             pair = fitting[generator.integers(len(fitting))]
-            if text := self.styled(mix, pair):
+            text = self.styled(mix, pair)
+            if text:
                 break
         (row,) = self._model.encoder.encode(self._framing.inputs([_example(pair.request, pair.system, str(text))]), 0)
         if not any(style.needs_an_end for style in mix) and pair.beginning != pair.whole:
@@ -146,7 +149,8 @@ class Restyler:
     def _mix(self, first: int, generator: np.random.Generator) -> list[int]:
         numbers = [first]
         for number in generator.permutation(len(self.styles))[: generator.choice(_OTHER_STYLES)].tolist():
-            new, others = self.styles[number], [self.styles[n] for n in numbers]
+            new = self.styles[number]
+            others = [self.styles[n] for n in numbers]
             if all(new.slot != style.slot and {new.name, style.name} not in NEVER_TOGETHER for style in others):
                 numbers.append(number)
         return numbers

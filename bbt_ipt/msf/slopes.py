@@ -27,8 +27,11 @@ _SMALLEST = 1e-12
 
 def principal_basis(model: FrozenModel, parts: Sequence[FramedRows], layers: int | None) -> Basis:
     """It reads what varies most among a task's rows, and writes what moves answers most."""
-    idle, each = idle_adapter(model, layers), max(4, _ROWS_FOR_BASIS // len(parts))
-    inputs, gradients, sizes = defaultdict(list), defaultdict(list), defaultdict(list)
+    idle = idle_adapter(model, layers)
+    each = max(4, _ROWS_FOR_BASIS // len(parts))
+    inputs = defaultdict(list)
+    gradients = defaultdict(list)
+    sizes = defaultdict(list)
     with track("Finding principal directions", len(parts)) as update:
         for done, part in enumerate(parts, 1):
             flows = _flows(model, idle, part.chunks(min(each, _ROWS_AT_ONCE))[0])
@@ -37,11 +40,12 @@ def principal_basis(model: FrozenModel, parts: Sequence[FramedRows], layers: int
                 gradients[name].append(gradient / (gradient.norm(dim=1, keepdim=True) + _SMALLEST))
                 sizes[name].append(size.mean())
             update(done, "")
-    written = FIRST_SIZE * max(float(torch.stack(own).mean()) for own in sizes.values())
+    written = FIRST_SIZE * max(float(torch.stack(size).mean()) for size in sizes.values())
     up = {
-        name: _principal(torch.cat(own), WRITES).T * own[0].shape[1] ** 0.5 * written for name, own in gradients.items()
+        name: _principal(torch.cat(layer_gradients), WRITES).T * layer_gradients[0].shape[1] ** 0.5 * written
+        for name, layer_gradients in gradients.items()
     }
-    return Basis({name: _reading(own) for name, own in inputs.items()}, up)
+    return Basis({name: _reading(layer_inputs) for name, layer_inputs in inputs.items()}, up)
 
 
 def _flows(model: FrozenModel, idle: Adapters, rows: FramedRows) -> dict[str, list[Tensor]]:
@@ -63,7 +67,7 @@ def _flows(model: FrozenModel, idle: Adapters, rows: FramedRows) -> dict[str, li
             matters = by_position.norm(dim=1) + _SMALLEST
             flows[name].append((matters @ x / matters.sum(), by_position.sum(0), size))
         seen.clear()
-    return {name: [torch.stack(part).cpu() for part in zip(*own, strict=True)] for name, own in flows.items()}
+    return {name: [torch.stack(part).cpu() for part in zip(*flow, strict=True)] for name, flow in flows.items()}
 
 
 def _principal(rows: Tensor, count: int) -> Tensor:
@@ -81,18 +85,17 @@ def _reading(by_task: list[Tensor]) -> Tensor:
     x = torch.cat(by_task)
     mean = x.mean(0)
     along = mean / (mean @ mean + _SMALLEST)
-    within = torch.cat([own - own.mean(0) for own in by_task])
+    within = torch.cat([task_inputs - task_inputs.mean(0) for task_inputs in by_task])
     directions = _principal(within - torch.outer(within @ mean, along), READS - 1)
     return torch.vstack([along, directions / ((x @ directions.T).square().mean(0).sqrt()[:, None] + _SMALLEST)])
 
 
 def slopes_of(model: FrozenModel, basis: Basis, rows: FramedRows) -> files.Arrays:
     """ "scores" [N, C], and their "slopes" [N, C, places, writes, reads] in half precision."""
-    basis, width = basis.to(model.device), rows.inputs.width
-    scores, slopes = (
-        np.full((len(rows), width), -np.inf, np.float32),
-        np.zeros((len(rows), width, *basis.core_shape), np.float16),
-    )
+    basis = basis.to(model.device)
+    width = rows.inputs.width
+    scores = np.full((len(rows), width), -np.inf, np.float32)
+    slopes = np.zeros((len(rows), width, *basis.core_shape), np.float16)
     for number, example in enumerate(rows.inputs.examples):
         if number % _ROWS_AT_ONCE == 0:
             with torch.no_grad():
@@ -103,10 +106,10 @@ def slopes_of(model: FrozenModel, basis: Basis, rows: FramedRows) -> files.Array
         count = len(example.answers)
         cores = Adapters.zeros(basis, count).values.requires_grad_()
         with torch.enable_grad():
-            own = model.log_probs(Adapters(cores, basis), rows.inputs.take([number]))[:, 0].diagonal()
-            (gradient,) = torch.autograd.grad(own.sum(), cores)
+            right = model.log_probs(Adapters(cores, basis), rows.inputs.take([number]))[:, 0].diagonal()
+            (gradient,) = torch.autograd.grad(right.sum(), cores)
         if not gradient.isfinite().all():
             raise BbtIptError(NOT_FINITE)
-        scores[number, :count] = own.detach().cpu()
+        scores[number, :count] = right.detach().cpu()
         slopes[number, :count] = gradient.clamp(-6e4, 6e4).cpu()
     return {"scores": scores, "slopes": slopes}

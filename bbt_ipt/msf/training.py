@@ -39,8 +39,12 @@ class Training:
         coder: AutoEncoder,
         settings: MsfSettings,
     ) -> None:
-        self._model, self._tasks, self._coder, self._settings = model, tasks, coder, settings
-        self._recipe, self._steps = settings.recipe_parts, settings.steps or 1
+        self._model = model
+        self._tasks = tasks
+        self._coder = coder
+        self._settings = settings
+        self._recipe = settings.recipe_parts
+        self._steps = settings.steps or 1
         self._steps_done = 0
         self._judged: tuple[Tensor, list[DevCheck]] | None = None
         self.meter = Meter()
@@ -95,7 +99,9 @@ class Training:
         return fmean(losses)
 
     def _backward_task(self, number: int, visit: int) -> float:
-        coder, recipe, settings = self._coder, self._recipe, self._settings
+        coder = self._coder
+        recipe = self._recipe
+        settings = self._settings
         train = self._tasks[number].train
         generator = np.random.default_rng([settings.seed, number, visit, 1])
         if recipe.varies_labels:
@@ -147,5 +153,6 @@ class Training:
 
     def _check(self) -> DevCheck:
         checks = self.check_each()
-        loss, score = fmean(c.dev_loss for c in checks), fmean(c.dev_score for c in checks)
+        loss = fmean(c.dev_loss for c in checks)
+        score = fmean(c.dev_score for c in checks)
         return DevCheck(loss, score, spent=self.meter.spent())

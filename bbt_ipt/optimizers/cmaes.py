@@ -20,7 +20,8 @@ class CmaEs:
         self._strategy = self._begin(problem.start)
         self._latest_loss = np.inf
         # What a run converged to stays the answer until a restart does better.
-        self._converged, self._converged_loss = problem.start, np.inf
+        self._converged = problem.start
+        self._converged_loss = np.inf
 
     def _begin(self, start: np.ndarray) -> Any:
         options = {

@@ -18,7 +18,8 @@ class Custom:
         if not (hasattr(self._inner, "ask") and hasattr(self._inner, "tell")):
             raise BbtIptError("An optimizer needs the methods ask() and tell(points, losses).")
         self._wants_scores = "scores" in inspect.signature(self._inner.tell).parameters
-        self._best, self._best_loss = problem.start, np.inf
+        self._best = problem.start
+        self._best_loss = np.inf
 
     def ask(self) -> np.ndarray:
         self._asked = self._inner.ask()
@@ -27,7 +28,8 @@ class Custom:
     def tell(self, population: Population) -> None:
         points, losses, scores, _ = population
         if losses.min() < self._best_loss:
-            self._best, self._best_loss = points[losses.argmin()], losses.min()
+            self._best = points[losses.argmin()]
+            self._best_loss = losses.min()
         self._inner.tell(self._asked, losses, **({"scores": scores} if self._wants_scores else {}))
 
     def recommend(self) -> np.ndarray:

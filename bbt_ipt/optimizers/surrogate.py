@@ -24,7 +24,8 @@ class Surrogate:
         self._problem = problem
         self._generator = np.random.default_rng(problem.seed)
         self._left = problem.budget
-        self._centre, self._centre_loss = problem.start, np.inf
+        self._centre = problem.start
+        self._centre_loss = np.inf
         self._centre_detail: np.ndarray | None = None
         self._points: list[np.ndarray] = []
         self._details: list[np.ndarray] = []
@@ -41,7 +42,8 @@ class Surrogate:
         points, losses, detail, loss_of_detail = population
         self._left -= len(points)
         if self._centre_detail is None:
-            self._centre_loss, self._centre_detail = losses[0], detail[0]
+            self._centre_loss = losses[0]
+            self._centre_detail = detail[0]
         finite = np.isfinite(losses)
         self._points = [*self._points, *points[finite]][-_MOST_REMEMBERED:]
         self._details = [*self._details, *detail[finite]][-_MOST_REMEMBERED:]
@@ -51,10 +53,14 @@ class Surrogate:
             taken = float(np.linalg.norm(points[best] - self._centre))
             self._radius = max(taken if improved else self._radius / 3, 4 / _GRID)
         if improved:
-            self._centre, self._centre_loss, self._centre_detail = points[best], losses[best], detail[best]
+            self._centre = points[best]
+            self._centre_loss = losses[best]
+            self._centre_detail = detail[best]
         self._steps = self._model_steps(loss_of_detail) if self._steps is None else None
         if self._problem.rows_rotate:
-            self._points, self._details, self._centre_detail = [], [], None
+            self._points = []
+            self._details = []
+            self._centre_detail = None
 
     def recommend(self) -> np.ndarray:
         return self._centre
@@ -64,7 +70,8 @@ class Surrogate:
         return min(self._widest_probe, max(self._radius, self._widest_probe / 4))
 
     def _probes(self) -> np.ndarray:
-        dim, steps = self._problem.dim, len(_RADIUS_FACTORS)
+        dim = self._problem.dim
+        steps = len(_RADIUS_FACTORS)
         wanted = self._problem.population or (max(1, round(dim * _LATER_PROBE_SHARE)) if self._points else dim)
         # Even a small budget gets two rounds, and the last round spends what a further one couldn't use.
         count = min(wanted, dim, max(1, self._problem.budget // 2 - steps))
@@ -74,7 +81,8 @@ class Surrogate:
             # Rounds use up one orthonormal basis before they draw the next, so no direction goes stale.
             basis = np.linalg.qr(self._generator.standard_normal((dim, min(dim, _MOST_REMEMBERED))))[0].T
             self._directions = np.vstack([self._directions, basis])
-        directions, self._directions = self._directions[:count], self._directions[count:]
+        directions = self._directions[:count]
+        self._directions = self._directions[count:]
         return self._centre + self._probe_distance * directions
 
     def _slopes(self, at_centre: np.ndarray) -> np.ndarray:

@@ -92,9 +92,11 @@ class Outcome(NamedTuple):
 
 
 def judge_against_the_teacher(written: Written, prepared: Prepared, fit: Fit, compute: Compute) -> Outcome:
-    plan, trial = written.plan, prepared.trial
+    plan = written.plan
+    trial = prepared.trial
     assert isinstance(trial, ForwardTrial)
-    backend, framing = trial.evaluator.backend, _brief(plan, prepared.dev.framing)
+    backend = trial.evaluator.backend
+    framing = _brief(plan, prepared.dev.framing)
     source = ModelSource(compute, trial.info, backend)
     tuned, start = (plan.row.method().load(solution, source) for solution in (fit.result, fit.start))
     assert isinstance(tuned, ModelPredictor) and isinstance(start, ModelPredictor)
@@ -103,7 +105,7 @@ def judge_against_the_teacher(written: Written, prepared: Prepared, fit: Fit, co
     count = len(plan.task.test)
 
     with track("Testing against the prompted model"):
-        before, after = (divergences(own.backend, own.adaptation, rows) for own in (untuned, tuned))
+        before, after = (divergences(predictor.backend, predictor.adaptation, rows) for predictor in (untuned, tuned))
         at_the_start = after if fit.start is fit.result else divergences(start.backend, start.adaptation, rows)
         answers = tuned(rows).predictions
         shown = rows.take(np.unique(np.linspace(0, count - 1, _SHOWN_ANSWERS).astype(int)))
@@ -126,8 +128,8 @@ def judge_against_the_teacher(written: Written, prepared: Prepared, fit: Fit, co
         ],
     )
     tested: dict[str, Tested] = {
-        rung: TestedAgainstTheTeacher(plan.task, divergences=own[:count], of_the_untuned=before[:count])
-        for rung, own in (("untuned", before), ("start", at_the_start), ("tuned", after))
+        rung: TestedAgainstTheTeacher(plan.task, divergences=by_row[:count], of_the_untuned=before[:count])
+        for rung, by_row in (("untuned", before), ("start", at_the_start), ("tuned", after))
     }
     tested["tuned"].predictions = answers[:count]
     return Outcome(tested, baked, _tokens_saved(backend, plan.task.prompt))

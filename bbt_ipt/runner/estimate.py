@@ -41,7 +41,9 @@ from bbt_ipt.tuning.readout import SHORTLIST
 _TIMED_ROWS = 12
 _POPULATION = 12
 _LONG_SECONDS = 600
-_TIMED_TOKENS, _USUAL_TOKENS, _SHARE_IN_A_FULL_BATCH = 5, 48, 0.6
+_TIMED_TOKENS = 5
+_USUAL_TOKENS = 48
+_SHARE_IN_A_FULL_BATCH = 0.6
 _MEASURING_PASSES = 4.5
 _CHECKS_IN_STYLES = 2
 _USUAL_EVALUATIONS = 40
@@ -53,7 +55,8 @@ _BAKED_ROW = Row("How much does it cost, and when can I come by to have it done?
 _USUAL_ANSWERS = 500
 """A race has mostly met its rewards by then."""
 # What is not timed: an optimizer's and the journal's work for an evaluation, and a head's for a row.
-_SECONDS_PER_EVALUATION, _SECONDS_PER_FITTED_ROW = 0.001, 0.001
+_SECONDS_PER_EVALUATION = 0.001
+_SECONDS_PER_FITTED_ROW = 0.001
 _STATE_SHARE = 0.75
 """Of a pass with a shortlist, what a pass for the state alone costs."""
 
@@ -87,7 +90,8 @@ class Estimate:
         return replace(self, memory_mb=round((needed.own + needed.mapped) / 1e6), own_memory_mb=round(needed.own / 1e6))
 
     def announce(self) -> None:
-        if unused := self.rows["unused"]:
+        unused = self.rows["unused"]
+        if unused:
             log.info("%s", unused_rows(unused))
         log.info("%s", in_short(self.seconds, self.memory_mb, self.own_memory_mb))
         if self.quicker:
@@ -101,11 +105,13 @@ def _timed(work: Callable[[FramedRows], object], rows: FramedRows) -> float:
 
 
 def measure_rates(plan: Plan, compute: Compute) -> Rates:
-    sample, embeds = draw(plan).train[: _TIMED_ROWS + 1], plan.row.needs == "encoder"
+    sample = draw(plan).train[: _TIMED_ROWS + 1]
+    embeds = plan.row.needs == "encoder"
     encoder = (
         compute.sentence_encoder(plan.settings.probe_model) if embeds else readout_encoder(plan.settings, compute)[0]
     )
-    rates, everything = Rates(), FramedRows(plan.task.framing("{text}", 8), sample)
+    rates = Rates()
+    everything = FramedRows(plan.task.framing("{text}", 8), sample)
     if encoder:
         encoder.embed(everything.texts[:1])
         rates = Rates(embedding=_timed(lambda some: encoder.embed(some.texts), everything))
@@ -113,18 +119,18 @@ def measure_rates(plan: Plan, compute: Compute) -> Rates:
         return rates
     backend = backend_for(plan, compute)
     trial = forward_trial(plan, Shots(sample, ()), backend, Meter(), compute.placement.can("score"))
-    warm_up, rows = trial.train.take([0]), trial.train.take(range(len(sample) > 1, len(sample)))
+    warm_up = trial.train.take([0])
+    rows = trial.train.take(range(1 if len(sample) > 1 else 0, len(sample)))
     if plan.kind == "lora" or plan.user_code.rewards or not compute.placement.can("score"):
         return rates._replace(**_of_generation(plan, backend, rows, compute.placement.can("score")))
     if shortlists(plan, rows.framing):
         few = rows.framing.labels[:: len(rows.framing.labels) // SHORTLIST][:SHORTLIST]
         warm_up, rows = (
-            replace(own, rows=tuple(row._replace(options=few) for row in own.rows)) for own in (warm_up, rows)
+            replace(part, rows=tuple(row._replace(options=few) for row in part.rows)) for part in (warm_up, rows)
         )
     adapts = plan.kind == "adapter"
-    candidates: Adaptation = Prompts(
-        torch.zeros(1, trial.prompt_length * (plan.row.tunes and not plan.row.changes_model), trial.info.hidden_size)
-    )
+    prompt_length = trial.prompt_length if plan.row.tunes and not plan.row.changes_model else 0
+    candidates: Adaptation = Prompts(torch.zeros(1, prompt_length, trial.info.hidden_size))
     if adapts:
         subspace = subspace_of(replace(trial, train=warm_up))
         candidates = subspace.decode(np.zeros((1 if plan.row.needs == "gradients" else _POPULATION, subspace.dim)))
@@ -146,7 +152,8 @@ def _generation_rate(plan: Plan, backend: Backend, rows: FramedRows) -> float:
     length = min(
         rows.framing.max_new_tokens, fmean(backend.spell(references).tokens) + 1 if references else _USUAL_TOKENS
     )
-    few, untuned = min(_TIMED_TOKENS, rows.framing.max_new_tokens), Prompts.none(backend.info.hidden_size)
+    few = min(_TIMED_TOKENS, rows.framing.max_new_tokens)
+    untuned = Prompts.none(backend.info.hidden_size)
     first, more = (
         _timed(
             lambda some: generate(backend, untuned, some),
@@ -167,8 +174,11 @@ def _of_generation(plan: Plan, backend: Backend, rows: FramedRows, can_score: bo
 
 def estimate(plan: Plan, rates: Rates) -> Estimate:
     shots = draw(plan)
-    settings, row, test = plan.settings, plan.row, len(plan.task.test)
-    train, dev = len(shots.train), len(shots.dev)
+    settings = plan.settings
+    row = plan.row
+    test = len(plan.task.test)
+    train = len(shots.train)
+    dev = len(shots.dev)
     most = MOST_JUDGED_ROWS if is_bounded(plan) else train + dev
     judged = RowTotals(min(train, most), min(dev or train, most), rotate=train > most, test=test)
     if measures_references(plan):
@@ -182,8 +192,9 @@ def estimate(plan: Plan, rates: Rates) -> Estimate:
     seconds = 0.0 if only_reads_out else each * row.method().passes(settings, judged)
     if rates.generation:
         checks = _CHECKS_IN_STYLES if plan.kind == "lora" else TYPICAL_DEV_CHECKS if row.tunes else 1
-        generated = test * (1 + row.tunes) + judged.dev * checks
-        budget, by_metric = plan.budget, judged.train * (plan.loss == "metric")
+        generated = test * (2 if row.tunes else 1) + judged.dev * checks
+        budget = plan.budget
+        by_metric = judged.train if plan.loss == "metric" else 0
         usual = min(budget, _USUAL_ANSWERS) if row.searches and settings.start == "codes" else budget
         generated += usual if plan.user_code.rewards else budget * by_metric
         generated += _ORDINARY_ANSWERS if row.tunes else 0
@@ -195,7 +206,9 @@ def estimate(plan: Plan, rates: Rates) -> Estimate:
         seconds += test * (rates.first + row.tunes * 2 * exact + narrows * _STATE_SHARE * rates.first)
     if plan.reads_out or plan.kind == "adapter":
         seconds += (train + dev) * rates.first * (_STATE_SHARE if narrows else 1)
-    seconds += (train + dev + test) * rates.embedding + (train + dev) * _SECONDS_PER_FITTED_ROW * bool(rates.embedding)
+    seconds += (train + dev + test) * rates.embedding
+    if rates.embedding:
+        seconds += (train + dev) * _SECONDS_PER_FITTED_ROW
     seconds += _SECONDS_PER_EVALUATION * plan.budget * row.searches
     unused = len({*plan.task.pool, *plan.task.dev}) - train - dev
     counts = {"train": train, "dev": dev, "test": test, "unused": max(0, unused)}

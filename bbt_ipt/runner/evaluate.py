@@ -27,7 +27,8 @@ from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, ModelPredictor, Predictor
 from bbt_ipt.tuning.rewards.calling import Rewards, mean_reward
 from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
-_WEAKEST, _EXAMPLES = 5, 3
+_WEAKEST = 5
+_EXAMPLES = 3
 _ORDINARY_TOKENS = 28
 _HEAVY_SHARE = 1 / 3
 _FEWEST_TELLING_ROWS = 6  # five rows that all change for the better do so by chance one time in sixteen
@@ -132,7 +133,9 @@ def test_figures(tested: Mapping[str, Tested], task: Task) -> dict[str, Any]:
             "test_resamples": [],
             "ladder": None,
         }
-    start, tuned, result = tested["start"], tested["tuned"], result_of(tested)
+    start = tested["start"]
+    tuned = tested["tuned"]
+    result = result_of(tested)
     by_label = (
         metrics.by_label(result.predictions, [row.outputs for row in task.test], task.labels) if task.labels else []
     )
@@ -170,7 +173,8 @@ def examples_of(tested: Mapping[str, Tested]) -> list[tuple[str, str, str]]:
 
 def user_score(plan: Plan, predictions: Sequence[str]) -> float | None:
     """What the user's own functions make of these texts, as answers to the test rows."""
-    if rewards := plan.user_code.rewards:
+    rewards = plan.user_code.rewards
+    if rewards:
         answers = list(map(Generated.of_text, predictions))
         return mean_reward(rewards.total(rewards.apart(plan.task.test, answers)))
     metric = plan.user_code.metric
@@ -186,7 +190,8 @@ def of_generation(
     figures: dict[str, Any] = {
         "user_score": user_score(plan, result_of(tested).as_written or result_of(tested).predictions)
     }
-    if rewards := plan.user_code.rewards:
+    rewards = plan.user_code.rewards
+    if rewards:
         before, after = (np.ma.masked_invalid(tested[rung].by_reward).mean(0).tolist() for rung in ("untuned", "tuned"))
         figures["rewards"] = [
             RewardScores(name=name, weight=weight, untuned=untuned, tuned=tuned)
@@ -195,7 +200,8 @@ def of_generation(
         figures["reward_digest"] = rewards.digest
     if framing.kind != "generation":
         return figures
-    result, metric = result_of(tested), plan.task.metric
+    result = result_of(tested)
+    metric = plan.task.metric
     accepted = [row.outputs for row in plan.task.test]
     figures["cut_answers"] = sum(answer.cut for answer in result.generated)
     if metric in metrics.SOFT_METRICS:
@@ -236,7 +242,8 @@ def _harm(
 
 def against_msf(prepared: Prepared, fit: Fit, task: Task) -> dict[str, Any]:
     """For a seen task, the reference for the optimization gap."""
-    trial, shortlists = prepared.trial, prepared.head and prepared.head.readout.shortlist
+    trial = prepared.trial
+    shortlists = prepared.head and prepared.head.readout.shortlist
     if shortlists or not (isinstance(trial, ForwardTrial) and fit.subspace and fit.subspace.tasks and task.test):
         return {}
     seen = fit.subspace.seen(task.name, trial.train.framing)

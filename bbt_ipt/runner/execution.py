@@ -39,7 +39,9 @@ def execute(plan: Plan, compute: Compute, work: Path | None = None) -> Run:
         rungs = ladder.read_out(plan, prepared, fit, compute)
         prepared.trial.meter.end_search()
 
-        framing, baked, figures = prepared.dev.framing, None, dict[str, Any]()
+        framing = prepared.dev.framing
+        baked = None
+        figures = dict[str, Any]()
         if written:
             tested, baked, figures["tokens_saved"] = baking.judge_against_the_teacher(written, prepared, fit, compute)
         else:

@@ -65,7 +65,8 @@ def _working_bytes(plan: Plan, model: FrozenModel) -> float:
 
 
 def check_fits(plan: Plan, compute: Compute) -> None:
-    needed, most = footprint(plan, compute), most_bytes()
+    needed = footprint(plan, compute)
+    most = most_bytes()
     if needed is None or needed.own <= _MARGIN * most:
         return
     otherwise = (

@@ -17,7 +17,8 @@ from bbt_ipt.store.subspaces import shipped_for
 from bbt_ipt.subspaces.subspace import Subspace
 from bbt_ipt.tasks.task import FramedRows
 
-_SPELLED_ANSWERS, _CHECKED_ANSWERS = 64, 256
+_SPELLED_ANSWERS = 64
+_CHECKED_ANSWERS = 256
 _ROOM_FOR_LONGER_ANSWERS = 1.25
 _NONE_SHIPPED = (
     "No subspace is shipped for %s, so a random one is used. That needs a --budget in the thousands; "
@@ -35,7 +36,8 @@ _KIND_NOT_SEEN = (
 
 def learned_subspace(plan: Plan, info: ModelInfo) -> Subspace | None:
     """None if there is none for the model that was in fact loaded."""
-    subspace, settings = plan.subspace, plan.settings
+    subspace = plan.subspace
+    settings = plan.settings
     if plan.init and not plan.init.record.model.same_weights(info):
         raise BbtIptError(f"--init names a run of {plan.default_model}, not of {info.name}. Leave out --model.")
     if plan.kind == "lora" and not (settings.subspace or plan.init or settings.dim):
@@ -63,11 +65,15 @@ def learned_subspace(plan: Plan, info: ModelInfo) -> Subspace | None:
 
 
 def framing_of(plan: Plan, backend: Backend, subspace: Subspace | None) -> Framing:
-    task, settings, info = plan.task, plan.settings, backend.info
-    template, frame = settings.template, info.chat_frame
+    task = plan.task
+    settings = plan.settings
+    info = backend.info
+    template = settings.template
+    frame = info.chat_frame
     if plan.init and plan.init.record.framing.kind == task.kind:
         earlier = plan.init.record.framing
-        template, frame = template or earlier.template, earlier.chat_frame
+        template = template or earlier.template
+        frame = earlier.chat_frame
         task = replace(task, label_words=dict(zip(earlier.labels, earlier.words, strict=True)) | dict(task.label_words))
     elif subspace and subspace.record:
         frame = subspace.model.chat_frame or frame
@@ -104,7 +110,8 @@ def _system_prompt(plan: Plan) -> str | None:
 def check_answers(plan: Plan, backend: Backend, rows: FramedRows) -> None:
     """Says what of the references this model can't learn."""
     answers = [row.outputs[0] for row in rows.rows[:_CHECKED_ANSWERS]]
-    spelling, name = backend.spell(answers), backend.info.name
+    spelling = backend.spell(answers)
+    name = backend.info.name
     lost = [answer for answer, is_writable in zip(answers, spelling.writable, strict=True) if not is_writable]
     if len(lost) > _MOST_UNWRITABLE_SHARE * len(answers):
         raise UnusableTask(
@@ -113,7 +120,8 @@ def check_answers(plan: Plan, backend: Backend, rows: FramedRows) -> None:
         )
     if lost:
         log.warning("%s can't write %d of %d answers, such as %s.", name, len(lost), len(answers), listed(lost[:1]))
-    if cut := sum(tokens >= spelling.longest_answer for tokens in spelling.tokens):
+    cut = sum(tokens >= spelling.longest_answer for tokens in spelling.tokens)
+    if cut:
         log.warning(
             "%d answers are over %d tokens long, and are learned only up to there.", cut, spelling.longest_answer
         )

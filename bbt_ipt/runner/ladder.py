@@ -28,7 +28,10 @@ class Rungs(NamedTuple):
 
 
 def read_out(plan: Plan, prepared: Prepared, fit: Fit, compute: Compute) -> Rungs:
-    method, trial, dev, head = plan.row.method(), prepared.trial, prepared.dev, prepared.head
+    method = plan.row.method()
+    trial = prepared.trial
+    dev = prepared.dev
+    head = prepared.head
     backend = trial.evaluator.backend if isinstance(trial, ForwardTrial) else None
     source = ModelSource(
         compute, trial.info, backend, prepared.encoder.used if prepared.encoder else None, plan.user_code.rewards
@@ -41,7 +44,7 @@ def read_out(plan: Plan, prepared: Prepared, fit: Fit, compute: Compute) -> Rung
         has_references = trial.every_row and not (plan.user_code.rewards or plan.settings.max_new_tokens)
         if has_references and plain["untuned"] is not tuned:
             brief = partial(_briefly, plain["untuned"], trial)
-            plain |= {rung: brief for rung, own in plain.items() if own is plain["untuned"]}
+            plain |= {rung: brief for rung, rival in plain.items() if rival is plain["untuned"]}
     if head is None:
         in_train = {row.text for row in trial.train.rows}
         held_back = [row.text not in in_train for row in dev.rows]
@@ -62,7 +65,8 @@ def read_out(plan: Plan, prepared: Prepared, fit: Fit, compute: Compute) -> Rung
 
 def _untuned(trial: ForwardTrial, fit: Fit) -> Predictor:
     """It only informs the report, so its passes are no part of the run's cost."""
-    backend, untouched = trial.evaluator.backend, fit.start.adaptation.untouched()
+    backend = trial.evaluator.backend
+    untouched = fit.start.adaptation.untouched()
     if not trial.evaluator.calibrate:
         return ModelPredictor(backend, untouched)
     train = trial.evaluator.train

@@ -49,7 +49,8 @@ def make_plan(
     label: str | None = None,
     keep_weights: bool = True,
 ) -> Plan:
-    row, user_code = find_method(settings.method), user_code or UserCode()
+    row = find_method(settings.method)
+    user_code = user_code or UserCode()
     _check_task(task, settings, row, user_code)
     if task.prompt:
         _check_baking(settings, placement)
@@ -61,7 +62,9 @@ def make_plan(
     if init:
         task, settings = warm_start.from_run(init, task, settings)
     task = replace(task, test=sample_of(task.test, settings.test_rows))
-    subspace, kind, defaults = None, None, dict[str, Any]()
+    subspace = None
+    kind = None
+    defaults = dict[str, Any]()
     if isinstance(settings, SubspaceSettings):
         subspace = _subspace_to_search(settings, init) or _for_a_text_server(task, settings, placement)
         kind = _kind(task, settings, subspace, init)
@@ -140,7 +143,8 @@ def _tried(rewards: Rewards, task: Task) -> Rewards:
 
 
 def _for_a_search(task: Task, settings: SubspaceSettings, kind: str, placement: Placement) -> dict[str, Any]:
-    in_styles, has_answers = kind == "lora" and task.kind == "generation", task.metric != REWARD
+    in_styles = kind == "lora" and task.kind == "generation"
+    has_answers = task.metric != REWARD
     defaults = {
         "tune": "adapter" if kind == "lora" and settings.tune != "lora" else kind,
         "start": settings.start or ("codes" if in_styles else "centre"),
@@ -153,7 +157,8 @@ def _for_a_search(task: Task, settings: SubspaceSettings, kind: str, placement: 
 
 
 def _check_backend(plan: Plan, placement: Placement) -> None:
-    settings, row = plan.settings, plan.row
+    settings = plan.settings
+    row = plan.row
     if row.needs == "weights" or row.needs == "gradients":
         placement.require(row.needs, f"--optimizer {settings.method}" if row.searches else settings.method)
     if row.needs == "encoder":
@@ -224,7 +229,8 @@ def _kind(task: Task, settings: SubspaceSettings, subspace: Subspace | None, ini
 
 def check_shape(subspace: Subspace, settings: RunSettings) -> None:
     for name in ("dim", "prompt_length"):
-        wanted, actual = getattr(settings, name), getattr(subspace, name)
+        wanted = getattr(settings, name)
+        actual = getattr(subspace, name)
         if wanted not in (None, actual):
             raise BbtIptError(
                 f"{flag(name)} is {wanted}, but the subspace {subspace.name} has {actual}. "

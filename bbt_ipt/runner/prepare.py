@@ -136,13 +136,16 @@ def _is_over(plan: Plan, meter: Meter, journal: Journal | None) -> bool:
 
 
 def _rows(plan: Plan, shots: Shots, framing: Framing) -> dict:
-    train, dev = shots.train, shots.to_choose_on(by_label=framing.kind == "classification")
+    train = shots.train
+    dev = shots.to_choose_on(by_label=framing.kind == "classification")
     rows = {"train": FramedRows(framing, train), "dev": FramedRows(framing, dev)}
     return rows | {"settings": plan.settings, "metric": plan.task.metric}
 
 
 def forward_trial(plan: Plan, shots: Shots, backend: Backend, meter: Meter, can_score: bool) -> ForwardTrial:
-    settings, subspace, user_code = plan.settings, learned_subspace(plan, backend.info), plan.user_code
+    settings = plan.settings
+    subspace = learned_subspace(plan, backend.info)
+    user_code = plan.user_code
     rows = _rows(plan, shots, framing_of(plan, backend, subspace))
     warn_if_unreadable(backend.spell(rows["train"].texts[:_SPELLED_ROWS]), backend.info.name)
     if plan.task.kind == "generation" and not (user_code.rewards or plan.task.prompt):
@@ -173,7 +176,8 @@ def forward_trial(plan: Plan, shots: Shots, backend: Backend, meter: Meter, can_
 def _objective(plan: Plan, backend: Backend, can_score: bool, calibrate: bool) -> Objective:
     if plan.task.prompt:
         return Divergence(RECOVERED, untuned=backend)
-    if rewards := plan.user_code.rewards:
+    rewards = plan.user_code.rewards
+    if rewards:
         return RewardObjective(REWARD, rewards=rewards, guards=plan.settings.guard is not False)
     loss = plan.loss or ("cross-entropy" if can_score else "metric")
     return resolve_name(OBJECTIVES[loss].implementation)(plan.task.metric, float(calibrate), plan.user_code.metric)
@@ -239,9 +243,12 @@ def _judged(plan: Plan, rows: FramedRows) -> FramedRows:
 
 def _bounded(plan: Plan, trial: ForwardTrial, head: UntunedFit | None) -> ForwardTrial:
     """However large the task, points are judged on a sample of its rows, and on their likeliest labels."""
-    train, dev, evaluator = trial.train, _judged(plan, trial.dev), trial.evaluator
+    train = trial.train
+    dev = _judged(plan, trial.dev)
+    evaluator = trial.evaluator
     if head and head.readout.shortlist:
-        train, dev = head.for_search(train), head.for_search(dev)
+        train = head.for_search(train)
+        dev = head.for_search(dev)
         # A label is scored in too few rows for its bias to be known.
         evaluator = replace(evaluator, calibrate=False, objective=replace(evaluator.objective, centring=0.0))
     framing = train.framing
@@ -252,7 +259,8 @@ def _bounded(plan: Plan, trial: ForwardTrial, head: UntunedFit | None) -> Forwar
         others = train.take(range(count, len(train))) if len(train) > count else train
         measuring = others if plan.task.prompt else others.take(range(first_fit(others.rows)))
         has_dev = dev.rows != train.rows[: len(dev)]
-        train, trial = train.take(range(count)), replace(trial, measuring=measuring)
+        train = train.take(range(count))
+        trial = replace(trial, measuring=measuring)
         dev = dev if has_dev else train  # fitted rows would flatter the measured directions
     if plan.kind == "lora" and plan.task.kind == "generation":
         dev = dev.chunks(_MOST_ANSWERED_ROWS)[0]

@@ -39,9 +39,12 @@ def run_of(
     figures: dict[str, Any],
     remote_place: str | None,
 ) -> Run:
-    task, trial, solution = plan.task, prepared.trial, rungs.solution
+    task = plan.task
+    trial = prepared.trial
+    solution = rungs.solution
     kept = solution if plan.keep_weights or not plan.row.trains_weights else replace(solution, weights={})
-    best, predictions = fit.history[chosen(fit.history)], result_of(tested).predictions if tested else []
+    best = fit.history[chosen(fit.history)]
+    predictions = result_of(tested).predictions if tested else []
     device = (
         trial.evaluator.backend.device
         if isinstance(trial, ForwardTrial)
@@ -86,7 +89,8 @@ def run_of(
     fits_anything = plan.row.tunes or plan.row.uses_dev or kept.calibration
     trained_on, chosen_on = (set(map(row_id, rows if fits_anything else ())) for rows in (fitted, shots.dev))
     if plan.init:
-        trained_on, chosen_on = trained_on | set(plan.init.trained_on), chosen_on | set(plan.init.chosen_on)
+        trained_on = trained_on | set(plan.init.trained_on)
+        chosen_on = chosen_on | set(plan.init.chosen_on)
     examples = examples_of(tested) if task.kind == "generation" else []
     return Run.of(
         record,

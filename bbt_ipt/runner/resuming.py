@@ -23,7 +23,8 @@ _LIMITS = ("budget", "minutes")
 
 def config_of(plan: Plan, compute: Compute) -> dict[str, Any]:
     """All that decides the result. Where it runs does not, so a run may resume elsewhere."""
-    task, placement = plan.task, compute.placement
+    task = plan.task
+    placement = compute.placement
     config = plan.settings.model_dump() | {
         "task": task.name,
         "rows": files.digest(
@@ -52,10 +53,12 @@ def continued(plan: Plan, compute: Compute, folder: Path) -> Plan:
         return plan
     kept_names = _KEPT_ON_RESUMING | migration.changed_defaults(begun)
     open_names = (kept_names & set(type(plan.asked).model_fields)) - plan.asked.model_fields_set
-    asked, now = plan.asked.model_dump(), plan.settings.model_dump()
+    asked = plan.asked.model_dump()
+    now = plan.settings.model_dump()
     if plan.init or asked.get("prompt_length") or asked.get("subspace") not in (None, RANDOM):
         open_names -= {"tune"}  # these bring their own kind
-    if kept := {name: begun[name] for name in open_names if name in begun and begun[name] != now.get(name)}:
+    kept = {name: begun[name] for name in open_names if name in begun and begun[name] != now.get(name)}
+    if kept:
         again = make_plan(plan.task, plan.asked.changed(**kept), compute.placement, user_code=plan.user_code)
         plan = replace(plan, settings=again.settings, subspace=again.subspace, kind=again.kind)
     is_renamed = begun["model"] != compute.placement.name(plan.default_model)
@@ -65,7 +68,8 @@ def continued(plan: Plan, compute: Compute, folder: Path) -> Plan:
 
 def with_other_limits(plan: Plan, compute: Compute, folder: Path) -> None:
     """A search may go on with another budget or another limit of time. All else must be as it was."""
-    begun, config = folders.begun_with(folder), config_of(plan, compute)
+    begun = folders.begun_with(folder)
+    config = config_of(plan, compute)
     limits = {name: config[name] for name in _LIMITS if name in config and config[name] != begun.get(name)}
     if begun and limits and plan.row.searches and not plan.row.needs_model:
         folders.check_usable(folder, _without_limits(config), resume=True)

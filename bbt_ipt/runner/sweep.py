@@ -77,7 +77,8 @@ class Sweep:
         rewards: Rewards | None = None,
     ) -> None:
         self._user_code = UserCode(rewards=rewards)
-        self._out, self._keep_weights = out, keep_weights
+        self._out = out
+        self._keep_weights = keep_weights
         self._entries = {entry.name: entry for entry in entries}
         self._settings = {name: _settings(name, given, shared) for name, given in variants.items()}
         used = set(setting_fields(settings.method for settings in self._settings.values()))
@@ -105,7 +106,8 @@ class Sweep:
                     for cell, result in (self._run_on_cluster if spreads else self._run_here)(wave, compute):
                         _settle(cell, result)
                         update(sum(cell.status != "to do" for cell in self._cells), cell.name)
-                    if wave := [cell for cell in wave if cell.status == "to do"]:
+                    wave = [cell for cell in wave if cell.status == "to do"]
+                    if wave:
                         time.sleep(_SECONDS_BETWEEN_TRIES)
         return SweepResult(self._cells, self._out)
 
@@ -113,14 +115,16 @@ class Sweep:
         """Times a few rows of each task on the model, and scales that by each cell's passes."""
         rates: dict[tuple[str, str], estimate.Rates] = {}
         for cell in self._cells:
-            if (plan := self._plan(cell, compute, for_estimate=True)) is None:
+            plan = self._plan(cell, compute, for_estimate=True)
+            if plan is None:
                 continue
             try:
                 key = cell.task, cell.method
                 rates[key] = rates.get(key) or estimate.measure_rates(plan, compute)
                 cell.estimated_seconds = estimate.estimate(plan, rates[key]).seconds
             except BbtIptError as error:
-                cell.status, cell.error = "failed", str(error)
+                cell.status = "failed"
+                cell.error = str(error)
         return SweepResult(self._cells, self._out)
 
     def _folder(self, task: str, method: str, seed: int) -> Path:
@@ -144,7 +148,8 @@ class Sweep:
     def _plan(self, cell: Cell, compute: Compute, for_estimate: bool = False) -> Plan | None:
         """The cell's plan, or None if it is finished or can't be run."""
         settings = self._settings[cell.method].changed(seed=cell.seed)
-        if (init := warm_start_of(settings)) in self._settings:
+        init = warm_start_of(settings)
+        if init in self._settings:
             source = self._folder(cell.task, init, cell.seed)
             waits = for_estimate and not (source / folders.RUN_RECORD).is_file()
             settings = settings.changed(init=None if waits else str(source))
@@ -167,12 +172,14 @@ class Sweep:
                 resuming.finished(plan, cell.folder)
             cell.status = "finished"
         except BbtIptError as error:
-            cell.status, cell.error = "failed", str(error)
+            cell.status = "failed"
+            cell.error = str(error)
         return None
 
     def _run_here(self, wave: Sequence[Cell], compute: Compute) -> Iterator[tuple[Cell, Run | str]]:
         for cell in wave:
-            if plan := self._plan(cell, compute):
+            plan = self._plan(cell, compute)
+            if plan:
                 with suppress(Busy):
                     yield cell, _attempt(compute, plan, cell.folder)
 
@@ -189,15 +196,18 @@ class Sweep:
 
 def _settle(cell: Cell, result: Run | str) -> None:
     if isinstance(result, Run):
-        cell.status, record = "done", result.record
+        cell.status = "done"
+        record = result.record
         log.info("%s: %s %s. %s", cell.name, record.metric, record.shown(record.test_score), " ".join(record.notes))
     else:
-        cell.status, cell.error = "failed", result
+        cell.status = "failed"
+        cell.error = result
         log.warning("%s failed. %s", cell.name, result)
 
 
 def _settings(name: str, given: Mapping[str, Any], shared: Mapping[str, Any]) -> RunSettings:
-    if unknown := set(given) - (set(setting_fields()) - {"seed", "reward", "reward_weights"}):
+    unknown = set(given) - (set(setting_fields()) - {"seed", "reward", "reward_weights"})
+    if unknown:
         raise BbtIptError(f"The method {name} has {listed(sorted(unknown))}, which a sweep's methods do not take.")
     check_choice("methods", method := given.get("method", name), (*optimizer_names(), *baseline_names()))
     usable = {key: value for key, value in shared.items() if key in setting_fields([method]) and key != "seed"}

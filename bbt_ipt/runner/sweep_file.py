@@ -49,7 +49,8 @@ def read_sweep_file(path: Path) -> dict[str, Any]:
     if isinstance(table.get("tasks"), dict):
         return {"suite": path}
     written = _SweepFile.read(table, str(path))
-    if unknown := sorted(set(written.model_extra or ()) - (set(setting_fields()) - {"seed", "method"})):
+    unknown = sorted(set(written.model_extra or ()) - (set(setting_fields()) - {"seed", "method"}))
+    if unknown:
         raise BbtIptError(f"{path} has {listed(unknown)}. A sweep file takes the flags of `bbt-ipt sweep`.")
     arguments = written.given()
 
@@ -57,14 +58,18 @@ def read_sweep_file(path: Path) -> dict[str, Any]:
         return str(path.parent / str(name)) if (path.parent / str(name)).exists() else str(name)
 
     variants = {}
-    if isinstance(methods := arguments.get("methods"), dict):
-        variants = {name: _Variant.read(own, f"{path}, [methods.{name}]").given() for name, own in methods.items()}
+    methods = arguments.get("methods")
+    if isinstance(methods, dict):
+        variants = {
+            name: _Variant.read(written, f"{path}, [methods.{name}]").given() for name, written in methods.items()
+        }
         arguments["methods"] = variants
     for table in (arguments, *variants.values()):
         table |= {key: located(table[key]) for key in _PATH_KEYS if key in table}
     if "tasks" in arguments and "suite" not in arguments:
         arguments["tasks"] = [located(task) for task in arguments["tasks"]]
-    if rewards := arguments.get("reward"):
+    rewards = arguments.get("reward")
+    if rewards:
         named = (str(reward).partition(".py:") for reward in (rewards if isinstance(rewards, list) else [rewards]))
         arguments["reward"] = [
             f"{located(file + '.py')}:{function}" if function else file for file, _, function in named
@@ -80,5 +85,7 @@ def with_flags(arguments: dict[str, Any], flags: dict[str, Any]) -> dict[str, An
     if not isinstance(variants, dict) or "methods" not in flags:
         return arguments | flags
     picked = {name: variants.get(name, {}) for name in flags["methods"]}
-    starts = {name: own for name, own in variants.items() if any(name == p.get("init") for p in picked.values())}
+    starts = {
+        name: variant for name, variant in variants.items() if any(name == p.get("init") for p in picked.values())
+    }
     return arguments | flags | {"methods": starts | picked}

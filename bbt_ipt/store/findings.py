@@ -36,7 +36,8 @@ class HarmFound(Validated):
         worst = self.worst
         if worst is None:
             return line
-        before, after = quoted(worst.before, 100), quoted(worst.after, 100)
+        before = quoted(worst.before, 100)
+        after = quoted(worst.after, 100)
         return f"{line} The worst, with {worst.kind}: {quoted(worst.question)} had {before}, and has {after}."
 
 
@@ -56,7 +57,7 @@ class Baked(Validated):
     answers: list[ThreeAnswers]
 
     def with_status(self, status: LineStatus) -> list[str]:
-        return [line for line, own in self.lines if own == status]
+        return [line for line, found in self.lines if found == status]
 
     def answer_lines(self) -> list[str]:
         titles = ("Question:   ", "No prompt:  ", "With prompt:", "Baked:      ")

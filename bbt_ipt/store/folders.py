@@ -17,8 +17,11 @@ from bbt_ipt.core.records import ModelInfo
 from bbt_ipt.core.validation import Validated
 from bbt_ipt.store import migration
 
-CONFIG, WORK, _LOCK = "config.json", "work", ".lock"
-RUN_RECORD, SUBSPACE_RECORD = "run.json", "subspace.json"
+CONFIG = "config.json"
+WORK = "work"
+_LOCK = ".lock"
+RUN_RECORD = "run.json"
+SUBSPACE_RECORD = "subspace.json"
 SHIPPED = files.DATA / "subspaces"
 _SAVED_FILES = {
     *(RUN_RECORD, SUBSPACE_RECORD, CONFIG, "predictions.json", "README.md"),
@@ -56,7 +59,7 @@ def begun_with(folder: Path) -> dict[str, Any]:
 
 def model_of(folder: Path) -> ModelInfo | None:
     """The model that the work in the folder was done with, if it says."""
-    path = next((own for own in (folder / RUN_RECORD, folder / WORK / _MODEL) if own.is_file()), None)
+    path = next((candidate for candidate in (folder / RUN_RECORD, folder / WORK / _MODEL) if candidate.is_file()), None)
     try:
         return files.validated(path, _WithModel, files.read_json(path, migration.RUN_FORMAT)).model if path else None
     except BbtIptError:
@@ -151,7 +154,8 @@ def check_usable(folder: Path, config: Mapping[str, Any], resume: bool) -> None:
         return check_free(folder)
     if not resume:
         raise BbtIptError(f"{folder} already holds a run. Add --resume to go on with it, or choose another --out.")
-    if differences := _differences(folder, config):
+    differences = _differences(folder, config)
+    if differences:
         raise BbtIptError(
             f"{folder} was started with other settings ({'; '.join(differences[:3])}). "
             "Repeat those, or choose another --out."
@@ -162,7 +166,9 @@ def check_usable(folder: Path, config: Mapping[str, Any], resume: bool) -> None:
 def working_in(folder: Path, config: Mapping[str, Any], resume: bool) -> Iterator[Path]:
     """Yields the folder for checkpoints, which is removed once the block has succeeded."""
     check_usable(folder, config, resume)
-    was_free, existed, work = _is_free(folder), folder.exists(), folder / WORK
+    was_free = _is_free(folder)
+    existed = folder.exists()
+    work = folder / WORK
     folder.mkdir(parents=True, exist_ok=True)
     lock = ExitStack()
     lock.enter_context(_locked(folder))
@@ -179,7 +185,7 @@ def working_in(folder: Path, config: Mapping[str, Any], resume: bool) -> Iterato
             scratch.unlink()
     except BbtIptError:
         # Refused before any work: the corrected command should find the folder free.
-        if was_free and work.is_dir() and all(own.name == _MODEL for own in work.iterdir()):
+        if was_free and work.is_dir() and all(entry.name == _MODEL for entry in work.iterdir()):
             shutil.rmtree(work)
             (folder / CONFIG).unlink()
         raise

@@ -58,12 +58,15 @@ def _kept_its_start(history: list[Document]) -> bool:
 
 def _run_to_3(document: Document) -> Document:
     today = document | {"format": 3}
-    if isinstance(config := today.get("config"), dict):
+    config = today.get("config")
+    if isinstance(config, dict):
         today["config"] = _OF_FIRST_RELEASE | {name: value for name, value in config.items() if name != "edition"}
-    if isinstance(cost := today.get("cost"), dict):
+    cost = today.get("cost")
+    if isinstance(cost, dict):
         today["cost"] = cost | {"answers": 0}
     rungs = dict.fromkeys(("untuned", "untuned_readout", "tuned_readout")) | {"tuned": today.get("test_score")}
-    if isinstance(ladder := today.get("ladder", rungs), dict):
+    ladder = today.get("ladder", rungs)
+    if isinstance(ladder, dict):
         today["ladder"] = ladder | {"start": today.get("start_score")}
     return today | {"seals": run_seals(today)}
 

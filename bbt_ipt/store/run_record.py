@@ -152,7 +152,8 @@ class RunRecord(Validated):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        framing, calibration = self.framing, self.calibration
+        framing = self.framing
+        calibration = self.calibration
         check_template("framing.template", framing.template)
         labels = len(framing.labels)
         rules = {
@@ -178,6 +179,7 @@ class RunRecord(Validated):
                 not self.rows.test or None not in (self.test_score, self.start_score, self.ladder, self.uncalibrated)
             ),
         }
-        if broken := next((rule for rule, holds in rules.items() if not holds), None):
+        broken = next((rule for rule, holds in rules.items() if not holds), None)
+        if broken:
             raise ValueError(broken)
         return self

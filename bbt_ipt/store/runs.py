@@ -16,8 +16,11 @@ from bbt_ipt.store.folders import RUN_RECORD
 from bbt_ipt.store.hub import locate
 from bbt_ipt.store.run_record import RunRecord
 
-TENSORS, PREDICTIONS = "prompt.safetensors", "predictions.json"
-_WEIGHTS, _ADAPTER, _READOUT = "weights/", "adapter/", "readout/"
+TENSORS = "prompt.safetensors"
+PREDICTIONS = "predictions.json"
+_WEIGHTS = "weights/"
+_ADAPTER = "adapter/"
+_READOUT = "readout/"
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,8 @@ class Solution:
     readout: Readout | None = None
 
     def arrays(self) -> files.Arrays:
-        own = self.adaptation.arrays()
-        arrays = {"prompt": own["prompts"][0]} if "prompts" in own else files.nest(_ADAPTER, own)
+        tuned = self.adaptation.arrays()
+        arrays = {"prompt": tuned["prompts"][0]} if "prompts" in tuned else files.nest(_ADAPTER, tuned)
         head = files.nest(_READOUT, self.readout.arrays()) if self.readout else {}
         return arrays | files.nest(_WEIGHTS, self.weights) | head
 
@@ -106,13 +109,15 @@ def read_document(path: Path, written: dict[str, Any]) -> tuple[RunRecord, dict[
     document = migration.run(written)
     record = files.validated(path, RunRecord, document)
     files.check_unchanged(path, migration.broken_seal(written, migration.run_seals(written), sealed_since=2))
-    if missing := sorted(set(Cost.__annotations__) - set(document["cost"])):  # its defaults must not stand in
+    missing = sorted(set(Cost.__annotations__) - set(document["cost"]))
+    if missing:  # its defaults must not stand in
         raise files.damaged(path, f"cost.{missing[0]} is missing")
     return record, document
 
 
 def read_predictions(folder: Path) -> _Predictions:
-    empty, path = _Predictions(test=[]), folder / PREDICTIONS
+    empty = _Predictions(test=[])
+    path = folder / PREDICTIONS
     return files.validated(path, _Predictions, files.read_json(path, empty.format)) if path.is_file() else empty
 
 

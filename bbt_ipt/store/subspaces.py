@@ -84,7 +84,9 @@ def shipped_styles(model: str) -> Subspace:
 
 def subspace_of_run(run: Run) -> Subspace:
     """The one in which the run's z is a point. A random one is drawn again."""
-    record, used, tuned = run.record, run.record.subspace, run.solution.adaptation
+    record = run.record
+    used = run.record.subspace
+    tuned = run.solution.adaptation
     if used is None:
         raise BbtIptError(f"A {record.method} run has no point in a subspace. Name a run of `bbt-ipt ist`.")
     seed = record.seed if used.seed is None else used.seed

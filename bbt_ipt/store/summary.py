@@ -8,7 +8,8 @@ from bbt_ipt.store.verdict import caveat_lines, verdict_lines
 
 
 def summary_of(run: Run) -> list[str]:
-    record, shown = run.record, run.record.shown
+    record = run.record
+    shown = run.record.shown
     lines = _headline(record) + verdict_lines(record)
     lines += [f"The reward {one.name} went from {shown(one.untuned)} to {shown(one.tuned)}." for one in record.rewards]
     if run.baked:
@@ -26,7 +27,8 @@ def summary_of(run: Run) -> list[str]:
 def _headline(record: RunRecord) -> list[str]:
     if record.test_score is None:
         return []
-    rows, shown = record.rows.test, record.shown
+    rows = record.rows.test
+    shown = record.shown
     low, high = interval(record.metric, record.test_resamples or [record.test_score], max(1, rows))
     how = f"(95% interval {shown(low)} to {shown(high)}), by {record.method} with {record.model.name}."
     if record.metric != RECOVERED:

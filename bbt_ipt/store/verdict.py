@@ -24,7 +24,9 @@ def earned(ladder: Ladder | None) -> Earned | None:
 
 def verdict_lines(record: RunRecord) -> list[str]:
     """They claim no gain that the test rows can't tell from noise."""
-    ladder, parts, shown = record.ladder, earned(record.ladder), record.shown
+    ladder = record.ladder
+    parts = earned(record.ladder)
+    shown = record.shown
     if ladder is None or parts is None:
         return []
 

@@ -10,7 +10,8 @@ from bbt_ipt.core.errors import BbtIptError
 from bbt_ipt.core.records import ModelInfo
 from bbt_ipt.subspaces.subspace import RANDOM, LowRankSubspace
 
-WRITES, READS = 16, 64
+WRITES = 16
+READS = 64
 SURVEYED_ROWS = 32
 FIRST_SIZE = 0.2
 """Before a search sets the unit, a standard normal z writes about this share of a layer's output."""
@@ -35,14 +36,17 @@ class AdapterSubspace(LowRankSubspace):
 
         A layer's input is mostly its mean, which moves all rows alike. So one direction reads that, and no other.
         """
-        means, sizes = files.unnest("mean/", survey), files.unnest("sizes/", survey)
+        means = files.unnest("mean/", survey)
+        sizes = files.unnest("sizes/", survey)
         shape = (dim, len(means), WRITES, READS)
         if np.prod(shape) > _MOST_RANDOM_WEIGHTS:
             raise BbtIptError("That random subspace would take over 2 GB. Lower --dim or --layers.")
-        generator, weights = np.random.default_rng([seed, dim]), {}
-        written = FIRST_SIZE * max(own[2] for own in sizes.values())
+        generator = np.random.default_rng([seed, dim])
+        weights = {}
+        written = FIRST_SIZE * max(size[2] for size in sizes.values())
         for name in sorted(means):
-            mean, (outputs, spread, _) = means[name], sizes[name]
+            mean = means[name]
+            (outputs, spread, _) = sizes[name]
             along = mean / (mean @ mean + 1e-12)
             down = generator.standard_normal((READS, len(mean)))
             down = (down - np.outer(down @ mean, along)) / (max(spread, 1e-3 * mean.std(), 1e-12) * len(mean) ** 0.5)
@@ -54,5 +58,5 @@ class AdapterSubspace(LowRankSubspace):
     def random_on(cls, info: ModelInfo, basis: files.Arrays, *, dim: int, seed: int) -> "AdapterSubspace":
         shape = (dim, len(files.unnest("up/", basis)), WRITES, READS)
         arrays = basis | {"cores": np.random.default_rng([seed, dim, 1]).standard_normal(shape) / np.prod(shape) ** 0.5}
-        weights = {name: torch.tensor(own, dtype=torch.float32) for name, own in arrays.items()}
+        weights = {name: torch.tensor(array, dtype=torch.float32) for name, array in arrays.items()}
         return cls(RANDOM, info, weights, seed=seed)

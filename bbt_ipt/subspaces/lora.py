@@ -47,10 +47,8 @@ class LoraSubspace(LowRankSubspace):
         places = sorted({name for part in both for name in part.basis.places})
         gates, down, up = [], {name: [] for name in places}, {name: [] for name in places}  # type: ignore[var-annotated]
         for part, spare in zip(both, both[::-1], strict=True):
-            rank, by_place = (
-                part.basis.core_shape[1],
-                dict(zip(part.basis.places, part.weights["gates"].unbind(1), strict=True)),
-            )
+            rank = part.basis.core_shape[1]
+            by_place = dict(zip(part.basis.places, part.weights["gates"].unbind(1), strict=True))
             gates.append(torch.stack([by_place.get(name, part.weights["gates"][:, 0] * 0) for name in places], 1))
             for name in places:
                 like = part.basis if name in by_place else spare.basis

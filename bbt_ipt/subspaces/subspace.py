@@ -82,9 +82,9 @@ class Subspace(ABC):
         words = {word.lower() for word in framing.words}
 
         def likeness(task: TrainingTask) -> tuple[float, bool, float]:
-            own = {label.lower() for label in task.labels}
+            known = {label.lower() for label in task.labels}
             gain = task.reconstructed_score - task.start_score
-            return len(own & words) / max(1, len(own | words)), task.kind == framing.kind, gain
+            return len(known & words) / max(1, len(known | words)), task.kind == framing.kind, gain
 
         return np.array([task.code for task in sorted(self.tasks, key=likeness, reverse=True)]).reshape(-1, self.dim)
 

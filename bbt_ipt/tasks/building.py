@@ -78,7 +78,8 @@ def _apart(name: str, pool: Located, dev: Located, tests: Located) -> tuple[Loca
 
     unseen = without(tests, pool + dev)
     if unseen or not tests:
-        if leaked := len(tests) - len(unseen):
+        leaked = len(tests) - len(unseen)
+        if leaked:
             log.warning("%d test rows of %s are among its training rows, and are left out of the test.", leaked, name)
         return pool, dev, unseen
     spares_them = 2 * len(rest := without(pool, tests)) >= len(pool)

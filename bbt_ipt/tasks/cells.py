@@ -50,7 +50,8 @@ def as_text(cell: Any, where: str) -> str:
 
 
 def as_input(cell: Any, where: str) -> str:
-    text, half = as_text(cell, where), MOST_CELL_CHARACTERS // 2
+    text = as_text(cell, where)
+    half = MOST_CELL_CHARACTERS // 2
     if len(text) > MOST_CELL_CHARACTERS:
         log.warning("%s is over the limit of %s characters, and loses its middle.", where, f"{MOST_CELL_CHARACTERS:,}")
     return clean_text(text if len(text) <= 2 * half else text[:half] + text[-half:])

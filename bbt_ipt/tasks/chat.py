@@ -153,6 +153,7 @@ def of_prompt(messages: list[Message], goes_on: bool = False) -> Exchange:
 def of_prompt_and_completion(prompt: list[Message], completion: list[Message]) -> Exchange:
     """As under TRL, only the completion's answers are learned."""
     if prompt and completion and prompt[-1].role == completion[0].role == "assistant":
-        rest, asked = completion[0], of_prompt(prompt, goes_on=True)
+        rest = completion[0]
+        asked = of_prompt(prompt, goes_on=True)
         return asked._replace(answer=rest.said, begun=asked.begun + prompt[-1].spaces[1] + rest.spaces[0])
     return of_conversation([*(message._replace(is_learned=False) for message in prompt), *completion])

@@ -56,7 +56,8 @@ class Columns:
 
     @classmethod
     def find(cls, table: SourceTable, wanted: ReadOptions, labelled: bool = True) -> "Columns":
-        first, head = partial(first_column, table.columns), table.head()
+        first = partial(first_column, table.columns)
+        head = table.head()
 
         def missing(what: str, flag: str) -> BbtIptError:
             return BbtIptError(
@@ -70,7 +71,8 @@ class Columns:
 
         labelled = labelled and not wanted.for_reward
         label = find_label_column(table.columns, wanted) if labelled else None
-        if request := _request_column(table, wanted, head, labelled):
+        request = _request_column(table, wanted, head, labelled)
+        if request:
             label = (label if wanted.label_column else first(ANSWER_NAMES) or label) if labelled else None
             is_whole = any(chat.ends_with_an_answer(row.get(request)) for row in head)
             # Beside a completion, a prompt that ends with an answer has only begun that.
@@ -81,9 +83,11 @@ class Columns:
         usual = (*((name,) for name in TEXT_NAMES[:2]), *PAIR_NAMES, *((name,) for name in TEXT_NAMES[2:]))
         rest = tuple(column for column in table.columns if column not in (label, options))
         takes_all = table.holds_only_texts or (len(rest) == 1 and (wanted.for_reward or not wanted.header))
-        choices = (
-            [wanted.text_columns] if wanted.text_columns else [*usual, ("prompt",), *[rest] * bool(rest and takes_all)]
-        )
+        choices = [*usual, ("prompt",)]
+        if rest and takes_all:
+            choices.append(rest)
+        if wanted.text_columns:
+            choices = [wanted.text_columns]
         names = (
             (request,)
             if request
@@ -102,7 +106,8 @@ class Columns:
 
     def row(self, number: int, record: Mapping[str, Any]) -> Row:
         """Its answers are as typed. They become labels once the task's kind is known."""
-        where, cell = self.table.where(number), self._cell(record, self.label)
+        where = self.table.where(number)
+        cell = self._cell(record, self.label)
         columns = self._for_reward(record) if self.for_reward else ""
         if self.is_chat:
             exchange = self._exchange(record, where)
@@ -144,8 +149,10 @@ class Columns:
         return chat.of_prompt(messages)
 
     def _messages(self, record: Mapping[str, Any], where: str) -> list[chat.Message]:
-        cell, system = self._cell(record, self.texts[0]), as_input(self._cell(record, "system"), where)
-        if (messages := chat.messages_in(cell)) is None:
+        cell = self._cell(record, self.texts[0])
+        system = as_input(self._cell(record, "system"), where)
+        messages = chat.messages_in(cell)
+        if messages is None:
             history = self._cell(record, "history")
             pairs = [pair for pair in history if isinstance(pair, list)] if isinstance(history, list) else []
             more = ("input", "context") if name_key(self.texts[0]) == "instruction" else ()
@@ -162,7 +169,8 @@ class Columns:
 
     def is_rejected(self, record: Mapping[str, Any]) -> bool:
         """Annotation tools keep the labels that were turned down, and preference data the answers."""
-        verdict, liked = record.get("answer"), record.get("label")
+        verdict = record.get("answer")
+        liked = record.get("label")
         if self.label in ("label", "accept") and verdict in ("reject", "ignore"):
             return True
         if not self.is_chat or self.label is None:
@@ -174,15 +182,12 @@ class Columns:
 
     def left_out(self, records: Sequence[Mapping[str, Any]]) -> list[str]:
         """The other columns that hold running text in most of these records."""
-        read = (
-            *self.texts,
-            self.label,
-            self.options,
-            *("system", "history", "input", "context", "rejected") * self.is_chat,
-        )
+        read = [*self.texts, self.label, self.options]
+        if self.is_chat:
+            read += ["system", "history", "input", "context", "rejected"]
         others = (column for column in self.table.columns if column not in read and not self.for_reward)
         holds_text = (
-            name for name in others if 2 * sum(_is_running_text(own.get(name)) for own in records) > len(records)
+            name for name in others if 2 * sum(_is_running_text(record.get(name)) for record in records) > len(records)
         )
         return list(holds_text)
 
@@ -201,7 +206,8 @@ def _request_column(
     if len(wanted.text_columns) > 1:
         return None
     columns = filter(None, (first([name]) for name in wanted.text_columns or (*CHAT_NAMES, *table.columns)))
-    if conversations := next((name for name in columns if any(chat.messages_in(row.get(name)) for row in head)), None):
+    conversations = next((name for name in columns if any(chat.messages_in(row.get(name)) for row in head)), None)
+    if conversations:
         return conversations
     named = [name for name in REQUEST_NAMES if not wanted.text_columns or name == name_key(wanted.text_columns[0])]
     return first(named) if first(ANSWER_NAMES) or not (labelled and first(LABEL_NAMES)) else None
@@ -240,7 +246,7 @@ def _options(cell: Any, where: str) -> dict[str, str]:
             cell = json.loads(cell)
         except ValueError as error:
             raise BbtIptError(f'{where}: write the options as a JSON list, ["a", "b"].') from error
-    if isinstance(cell, list) and cell and all(isinstance(own, dict) and "text" in own for own in cell):
+    if isinstance(cell, list) and cell and all(isinstance(item, dict) and "text" in item for item in cell):
         cell = {key: [one.get(key, one.get("id", one["text"])) for one in cell] for key in ("label", "text")}
     if isinstance(cell, dict) and isinstance(cell.get("text"), list):
         letters = cell.get("label") if isinstance(cell.get("label"), list) else None
@@ -248,4 +254,4 @@ def _options(cell: Any, where: str) -> dict[str, str]:
     if isinstance(cell, dict | list) and len(cell) > MOST_OPTIONS:
         raise BbtIptError(f"{where} has {len(cell):,} options, over the limit of {MOST_OPTIONS}. Give fewer.")
     pairs = cell.items() if isinstance(cell, dict) else zip(cell, cell, strict=True) if isinstance(cell, list) else ()
-    return {as_label(key, where): text for key, own in pairs if (text := as_label(own, where))}
+    return {as_label(key, where): text for key, value in pairs if (text := as_label(value, where))}

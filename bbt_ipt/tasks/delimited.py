@@ -71,10 +71,12 @@ def _is_quoted(lines: Iterator[str]) -> bool:
     A quoted cell that spans lines and holds tabs is taken for two bare quotes with rows between.
     """
     parsed, raw = tee(lines)
-    reader, done = csv.reader(parsed, delimiter="\t", strict=True), 0
+    reader = csv.reader(parsed, delimiter="\t", strict=True)
+    done = 0
     try:
         for cells in _unlimited(reader):
-            text, done = "".join(islice(raw, reader.line_num - done)), reader.line_num
+            text = "".join(islice(raw, reader.line_num - done))
+            done = reader.line_num
             for cell in cells:
                 is_bare = '"' in cell and '"{}"'.format(cell.replace('"', '""')) not in text
                 if is_bare or ("\t" in cell and "\n" in cell):
@@ -99,14 +101,16 @@ def read_rows(
         skipinitialspace=True,
         strict=True,
     )
-    number, width = 1, 1
+    number = 1
+    width = 1
     try:
         for cells in _unlimited(reader):
             if _swallowed_rows(cells, separator, width):
                 raise csv.Error("a quote opens here and closes rows later")
             is_no_row = (declared and number == 1) or (len(cells) == 1 and _FENCE.fullmatch(cells[0]))
             yield number, [] if is_no_row else cells
-            number, width = reader.line_num + 1, max(width, len(cells))
+            number = reader.line_num + 1
+            width = max(width, len(cells))
     except csv.Error as error:
         raise BbtIptError(
             f'{name}, line {number} cannot be read ({error}). Close the quote; inside quotes write " as "".'

@@ -56,7 +56,7 @@ def guess_kind(name: str, rows: Sequence[Row], others: Sequence[Row], label_colu
 
 def refuse_tags(name: str, rows: Sequence[Row]) -> None:
     """A few names that recur in varying company are tags. Other wordings of an answer always come together."""
-    sets = Counter(answer for own in {frozenset(row.outputs) for row in rows} for answer in own)
+    sets = Counter(answer for accepted in {frozenset(row.outputs) for row in rows} for answer in accepted)
     if 2 * len(sets) <= len(rows) and sum(count > 1 for count in sets.values()) > len(sets) / 2:
         raise BbtIptError(f"{name} has lists of labels. {SEVERAL_LABELS}")
 
@@ -65,7 +65,8 @@ def refuse_joined_labels(name: str, rows: Sequence[Row], meant: Collection[objec
     """A label that is other labels with a separator between them. `meant` are those that the user has listed."""
     parts = {row.outputs[0]: set(filter(None, re.split(r"\s*[#|;,+&/\[\]'\"]+\s*", row.outputs[0]))) for row in rows}
     alone = {part for pieces in parts.values() if len(pieces) == 1 for part in pieces}
-    if joined := next(
+    joined = next(
         (label for label, pieces in parts.items() if len(pieces) > 1 and pieces <= alone and label not in meant), None
-    ):
+    )
+    if joined:
         raise BbtIptError(f"{name} has the label {joined[:60]!r}, which joins others. {SEVERAL_LABELS}")

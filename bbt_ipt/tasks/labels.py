@@ -72,19 +72,22 @@ def find_labels(
                 f"{where} has the label {listed(row.outputs[:1])}, which is not {among} "
                 f"({listed(labels)}). Correct it, or add it there."
             )
-    if unseen := [label for label in labels if label not in in_pool]:
+    unseen = [label for label in labels if label not in in_pool]
+    if unseen:
         log.warning("%s has no training row for %s, which will seldom be predicted.", name, listed(unseen))
     return labels
 
 
 def check_words(name: str, labels: Sequence[str], given: Mapping[Any, Any]) -> dict[str, str]:
     words = {_label_named(label, labels): as_label(word) for label, word in given.items()}
-    if unknown := [label for label in words if label not in labels]:
+    unknown = [label for label in words if label not in labels]
+    if unknown:
         raise BbtIptError(f"--label-words names {listed(unknown)}, but the labels are {listed(labels) or 'none'}.")
     spoken = [words.get(label, label) for label in labels]
     if len(set(spoken)) < len(spoken) or not all(spoken):
         raise BbtIptError(f"--label-words leaves the words {listed(spoken)}. Give each label its own.")
-    if mute := [word for word in spoken if re.fullmatch(r"(label|class|cat|c)?[\W\d_]*|[a-z]", word, re.I)]:
+    mute = [word for word in spoken if re.fullmatch(r"(label|class|cat|c)?[\W\d_]*|[a-z]", word, re.I)]
+    if mute:
         advice = f"Give them words, as in --label-words '{mute[0]}=refund,...'."
         log.warning("The labels %s of %s tell the model nothing. %s", listed(mute), name, advice)
     return words

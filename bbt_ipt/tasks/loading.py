@@ -58,8 +58,10 @@ def rows_as_read(source: object, test: object, options: ReadOptions) -> Iterator
 def load_again(source: dict[str, Any] | None, seed: int, moved: object = None) -> Task:
     """From a task's `source`, as a run saved it. `moved` stands in for its path."""
     try:
-        own = source or {"path": moved, "test": None, "options": {}}
-        path, test, options = own["path"], own["test"], TypeAdapter(ReadOptions).validate_python(own["options"])
+        saved = source or {"path": moved, "test": None, "options": {}}
+        path = saved["path"]
+        test = saved["test"]
+        options = TypeAdapter(ReadOptions).validate_python(saved["options"])
     except (KeyError, ValidationError) as error:
         raise BbtIptError("The run's rows.source is damaged.") from error
     return load_task(path if moved is None else moved, test, options, seed)

@@ -50,7 +50,8 @@ def _items(data: Any, names: Sequence[str] = ()) -> Iterable[Any]:
         return data.rename(columns=str).to_dict("records")
     if hasattr(data, "to_pylist"):
         return data.to_pylist()
-    if fields := getattr(getattr(data, "dtype", None), "names", None):
+    fields = getattr(getattr(data, "dtype", None), "names", None)
+    if fields:
         return _by_column({field: data[field] for field in fields})
     if isinstance(data, Mapping) or (names and hasattr(data, "keys") and names[0] in data):
         return _by_column(dict(data))
@@ -68,7 +69,8 @@ def _by_column(columns: Mapping[Any, Any]) -> Iterable[Any]:
     if any(map(_is_cell, columns.values())):
         return [columns]
     cells = [list(column.values() if isinstance(column, Mapping) else column) for column in columns.values()]
-    if len(lengths := set(map(len, cells))) > 1:
+    lengths = set(map(len, cells))
+    if len(lengths) > 1:
         raise BbtIptError(f"The columns {listed(columns)} differ in length ({listed(sorted(lengths))}).")
     return (dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True))
 
@@ -78,7 +80,8 @@ def _record(item: Any, names: Sequence[str]) -> dict[str, Any]:
         raise BbtIptError("A single turn stands where a row belongs. Put each conversation in brackets of its own.")
     if hasattr(item, "keys"):
         return {str(column): cell for column, cell in dict(item).items()}
-    if (item := plain(item)) is None:
+    item = plain(item)
+    if item is None:
         return dict.fromkeys(names or ["text"])
     if messages_in(item) and not isinstance(item, str):
         return {"messages": item}

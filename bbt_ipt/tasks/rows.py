@@ -26,14 +26,16 @@ def read_rows(table: SourceTable, options: ReadOptions) -> tuple[Columns, Locate
 
 def labelled_rows(table: SourceTable, columns: Columns) -> list[tuple[int, Row]]:
     rows: list[tuple[int, Row]] = []
-    blank, rejected = [], 0
+    blank = []
+    rejected = 0
     for number, record in table.records:
         if all(is_blank(cell) or cell == [] for cell in record.values()):
             continue
         if columns.is_rejected(record):
             rejected += 1
             continue
-        row, where = columns.row(number, record), table.where(number)
+        row = columns.row(number, record)
+        where = table.where(number)
         if not (row.outputs or columns.for_reward):
             raise BbtIptError(
                 f"{where} has no {'answer' if columns.is_chat else 'label'} in {columns.label!r}. "

@@ -87,7 +87,8 @@ def _all_rows(task: Task, seed: int) -> Shots:
         dev += rows[:cut]
         train += rows[cut:]
     if not task.dev and len(dev) < _LEAST_DEV_ROWS:
-        train, dev = train + dev, []
+        train = train + dev
+        dev = []
     return Shots(tuple(_shuffled(train, "order", seed)), tuple(_shuffled(dev, "order", seed)))
 
 

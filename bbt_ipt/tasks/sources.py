@@ -24,7 +24,8 @@ SAMPLES = DATA / "samples"
 _EXAMPLES = DATA / "examples"
 """Samples for chat models, which are no part of the suite."""
 DEFAULT_SAMPLE = "support-tickets"
-_MOST_HUB_ROWS, _MOST_HUB_TEST_ROWS = 20_000, 2_000
+_MOST_HUB_ROWS = 20_000
+_MOST_HUB_TEST_ROWS = 2_000
 FEW_SHOT_FILE = re.compile(r"(?P<name>.+)_(?P<shots>\d+)_(?P<seed>\d+)_(?P<part>train|dev|test)\.(tsv|jsonl)")
 
 
@@ -46,7 +47,8 @@ def task_name(source: str) -> str:
         parts = source.removeprefix("hf:").split("/")
         return "-".join(parts[1:] or parts)
     path = Path(source)
-    if named := FEW_SHOT_FILE.fullmatch(path.name):
+    named = FEW_SHOT_FILE.fullmatch(path.name)
+    if named:
         return named["name"]
     return path.resolve().name if path.is_dir() else path.stem
 
@@ -69,7 +71,8 @@ def open_source(source: object, options: ReadOptions, seed: int = 0, whole: bool
             return _from_objects(path.resolve().name, datasets.load_from_disk(str(path)))
     if path.is_dir():
         return _from_folder(path, options, seed)
-    if (named := FEW_SHOT_FILE.fullmatch(path.name)) and named["part"] == "train":
+    named = FEW_SHOT_FILE.fullmatch(path.name)
+    if named and named["part"] == "train":
         siblings = (path.with_name(path.name.replace("_train.", f"_{part}.")) for part in ("test", "dev"))
         test, dev = (_open_file(file, options) if file.is_file() else None for file in siblings)
         return Source(named["name"], _open_file(path, options), test, dev)
@@ -111,7 +114,8 @@ def part_file(folder: Path, *stems: str) -> Path | None:
 def _from_folder(folder: Path, options: ReadOptions, seed: int) -> Source:
     described = folder / "task.toml"
     facts = TaskFacts.read(read_toml(described), str(described)) if described.is_file() else TaskFacts()
-    if train := part_file(folder, "train"):
+    train = part_file(folder, "train")
+    if train:
         parts = (part_file(folder, "test"), part_file(folder, "dev", "validation"))
         for file in filter(None, (train, *parts)):
             tables.check_size(file)
@@ -121,7 +125,8 @@ def _from_folder(folder: Path, options: ReadOptions, seed: int) -> Source:
             log.warning(
                 "%s has no labels, so %s.", test.name, f"{dev.name} is the test set" if dev else "it is not used"
             )
-            test, dev = dev, None
+            test = dev
+            dev = None
         return Source(folder.resolve().name, pool, test, dev, facts)
     by_task = few_shot_files(folder)
     if len(by_task) != 1:
@@ -138,8 +143,8 @@ def _from_folder(folder: Path, options: ReadOptions, seed: int) -> Source:
 
 def _lacks_labels(table: SourceTable, train: SourceTable, options: ReadOptions) -> bool:
     """As a benchmark's test file does: it has no such column, or only blanks in it, or a -1 that training lacks."""
-    own, known = ({as_text(cell, "") for cell in _first_labels(each, options)} for each in (table, train))
-    return bool(own) and own <= {"", "-1"} - known
+    found, known = ({as_text(cell, "") for cell in _first_labels(each, options)} for each in (table, train))
+    return bool(found) and found <= {"", "-1"} - known
 
 
 def _first_labels(table: SourceTable, options: ReadOptions) -> list[object]:

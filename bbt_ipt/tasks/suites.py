@@ -90,9 +90,11 @@ def _from_manifest(path: Path, options: ReadOptions) -> list[SuiteEntry]:
     entries = []
     for name, written in tables.items():
         entry = _ManifestEntry.read(written, f"{path}, [tasks.{name}]")
-        own = replace(options, **{key: v for key, v in entry.given().items() if key in ReadingKeys.model_fields})
+        entry_options = replace(
+            options, **{key: v for key, v in entry.given().items() if key in ReadingKeys.model_fields}
+        )
         test = located(entry.test) if entry.test else None
-        entries.append(SuiteEntry(name, located(entry.source), test, own, entry.category or ""))
+        entries.append(SuiteEntry(name, located(entry.source), test, entry_options, entry.category or ""))
     return entries
 
 
@@ -106,13 +108,15 @@ def read_split(path: str | Path) -> dict[str, list[str]]:
     if not any(sides.values()) or not all(isinstance(names, list) for names in sides.values()):
         raise BbtIptError(f'{path} is no split. It should read {{"train": [names], "test": [names]}}.')
     sides = {side: list(dict.fromkeys(map(str, names))) for side, names in sides.items()}
-    if both := set(sides["train"]) & set(sides["test"]):
+    both = set(sides["train"]) & set(sides["test"])
+    if both:
         raise BbtIptError(f"{path} has {listed(sorted(both))} on both sides. A task is seen or unseen.")
     return sides
 
 
 def pick(entries: Mapping[str, SuiteEntry], names: Sequence[str]) -> list[SuiteEntry]:
-    if missing := [name for name in names if name not in entries]:
+    missing = [name for name in names if name not in entries]
+    if missing:
         raise BbtIptError(f"The suite has no task {listed(missing)}. Add it, or take it out of the list.")
     return [entries[name] for name in names]
 

@@ -178,7 +178,8 @@ def _from_cells(
         raise delimited.empty(name)
     if not has_header:
         numbers = [str(place + 1) for place in range(len(head[at][1]))]
-        head, at = [(0, numbers), *head], 0
+        head = [(0, numbers), *head]
+        at = 0
     elif above := [n for n, cells in head[:at] if not all(map(is_blank, cells))]:
         log.warning(
             "The header of %s is taken to be %s %d, and %d above it are left out.", name, unit, head[at][0], len(above)

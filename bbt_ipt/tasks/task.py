@@ -138,7 +138,7 @@ class FramedRows:
         word = dict(zip(framing.labels, framing.words, strict=True))
 
         def spoken(row: Row) -> tuple[str, ...]:
-            return tuple(word.get(own, own) for own in row.options) or framing.words or self.answers(row)
+            return tuple(word.get(option, option) for option in row.options) or framing.words or self.answers(row)
 
         return framing.inputs(tuple(row.example(spoken(row)) for row in self.rows))
 

@@ -53,9 +53,11 @@ def rows_to_evaluate(
         numbered = [(number, row._replace(outputs=tuple(map(as_label, row.outputs)))) for number, row in numbered]
     rows = [with_checked_options(table.where(n), row) if framing.kind == "choice" else row for n, row in numbered]
     if framing.labels:
-        spelling = {_form(own): own for own in framing.labels} | {own: own for own in framing.labels}
+        spelling = {_form(label): label for label in framing.labels} | {label: label for label in framing.labels}
         rows = [
-            row._replace(outputs=tuple(spelling.get(own) or spelling.get(_form(own), own) for own in row.outputs))
+            row._replace(
+                outputs=tuple(spelling.get(output) or spelling.get(_form(output), output) for output in row.outputs)
+            )
             for row in rows
         ]
         _check_known(table.name, rows, framing.labels)

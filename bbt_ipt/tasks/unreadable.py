@@ -5,7 +5,8 @@ from bbt_ipt.core.records import Spelling
 
 
 def warn_if_unreadable(spelling: Spelling, model: str) -> bool:
-    if lost := spelling.readable.count(False):
+    lost = spelling.readable.count(False)
+    if lost:
         log.warning(
             "The tokenizer of %s can't read %.0f%% of the texts (%d of %d checked): it sees unknown tokens, and "
             "answers them all alike. Use a multilingual --model, or at least such a --sentence-model.",

@@ -52,7 +52,8 @@ class Evaluator:
     def check(self, candidate: Adaptation, on_train: Values | None = None) -> DevCheck:
         """Judges a candidate on dev. It is calibrated only if it has been evaluated `on_train`."""
         self.meter.charge(dev_evaluations=1, forward=len(self.dev))
-        calibration, logits = self._calibration(candidate, on_train), None
+        calibration = self._calibration(candidate, on_train)
+        logits = None
         if self.dev.framing.kind == "generation":
             self.meter.charge(forward=len(self.dev))
             score = self.objective.dev_score(self.backend, candidate, self.dev)
@@ -61,7 +62,8 @@ class Evaluator:
             centring = float(bool(self.objective.centring))
             logits = calibration.apply(log_probs) if calibration else without_bias(log_probs, centring)
             score = self.objective.score(self.dev.choose(logits), self.dev)
-        if not math.isfinite(loss := self.objective.dev_loss(self.backend, candidate, self.dev, logits)):
+        loss = self.objective.dev_loss(self.backend, candidate, self.dev, logits)
+        if not math.isfinite(loss):
             raise BbtIptError(NOT_FINITE)
         train_loss = float(on_train.losses[0]) if on_train else None
         return DevCheck(loss, score, train_loss, calibration, self.meter.spent(), score_guards=logits is not None)

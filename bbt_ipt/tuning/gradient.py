@@ -79,12 +79,12 @@ def loss_gradients(
         with torch.set_grad_enabled(len(chunks) == 1):
             whole = model.log_probs(candidate, part.inputs)[0]
         value, slope = loss(whole.detach().cpu().numpy(), part.targets)
-        slopes = torch.as_tensor(slope, dtype=whole.dtype, device=whole.device).split([len(own) for own in chunks])
+        slopes = torch.as_tensor(slope, dtype=whole.dtype, device=whole.device).split([len(chunk) for chunk in chunks])
         for chunk, weights in zip(chunks, slopes, strict=True):
             scores = whole if len(chunks) == 1 else model.log_probs(candidate, chunk.inputs)[0]
             gradients = torch.autograd.grad(scores, leaves, weights[:, : scores.shape[1]], allow_unused=True)
-            for summed, own in zip(sums, gradients, strict=True):
-                summed += 0 if own is None else own
+            for summed, gradient in zip(sums, gradients, strict=True):
+                summed += 0 if gradient is None else gradient
         return float(value), sums
 
     meter.charge(forward=len(part), backward=len(part))
@@ -136,7 +136,10 @@ class Descent:
         self._best, self._optimizer = self._snapshot(), self._new_optimizer()
 
     def run(self) -> list[DevCheck]:
-        start, steps, rates, checks = self._best, self.schedule.steps, self.schedule.rates, self.schedule.checks
+        start = self._best
+        steps = self.schedule.steps
+        rates = self.schedule.rates
+        checks = self.schedule.checks
         done = self._restore()
         if self.schedule.start_competes and not self.history:
             self.history.append(self.check())
@@ -145,7 +148,8 @@ class Descent:
         total = steps * len(rates)
         with track(self.description, total) as update:
             for overall in range(done, total):
-                rate, step = rates[overall // steps], overall % steps
+                rate = rates[overall // steps]
+                step = overall % steps
                 if step == 0:
                     self._assign(start)
                     self._optimizer = self._new_optimizer()
@@ -181,7 +185,8 @@ class Descent:
 
     def _judge(self, rate: float, step: int) -> None:
         check = self.check()
-        check.rate, check.step = rate, step
+        check.rate = rate
+        check.step = step
         self.history.append(check)
         if chosen(self.history) == len(self.history) - 1:
             self._best = self._snapshot()
@@ -202,8 +207,8 @@ class Descent:
     def _save(self, path: Path, done: int) -> None:
         tensors: files.Arrays = {}
         for name, parameter in self.parameters.items():
-            own = {"value": parameter, "best": self._best[name], **self._optimizer.state[parameter]}
-            tensors |= {f"{part}/{name}": tensor.detach().cpu().numpy() for part, tensor in own.items()}
+            saved = {"value": parameter, "best": self._best[name], **self._optimizer.state[parameter]}
+            tensors |= {f"{part}/{name}": tensor.detach().cpu().numpy() for part, tensor in saved.items()}
         progress = _Progress(done=done, history=self.history, cost=self.meter.cost, seconds=self.meter.seconds)
         files.write_arrays(path, tensors, progress.model_dump())
 

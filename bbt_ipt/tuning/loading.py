@@ -15,5 +15,6 @@ def feature_reader(readout: Readout, solution: Solution, source: ModelSource) ->
 
 
 def predictor_of(row: MethodRow, solution: Solution, source: ModelSource) -> Predictor:
-    tuned, readout = row.method().load(solution, source), solution.readout
+    tuned = row.method().load(solution, source)
+    readout = solution.readout
     return ReadoutPredictor(readout, feature_reader(readout, solution, source), tuned) if readout else tuned

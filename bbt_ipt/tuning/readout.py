@@ -38,7 +38,7 @@ class FeatureReader:
 
     def __call__(self, rows: FramedRows) -> Features:
         features = self._of_model(rows)
-        if not all(np.isfinite(own).all() for own in features.values()):
+        if not all(np.isfinite(feature).all() for feature in features.values()):
             raise BbtIptError(NOT_FINITE_OUTPUTS)
         if self.encoder and SENTENCE in self.names:
             features[SENTENCE] = self.encoder.embed(rows.texts)
@@ -68,7 +68,8 @@ def are_pairs(texts: Collection[str]) -> bool:
 def pair_features(embed: Callable[[list[str]], np.ndarray], texts: Collection[str]) -> Features:
     """How a text's first part relates to the rest, which one embedding of the whole hardly shows."""
     first, _, rest = zip(*(text.partition(PART_SEPARATOR) for text in texts), strict=True)
-    ours, theirs = embed(list(first)), embed(list(rest))
+    ours = embed(list(first))
+    theirs = embed(list(rest))
     return {LIKENESS: (ours * theirs).sum(1, keepdims=True), CONTRAST: ours - theirs}
 
 
@@ -77,8 +78,10 @@ def narrowed(rows: FramedRows, readout: Readout, logits: np.ndarray) -> FramedRo
     if not readout.shortlist:
         return rows
     labels = rows.framing.labels
-    options = (tuple(labels[column] for column in own) for own in readout.likeliest(logits))
-    return replace(rows, rows=tuple(row._replace(options=own) for row, own in zip(rows.rows, options, strict=True)))
+    options = (tuple(labels[column] for column in columns) for columns in readout.likeliest(logits))
+    return replace(
+        rows, rows=tuple(row._replace(options=option) for row, option in zip(rows.rows, options, strict=True))
+    )
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,8 @@ class UntunedFit:
 
     @classmethod
     def of(cls, reader: FeatureReader, train: FramedRows, dev: FramedRows) -> "UntunedFit":
-        in_train, notes = frozenset(train.rows), []
+        in_train = frozenset(train.rows)
+        notes = []
         held_back = np.array([row not in in_train for row in dev.rows])
         parts = [train, dev] if held_back.any() else [train]
         kept = np.concatenate([np.ones(len(train), bool), held_back][: len(parts)])
@@ -144,7 +148,8 @@ class UntunedFit:
         held_back = np.array([row not in self.trained_on for row in dev.rows])
         if not held_back.any():
             return self.readout, self.all_logits
-        logits, targets = self._logits(dev)[held_back], dev.targets[held_back]
+        logits = self._logits(dev)[held_back]
+        targets = dev.targets[held_back]
         theirs = tuned(narrowed(dev, self.readout, self._logits(dev))).logits[held_back]
         columns = self.readout.likeliest(logits)
         listed, places = np.nonzero(columns == targets[:, None])
@@ -170,4 +175,4 @@ def _read_all(reader: FeatureReader, parts: list[FramedRows]) -> Features:
         for chunk in (chunk for part in parts for chunk in part.chunks(ROWS_AT_ONCE)):
             read.append(reader(chunk))
             update(min(total, len(read) * ROWS_AT_ONCE), "")
-    return {name: np.concatenate([own[name] for own in read]) for name in read[0]}
+    return {name: np.concatenate([chunk[name] for chunk in read]) for name in read[0]}

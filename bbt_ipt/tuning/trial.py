@@ -101,5 +101,6 @@ class Fit:
 
 def chosen_solutions(history: list[DevCheck], start: Adaptation, result: Adaptation) -> tuple[Solution, Solution]:
     """The start and the point chosen on dev, each with its calibration."""
-    first, best = Solution(start, history[0].calibration), chosen(history)
+    first = Solution(start, history[0].calibration)
+    best = chosen(history)
     return first, Solution(result, history[best].calibration) if best else first

@@ -9,7 +9,8 @@ import click
 import bbt_ipt
 from bbt_ipt_cli import console, options
 
-_SHOWN_LABELS, _SHOWN_PAIRS = 20, 10
+_SHOWN_LABELS = 20
+_SHOWN_PAIRS = 10
 
 
 @click.command()
@@ -51,9 +52,11 @@ def evaluate(run: str, file: str | None, errors: Path | None, html: Path | None,
 
 
 def _show_labels(data: dict[str, Any]) -> None:
-    if labels := sorted(data["labels"], key=lambda own: (not own["rows"], own["f1"])):
+    labels = sorted(data["labels"], key=lambda own: (not own["rows"], own["f1"]))
+    if labels:
         rows = [
-            [own["label"], *(f"{own[key]:.1f}" for key in ("precision", "recall", "f1")), own["rows"]] for own in labels
+            [label["label"], *(f"{label[key]:.1f}" for key in ("precision", "recall", "f1")), label["rows"]]
+            for label in labels
         ]
         title = (
             f"The {_SHOWN_LABELS} weakest labels; --html has all"
@@ -61,7 +64,8 @@ def _show_labels(data: dict[str, Any]) -> None:
             else "Labels, the weakest first"
         )
         console.print_table(title, ["label", "precision", "recall", "F1", "rows"], rows[:_SHOWN_LABELS])
-    if pairs := data["confused"][:_SHOWN_PAIRS]:
+    pairs = data["confused"][:_SHOWN_PAIRS]
+    if pairs:
         console.print_table(
-            "The most confused pairs", ["label", "taken for", "rows"], [list(own.values()) for own in pairs]
+            "The most confused pairs", ["label", "taken for", "rows"], [list(pair.values()) for pair in pairs]
         )

@@ -38,7 +38,8 @@ def msf(suite: str, as_json: bool, **flags: Any) -> None:
 
 
 def show_subspace(record: dict[str, Any]) -> None:
-    if length := record["prompt_length"]:
+    length = record["prompt_length"]
+    if length:
         keys = {"start_score": "start", "own_score": "own prompt", "reconstructed_score": "reconstructed"}
     else:
         keys = {"start_score": "untuned", "reconstructed_score": "with its code"}

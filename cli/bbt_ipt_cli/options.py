@@ -70,7 +70,8 @@ def settings(fields: Mapping[str, Any], *, leave_out: Sequence[str] = ()) -> Dec
 
 
 def _setting(name: str, field: Any) -> Decorator:
-    extra, kinds = field.json_schema_extra or {}, {field.annotation, *get_args(field.annotation)}
+    extra = field.json_schema_extra or {}
+    kinds = {field.annotation, *get_args(field.annotation)}
     choices = OBJECTIVES if name == "loss" else extra.get("choices")
     kind = click.Choice(choices) if choices else _Shots() if Literal["all"] in kinds else None
     shows_default = field.default is not None and "[default" not in field.title
@@ -83,7 +84,7 @@ def _setting(name: str, field: Any) -> Decorator:
         multiple=name == "reward",
         metavar=None if choices else extra.get("metavar"),
         callback={"TEXT": _newlines, "A,B": _numbers}.get(extra.get("metavar", "")),
-        help=field.title + f"  [default: {field.default}]" * shows_default,
+        help=f"{field.title}  [default: {field.default}]" if shows_default else field.title,
     )
 
 

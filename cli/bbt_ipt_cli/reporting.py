@@ -74,7 +74,9 @@ class _Terminal(logging.Handler):
             self._bars.start()
 
         def update(done: float, status: str) -> None:
-            stage.done, stage.status, stage.advanced = done, one_line(status), time.monotonic()
+            stage.done = done
+            stage.status = one_line(status)
+            stage.advanced = time.monotonic()
             is_visible = not is_minor or stage.advanced > stage.began + _SECONDS_BEFORE_A_MINOR_BAR
             self._bars.update(bar, completed=done, status=stage.status, visible=is_visible)
 

@@ -116,7 +116,8 @@ def _show_estimate(as_json: bool, resume: bool, optimizer: str | None = None, **
     if as_json:
         return console.print_json(estimate)
     console.say("{train:,} training, {dev:,} dev and {test:,} test rows.".format(**estimate["rows"]))
-    if unused := estimate["rows"]["unused"]:
+    unused = estimate["rows"]["unused"]
+    if unused:
         console.say(unused_rows(unused))
     said = in_short(estimate["seconds"], estimate["memory_mb"], estimate["own_memory_mb"])
     console.say(f"{said} {estimate['quicker'] or ''}".strip())

@@ -28,9 +28,9 @@ def predict(run: str, file: str, out: Path | None, **flags: Any) -> None:
 
     RUN is a run folder, an exported adapter or a hub repository. Prints JSON Lines: each row with "prediction".
     """
-    own = {name: flags.pop(name) for name in ("top_k", "abstain", "text_columns", "header", "encoding")}
+    of_predicting = {name: flags.pop(name) for name in ("top_k", "abstain", "text_columns", "header", "encoding")}
     with closing(bbt_ipt.load(run, **options.given(flags))) as tuned:
-        rows = tuned.predict_file(file, **options.given(own))
+        rows = tuned.predict_file(file, **options.given(of_predicting))
         if out:
             rows.write(out)
             click.echo(f"Wrote {out}", err=True)

@@ -12,9 +12,11 @@ from experiments.benchmarks import workload
 
 def evaluations_per_second(model: FrozenModel, inputs: Inputs, repeats: int) -> float:
     """For one generation of CMA-ES, with its decoding, once the rows' contexts exist."""
-    backend, generation = LocalBackend(model), 4 + int(3 * np.log(ADAPTER_DIM))
+    backend = LocalBackend(model)
+    generation = 4 + int(3 * np.log(ADAPTER_DIM))
     subspace = AdapterSubspace.random(model.info, backend.survey(inputs, None), dim=ADAPTER_DIM, seed=0)
-    subspace, z = subspace.to(model.device), np.random.default_rng(0).standard_normal((generation, ADAPTER_DIM))
+    subspace = subspace.to(model.device)
+    z = np.random.default_rng(0).standard_normal((generation, ADAPTER_DIM))
     backend.log_probs(subspace.decode(z), inputs)
     return (
         generation / workload.median_seconds({"": lambda: backend.log_probs(subspace.decode(z), inputs)}, repeats)[""]

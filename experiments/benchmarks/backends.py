@@ -52,7 +52,9 @@ class _Timed(Backend):
     """Adds up the model's own time: that of each call here, or what the server says."""
 
     def __init__(self, inner: Backend) -> None:
-        self._inner, self.info, self.seconds = inner, inner.info, 0.0
+        self._inner = inner
+        self.info = inner.info
+        self.seconds = 0.0
 
     def log_probs(self, candidates: Adaptation, inputs: Inputs) -> np.ndarray:
         began = time.perf_counter()
@@ -106,7 +108,8 @@ def many_clients(url: str, local: LocalBackend, prompts: Prompts, inputs: Inputs
 def cluster_scaling(model: str, prompts: Prompts, inputs: Inputs, repeats: int) -> dict[str, float]:
     with closing(Cluster(None, 2, Loading("cpu", "float32"))) as cluster:
         cluster.client.run(torch.set_num_threads, 1)
-        both, one = ClusterBackend(cluster, model), ClusterBackend(cluster, model, parts=1)
+        both = ClusterBackend(cluster, model)
+        one = ClusterBackend(cluster, model, parts=1)
         both.log_probs(Prompts(prompts.values[:2]), inputs)
         cases = {"one": partial(one.log_probs, prompts, inputs), "two": partial(both.log_probs, prompts, inputs)}
         seconds = workload.median_seconds(cases, repeats)
@@ -135,7 +138,8 @@ def _size(how: Loading, prompts: np.ndarray, inputs: Inputs) -> int:
 @click.option("--only", type=click.Choice(["searches", "cluster"]))
 def main(model: str, task: str, budget: int, repeats: int, only: str | None) -> None:
     loaded = load_model(model, Loading("cpu"))
-    prompts, inputs = workload.benchmark_prompts(loaded, 20, 20), workload.benchmark_inputs(task, loaded.info, 32)
+    prompts = workload.benchmark_prompts(loaded, 20, 20)
+    inputs = workload.benchmark_inputs(task, loaded.info, 32)
     results: dict[str, Any] = {"model": model, "hardware": workload.hardware(loaded.device)}
     if only != "cluster":
         for optimizer in ("surrogate", "cma"):  # so that no import is timed

@@ -83,8 +83,10 @@ def in_own_process(work: Callable[[Case], Any], case: Case) -> Any:
 
 
 def measure(case: Case) -> dict[str, Any]:
-    ours, (peft, bbt) = in_own_process(time_ours, case), in_own_process(time_loops, case)
-    sides, more = {"ours": ours, "peft": peft, "bbt": bbt}, ours["more"]
+    ours = in_own_process(time_ours, case)
+    (peft, bbt) = in_own_process(time_loops, case)
+    sides = {"ours": ours, "peft": peft, "bbt": bbt}
+    more = ours["more"]
     difference = max(float(np.abs(ours["scores"] - own["scores"]).max()) for own in (peft, bbt))
     if case.dtype == "float32" and difference > _FLOAT32_TOLERANCE:
         raise BbtIptError(f"The scores of {case.model} differ from PEFT's by {difference:.2g}.")
@@ -103,7 +105,8 @@ def measure(case: Case) -> dict[str, Any]:
 
 def scaling(model: FrozenModel, prompts: Prompts, inputs: Inputs) -> dict[str, dict[str, float]]:
     """Time and peak memory at ten times the rows and the population, as multiples."""
-    backend, measured = LocalBackend(model), {}
+    backend = LocalBackend(model)
+    measured = {}
     cases = {
         "base": (prompts, inputs),
         "rows": (prompts, inputs.take(list(range(len(inputs))) * 10)),
@@ -163,7 +166,8 @@ def main(
 ) -> None:
     dtypes = precisions(flags.pop("dtype"), flags["device"])[-1 if quick else 0 :]
     flags |= {"rows": 16, "population": 3} if quick else {}
-    tasks, done = tasks or workload.default_tasks()[: 1 if quick else None], []
+    tasks = tasks or workload.default_tasks()[: 1 if quick else None]
+    done = []
     for case in (Case(m, t, d, **flags) for m in models or workload.MODELS for t in tasks for d in dtypes):
         click.echo(f"Timing {case.model} on {Path(case.task).name} in {case.dtype}", err=True)
         try:

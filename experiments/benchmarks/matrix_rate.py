@@ -29,7 +29,8 @@ def _routines(x: torch.Tensor, weight: torch.Tensor) -> dict[str, Callable[[], o
 
 def rates(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
     """Each routine's GFLOP/s: the median of five products, at the better of two sizes."""
-    largest, best = LARGEST.get(device.type, LARGEST["cpu"]), dict[str, float]()
+    largest = LARGEST.get(device.type, LARGEST["cpu"])
+    best = dict[str, float]()
     for size in (largest // 2, largest):
         for name, routine in _routines(*torch.randn(2, size, size, device=device, dtype=dtype)).items():
             routine()

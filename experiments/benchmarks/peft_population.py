@@ -18,7 +18,9 @@ class Peer:
         self, stock: Any, candidates: Adaptation, rows: Sequence[Encoded], stops: list[int], tokens: int
     ) -> None:
         assert isinstance(candidates, Loras)
-        self._rows, self._stops, self._names = rows, stops, [f"candidate{n}" for n in range(len(candidates))]
+        self._rows = rows
+        self._stops = stops
+        self._names = [f"candidate{n}" for n in range(len(candidates))]
         rank = candidates.basis.core_shape[1]
         config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=candidates.basis.places, task_type="CAUSAL_LM")
         stock.generation_config = GenerationConfig(max_new_tokens=tokens, eos_token_id=stops, pad_token_id=stops[0])
@@ -58,10 +60,8 @@ class Peer:
 
     def _loss(self) -> torch.Tensor:
         """The head runs only as far back as the longest answer."""
-        batch, longest = (
-            self._padded([row.context + row.answers[0] for row in self._rows]),
-            max(len(row.answers[0]) for row in self._rows),
-        )
+        batch = self._padded([row.context + row.answers[0] for row in self._rows])
+        longest = max(len(row.answers[0]) for row in self._rows)
         logits = self._model(**batch, use_cache=False, logits_to_keep=longest + 1).logits[:, :-1]
         return torch.nn.functional.cross_entropy(
             logits.flatten(0, 1).float(), batch["input_ids"][:, -longest:].flatten()

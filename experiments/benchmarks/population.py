@@ -59,7 +59,8 @@ def _solved(inputs: Inputs) -> Inputs:
 
 def work_for(model: FrozenModel, population: int, prompts: int, tokens: int) -> Work:
     """The first round of a race: a learned code for each candidate. A model without any gets random ones."""
-    inputs, subspace = _prompts(model, prompts), shipped_for(model.info, "lora")
+    inputs = _prompts(model, prompts)
+    subspace = shipped_for(model.info, "lora")
     if not isinstance(subspace, LoraSubspace):
         drawn = LocalBackend(model).measure(Prompts.none(model.info.hidden_size), _solved(inputs), AtRandom(0))
         subspace = LoraSubspace.random(model.info, drawn, dim=population, seed=0)
@@ -82,7 +83,8 @@ def _rates(contestants: dict[str, Callable[[], int]], repeats: int) -> dict[str,
 
 def generation(work: Work, stock: Any, repeats: int) -> dict[str, float]:
     """Tokens a second. `stock` is the model as transformers loads it, in the search's precision."""
-    model, rows = work.model, work.model.encoder.encode(work.inputs, 0)
+    model = work.model
+    rows = work.model.encoder.encode(work.inputs, 0)
     peer = peft_population.Peer(stock, work.candidates, rows, model.encoder.stops(True), work.decoding.max_new_tokens)
     untuned = replace(Prompts(torch.zeros(len(work.candidates), 0, model.info.hidden_size)), approximate=True)
     _ours(work._replace(decoding=Decoding(2)))
@@ -128,7 +130,8 @@ def memory(work: Work) -> dict[str, float]:
 
 def learning(work: Work, stock: Any, repeats: int) -> dict[str, float]:
     """Seconds, for the same rows."""
-    model, inputs = work.model, _solved(_prompts(work.model, _LESSONS))
+    model = work.model
+    inputs = _solved(_prompts(work.model, _LESSONS))
     rows = model.encoder.encode(inputs, 0)
     training = LoraTraining(
         model, lambda part, _: Lesson((part,), rows[part]), _LESSONS, Size(_LESSONS, 1, _LESSONS, 0)
@@ -162,7 +165,8 @@ def measure(
     model = workload.model_for(name, device, dtype, random_weights)
     if equal_lengths:  # no answer ends early, so that dropping finished rows gains us nothing
         model.encoder.stops = lambda multiline: [model.encoder.tokenizer.vocab_size - 1]  # type: ignore[method-assign]
-    work, precision = work_for(model, population, prompts, tokens), str(model.info.precision(approximate=True))
+    work = work_for(model, population, prompts, tokens)
+    precision = str(model.info.precision(approximate=True))
     peaks = memory(work) if scaling else {}
 
     def stock() -> Any:

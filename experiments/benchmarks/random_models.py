@@ -48,7 +48,8 @@ def config_of(name: str) -> Any:
 
 def word_tokenizer(*tasks: str) -> Any:
     """A token for each word of the tasks and the samples, which makes rows a little shorter than a real one does."""
-    splitter, loaded = pre_tokenizers.Whitespace(), map(load_task, (*tasks, SAMPLES / "support-tickets", "orders"))
+    splitter = pre_tokenizers.Whitespace()
+    loaded = map(load_task, (*tasks, SAMPLES / "support-tickets", "orders"))
     texts = (text for task in loaded for row in task.pool + task.test for text in (row.text, *row.outputs))
     words = dict.fromkeys([*_SPECIAL.values(), *(word for own in texts for word, _ in splitter.pre_tokenize_str(own))])
     core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(list(words)[:30_000])}, "<unk>"))

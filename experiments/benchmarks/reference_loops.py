@@ -33,13 +33,16 @@ class ReferenceLoops:
         if inputs.kind != "classification":
             raise BbtIptError("The reference loops need a classification task.")
         rows = model.encoder.encode(inputs, prompt_length)
-        self._frozen, self._family, self._prompt_length = model, model.info.family, prompt_length
+        self._frozen = model
+        self._family = model.info.family
+        self._prompt_length = prompt_length
         self._answers = rows[0].answers
         stems = {answer[:-1] for answer in self._answers}
         self._stems = sorted(own for own in stems if not any(own == other[: len(own)] != other for other in stems))
         self._stems = [()] if self._family == "masked" else self._stems
         order = sorted(range(len(rows)), key=lambda number: len(rows[number].context))
-        size, self._original_order = _BATCH_ROWS.get(model.device.type, 64), torch.tensor(order).argsort()
+        size = _BATCH_ROWS.get(model.device.type, 64)
+        self._original_order = torch.tensor(order).argsort()
         self._batches = [self._batch([rows[n] for n in order[at : at + size]]) for at in range(0, len(rows), size)]
         config = PromptTuningConfig(
             task_type=TASK_TYPES[self._family], num_virtual_tokens=prompt_length, num_transformer_submodules=1
@@ -51,7 +54,8 @@ class ReferenceLoops:
         return pad_sequence([torch.tensor(own) for own in sequences], batch_first=True).to(self._frozen.device)
 
     def _batch(self, rows: Sequence[Encoded]) -> _Batch:
-        pairs, lead = [(row, stem) for row in rows for stem in self._stems], self._frozen.encoder.decoder_lead
+        pairs = [(row, stem) for row in rows for stem in self._stems]
+        lead = self._frozen.encoder.decoder_lead
         texts = [row.context + stem for row, stem in pairs] if self._family == "causal" else [r.context for r in rows]
         arguments = {"input_ids": self._padded(texts), "attention_mask": self._padded([(1,) * len(t) for t in texts])}
         places = {"masked": [row.first_mask for row, _ in pairs], "causal": [len(row.context) - 1 for row, _ in pairs]}
@@ -91,7 +95,8 @@ class ReferenceLoops:
         return given, named | {name: named[name].repeat_interleave(len(self._stems), 0) for name in shared}
 
     def _read(self, logits: Tensor) -> Tensor:
-        odds, totals = logits.float().log_softmax(-1).unflatten(0, (-1, len(self._stems))), []
+        odds = logits.float().log_softmax(-1).unflatten(0, (-1, len(self._stems)))
+        totals = []
         for answer in self._answers:
             stem = next((n for n, own in enumerate(self._stems) if own[: len(answer) - 1] == answer[:-1]), 0)
             tokens = odds[:, stem, range(len(answer)), answer]

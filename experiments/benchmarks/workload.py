@@ -46,9 +46,11 @@ def model_for(name: str, device: str, dtype: str, random_weights: bool) -> Froze
     if not random_weights:
         return load_model(name, Loading(device, dtype))
     if name in random_models.CONFIGS | random_models.OTHER_CONFIGS:
-        config, tokenizer = random_models.config_of(name), random_models.word_tokenizer(*default_tasks())
+        config = random_models.config_of(name)
+        tokenizer = random_models.word_tokenizer(*default_tasks())
     else:
-        config, tokenizer = transformers.AutoConfig.from_pretrained(name), load_encoder(name).tokenizer
+        config = transformers.AutoConfig.from_pretrained(name)
+        tokenizer = load_encoder(name).tokenizer
     model = random_models.build(LOADERS[family_of(config)], config)
     return wrap_model(model.to(pick_device(device), getattr(torch, dtype)), tokenizer)
 

@@ -20,15 +20,19 @@ from experiments.choosing.features import remembered
 from experiments.choosing.validation import RESULTS
 from experiments.gym import GYM
 
-_KNOWN_LABELS, _POOL_ROWS, _DRAWS = 100, 80, 2
+_KNOWN_LABELS = 100
+_POOL_ROWS = 80
+_DRAWS = 2
 """The other labels stand for texts that are out of scope, and a label's other rows judge."""
 
 
 def _read(compute: Compute) -> tuple[Features, np.ndarray]:
-    task, backend = load_task(GYM / "large/clinc-120/train.csv", holds_out=False), compute.forward_only()
+    task = load_task(GYM / "large/clinc-120/train.csv", holds_out=False)
+    backend = compute.forward_only()
     template = for_run(backend.info, task.kind, len(task.labels), None, None)
     rows = FramedRows(task.framing(template, 256), task.pool)
-    untouched, encoder = Prompts.none(backend.info.hidden_size), compute.sentence_encoder(SENTENCE_MODEL)
+    untouched = Prompts.none(backend.info.hidden_size)
+    encoder = compute.sentence_encoder(SENTENCE_MODEL)
     reader = FeatureReader(backend, untouched, encoder, (STATE, SENTENCE))
     return remembered(["many labels", rows.texts], lambda: dict(reader(rows))), rows.targets
 
@@ -40,8 +44,10 @@ def _judge(features: Features, targets: np.ndarray, shots: int, seed: int) -> di
     generator = np.random.default_rng(seed)
     targets = generator.permutation(targets.max() + 1)[targets]
     by_label = np.array([generator.permutation(np.flatnonzero(targets == own)) for own in np.unique(targets)])
-    train, judged = by_label[:_KNOWN_LABELS, :shots].ravel(), by_label[:, _POOL_ROWS:].ravel()
-    logits, known = {}, targets[judged] < _KNOWN_LABELS
+    train = by_label[:_KNOWN_LABELS, :shots].ravel()
+    judged = by_label[:, _POOL_ROWS:].ravel()
+    logits = {}
+    known = targets[judged] < _KNOWN_LABELS
     for strength in (10.0, 100.0, 1000.0):
         probe = Probe.fit(features[SENTENCE][train], targets[train], labels=_KNOWN_LABELS, strength=strength)
         logits[f"probe, C = {strength:g}"] = probe.apply(features[SENTENCE][judged])
@@ -59,7 +65,8 @@ def _judge(features: Features, targets: np.ndarray, shots: int, seed: int) -> di
 
 @click.command(help=__doc__)
 def main() -> None:
-    read, sizes = _read(Compute()), (8, 32, _POOL_ROWS)
+    read = _read(Compute())
+    sizes = (8, 32, _POOL_ROWS)
     judged = [[_judge(*read, shots, seed) for seed in range(_DRAWS)] for shots in sizes]
     rows = [
         [name, *(f"{x:.1f}" for draws in judged for x in np.mean([own[name] for own in draws], 0))]

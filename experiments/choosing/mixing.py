@@ -69,7 +69,8 @@ def gain(logits: files.Arrays, evidence: float) -> tuple[float, bool]:
 @click.command(help=__doc__)
 @click.option("--seeds", default=3, show_default=True)
 def main(seeds: int) -> None:
-    compute, rows = Compute(), []
+    compute = Compute()
+    rows = []
     runs = [
         remembered(["mixing", name, seed], partial(logits_of, name, seed, compute))
         for name in TASKS

@@ -33,7 +33,9 @@ TASKS = (
     "blimp-anaphor_number_agreement",
 )
 CHOICE_TASKS = ("commonsense_qa", "qasc", "social_i_qa", "superglue-copa")
-_DRAWS, _ROWS_PER_LABEL, _CHOICE_ROWS = 5, 32, 64
+_DRAWS = 5
+_ROWS_PER_LABEL = 32
+_CHOICE_ROWS = 64
 _ALL = (SCORES, STATE, SENTENCE, LIKENESS, CONTRAST)
 
 Head = Callable[[Features, np.ndarray, Features], np.ndarray]
@@ -88,10 +90,12 @@ def _splits(groups: np.ndarray, each: int) -> Iterator[tuple[np.ndarray, np.ndar
 
 
 def _judge(head: Head, rows: FramedRows, features: Features) -> tuple[float, float]:
-    scores, errors = [], []
+    scores = []
+    errors = []
     for train, other in _splits(rows.targets, _ROWS_PER_LABEL):
         sides = [{name: values[side] for name, values in features.items()} for side in (train, other)]
-        odds, judged = softmax(head(sides[0], rows.targets[train], sides[1]), -1), rows.take(other)
+        odds = softmax(head(sides[0], rows.targets[train], sides[1]), -1)
+        judged = rows.take(other)
         scores.append(metrics.measure("macro_f1", judged.choose(odds), judged.accepted))
         errors.append(metrics.calibration_error(odds.max(-1), odds.argmax(-1) == judged.targets))
     return fmean(scores), fmean(errors)
@@ -111,7 +115,8 @@ def _option_states(rows: FramedRows, compute: Compute) -> np.ndarray:
 def _judge_choice(rows: FramedRows, compute: Compute) -> list[float]:
     """The accuracy of the scores alone, and with a head in which each option is one example."""
     rows = rows.take([n for n, row in enumerate(rows.rows) if len(row.options) == rows.inputs.width])
-    scores, states = model_features(compute, rows)["scores"].astype(float), _option_states(rows, compute)
+    scores = model_features(compute, rows)["scores"].astype(float)
+    states = _option_states(rows, compute)
     options = sentence_features(compute, [option for row in rows.rows for option in row.options])["sentence"]
     options = options.reshape(*scores.shape, -1)
     likeness = (options * sentence_features(compute, rows.texts)["sentence"][:, None]).sum(-1, keepdims=True)

@@ -34,7 +34,8 @@ ARMS: dict[str, dict[str, Any]] = {
 
 
 def _judge(compute: Compute, arm: str, case: str) -> dict[str, float]:
-    evaluator, task = validation.evaluator_for(case, GYM, compute), validation.task_of(case, GYM)
+    evaluator = validation.evaluator_for(case, GYM, compute)
+    task = validation.task_of(case, GYM)
     # With the validation rows as dev, each arm stops at its best check, which favours the rivals a little.
     rows = {"pool": evaluator.train.rows, "dev": evaluator.dev.rows, "test": evaluator.dev.rows}
     shared = {"shots": "all", "max_tokens": evaluator.train.framing.max_tokens, "readout": False}

@@ -16,7 +16,8 @@ from experiments.choosing import validation
 from experiments.gym import GYM
 
 # Few, because a CPU without bfloat16 instructions is about seven times slower in it.
-_PROBES, _ROWS = 12, 10
+_PROBES = 12
+_ROWS = 10
 
 
 def rounding_share(exact: np.ndarray, rounded: np.ndarray) -> float:

@@ -98,7 +98,8 @@ def task_of(name: str, gym: Path) -> Task:
 
 def evaluator_for(name: str, gym: Path, compute: Compute, calibrate: bool = True, seed: int = 0) -> Evaluator:
     """Its dev rows are the validation rows, as evenly spread over the labels as the pool allows."""
-    case, backend = CASES[name], _backend_of(compute.local())
+    case = CASES[name]
+    backend = _backend_of(compute.local())
     task = task_of(name, gym)
     train = draw_shots(task, case.shots, seed).train
     rest = replace(task, pool=tuple(row for row in task.pool if row not in train))

@@ -75,7 +75,8 @@ def _untuned(name: str, case: str) -> Figures:
 
 
 def measure(model: str, case: str, seed: int, arm: str, work: Path) -> Figures:
-    name, questions = records.model_named(model), questions_of(case)
+    name = records.model_named(model)
+    questions = questions_of(case)
     folder = work / f"{Path(model).name}-{case}-{arm}-{seed}"
     test = [{"prompt": asked} for asked in questions]
     tuned = bbt_ipt.bake(prompt_of(case), test=test, model=name, seed=seed, out=folder, resume=True, **ARMS[arm])

@@ -42,7 +42,8 @@ def split(task: str, rows: int, seed: int) -> Split:
     are_records = task in RECORD_TASKS
     pairs = list(dict(_pairs(task)).items())
     shuffled = [pairs[number] for number in np.random.default_rng(0).permutation(len(pairs))]
-    test, pool = shuffled[: _TEST_ROWS[are_records]], shuffled[_TEST_ROWS[are_records] :]
+    test = shuffled[: _TEST_ROWS[are_records]]
+    pool = shuffled[_TEST_ROWS[are_records] :]
     train = [pool[number] for number in np.random.default_rng([seed, 1]).permutation(len(pool))[:rows]]
     return Split(train, test, 64 if are_records else 10)
 

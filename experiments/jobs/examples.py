@@ -37,7 +37,8 @@ def _score(task: str, answers: list[str], rows: Split) -> float:
 
 
 def measure(model: str, task: str, rows: int, seed: int, arm: str) -> Figures:
-    drawn, name = split(task, rows, seed), records.model_named(model)
+    drawn = split(task, rows, seed)
+    name = records.model_named(model)
     chats, tests = ([_chat(task, pair) for pair in pairs] for pairs in (drawn.train, drawn.test))
     if arm in LORAS:
         asked = [chat[:-1] for chat in tests]

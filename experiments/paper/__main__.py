@@ -20,7 +20,8 @@ from experiments.paper.study import Study
 
 
 def run_experiment(name: str, study: Study, model: str | None, results: Path, again: bool) -> None:
-    size, plot = study.size, results / f"{name}.png"
+    size = study.size
+    plot = results / f"{name}.png"
     arms = [replace(arm, space=replace(arm.space, model=model or arm.space.model)) for arm in EXPERIMENTS[name](size)]
     data = json.loads(plot.with_suffix(".json").read_text()) if again else _measure(name, study, arms, plot)
     rows = data["scores"]

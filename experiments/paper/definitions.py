@@ -7,7 +7,8 @@ from typing import Any
 from experiments.paper.sizes import BART, Size
 
 IST = ("adam", "cma", "surrogate")
-RECONSTRUCTED, WARM = "reconstructed", "prompt-tuning-from-ist"
+RECONSTRUCTED = "reconstructed"
+WARM = "prompt-tuning-from-ist"
 METHODS = (*IST, "prompt-tuning", "fine-tuning", WARM, RECONSTRUCTED, "zero-shot")
 
 

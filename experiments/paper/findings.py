@@ -39,8 +39,10 @@ def tested(claim: Claim, rows: list[dict[str, Any]]) -> dict[str, Any] | None:
         own = [row.get(claim.figure, {}) for row in rows if row["arm"] in side.arms and row["method"] in side.methods]
         return {task: fmean(row[task] for row in own if task in row) for some in own for task in some}
 
-    higher, lower = by_task(claim.higher), by_task(claim.lower)
-    if not (gaps := [higher[task] - lower[task] for task in higher if task in lower]):
+    higher = by_task(claim.higher)
+    lower = by_task(claim.lower)
+    gaps = [higher[task] - lower[task] for task in higher if task in lower]
+    if not gaps:
         return None
     reach = float(stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps)) if len(gaps) > 1 else None
     return judged(claim.text, fmean(gaps), None if reach is None else [fmean(gaps) - reach, fmean(gaps) + reach])
@@ -54,7 +56,9 @@ def _dimension(arms: list[str]) -> Iterator[Claim]:
 
 
 def _limits(arms: list[str]) -> Iterator[Claim]:
-    own, unseen, code = arms[:1], arms[2:3], [RECONSTRUCTED]
+    own = arms[:1]
+    unseen = arms[2:3]
+    code = [RECONSTRUCTED]
     yield Claim("On MSF's own rows, Adam falls short of MSF's code", Side(own, code), Side(own, ["adam"]))
     yield Claim("IST does better on MSF's own rows than on new ones", Side(own), Side(arms[1:2]))
     yield Claim("An unseen task's prompt reconstructs badly", Side(unseen, ["prompt-tuning"]), Side(unseen, code))
@@ -97,7 +101,8 @@ _CLAIMS = {
 
 def _of_neighbours(row: dict[str, Any]) -> dict[str, Any]:
     """In points of the share of tasks."""
-    tasks, chance = row["tasks"], row["by_chance"] / row["tasks"]
+    tasks = row["tasks"]
+    chance = row["by_chance"] / row["tasks"]
     interval = [100 * (end - chance) for end in stats.binomtest(row["alike"], tasks).proportion_ci(method="wilson")]
     return judged(f"Neighbours are alike in: {row['sort']}", 100 * (row["alike"] / tasks - chance), interval)
 

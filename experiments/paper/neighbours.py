@@ -19,7 +19,8 @@ def agreement(codes: Sequence[Sequence[float]], sorts: Sequence[Hashable]) -> di
 
 def of_map(inspected: dict[str, Any]) -> list[dict[str, Any]]:
     """From what `inspect` says of a subspace, with one run placed for each unseen task."""
-    seen, unseen = [task["code"] for task in inspected["tasks"]], [run["z"] for run in inspected["runs"]]
+    seen = [task["code"] for task in inspected["tasks"]]
+    unseen = [run["z"] for run in inspected["runs"]]
     categories = [task["category"] or task["kind"] for task in inspected["tasks"]]
     types = [task_type(task["category"], task["kind"]) for task in inspected["tasks"]]
     return [

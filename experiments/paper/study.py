@@ -54,7 +54,8 @@ class Study:
 
     def run(self, arm: Arm) -> list[Path]:
         """Runs what is missing of an arm, and gives its run folders."""
-        size, self.compute.placement = self.size, replace(self.compute.placement, model=arm.space.model)
+        size = self.size
+        self.compute.placement = replace(self.compute.placement, model=arm.space.model)
         shared = {"readout": False} if size.adapts else {"prompt_length": size.prompt_length, "calibrate": False}
         variants = self._variants(arm)
         sweep = Sweep(
@@ -111,7 +112,8 @@ class Study:
 
     def _variants(self, arm: Arm) -> dict[str, dict[str, Any]]:
         """Baselines name no subspace, so one run of each serves every arm."""
-        space, tag = arm.space, self._tag(arm.space)
+        space = arm.space
+        tag = self._tag(arm.space)
         where: dict[str, Any] = (
             {"subspace": "random", "dim": space.dim} if space.random else {"subspace": str(self.subspace(space))}
         )
@@ -141,7 +143,8 @@ class Study:
         if self.size.adapts:  # every run on a seen task has scored MSF's code for it
             runs = (read_run(folder).record for folder in self.run(replace(arm, methods=("adam",))))
             return {run.task: run.reconstructed_score for run in runs if run.reconstructed_score is not None}
-        subspace, scores = load_subspace(self.subspace(arm.space)), {}
+        subspace = load_subspace(self.subspace(arm.space))
+        scores = {}
         assert isinstance(subspace, PromptSubspace)
         for entry in self._entries(arm):
             task = entry.load()

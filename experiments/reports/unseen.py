@@ -75,7 +75,8 @@ def _scores(runs: Runs, columns: dict[str, Column], tasks: Sequence[str], seeds:
     known = {name: own for name, column in columns.items() if (own := _values(runs, column, tasks, seeds)) is not None}
     rows = [[task, *(f"{own[n].mean():.1f}" for own in known.values())] for n, task in enumerate(tasks)]
     rows.append(["Mean", *(f"{own.mean():.1f}" for own in known.values())])
-    if alone := [n for n, task in enumerate(tasks) if task in WITHOUT_SIBLING]:
+    alone = [n for n, task in enumerate(tasks) if task in WITHOUT_SIBLING]
+    if alone:
         rows.append(["Mean without a sibling", *(f"{own[alone].mean():.1f}" for own in known.values())])
     return markdown_table(["Task", *known], rows)
 
@@ -110,7 +111,9 @@ def evaluations_to_reach(curve: Sequence[Sequence[float]], loss: float) -> float
 
 
 def _losses(runs: Runs, tasks: Sequence[str]) -> str:
-    methods, rows, counts = ("adapter-adam", "adapter-cma", "adapter-surrogate"), [], []
+    methods = ("adapter-adam", "adapter-cma", "adapter-surrogate")
+    rows = []
+    counts = []
     for task in (task for task in tasks if all((task, method, 0) in runs for method in methods)):
         adam, cma, surrogate = (runs[task, method, 0] for method in methods)
         counts.append([evaluations_to_reach(own["loss_curve"], _NEAR * adam["train_loss"]) for own in (cma, surrogate)])
@@ -142,10 +145,8 @@ def tables(runs: Runs) -> str:
     def tasks_where(wanted: Callable[[str], bool]) -> list[str]:
         return sorted({task for (task, *_), own in runs.items() if wanted(own["kind"])})
 
-    tasks, others = (
-        tasks_where(lambda kind: kind == "classification"),
-        tasks_where(lambda kind: kind != "classification"),
-    )
+    tasks = tasks_where(lambda kind: kind == "classification")
+    others = tasks_where(lambda kind: kind != "classification")
     parts = {
         f"{title}, {name}": _scores(runs, columns, tasks, seeds)
         for title, columns in COLUMNS.items()
@@ -156,7 +157,8 @@ def tables(runs: Runs) -> str:
     if any(method == "adapter-adam" for _, method, _ in runs):
         parts["Training loss, seed 0"] = _losses(runs, tasks)
     parts["Each method on the classification tasks"] = _methods(runs)
-    if controlled := [task for task in tasks if (task, "random-prompt-surrogate", 0) in runs]:
+    controlled = [task for task in tasks if (task, "random-prompt-surrogate", 0) in runs]
+    if controlled:
         sides = {"shipped": ("prompt-surrogate", "tuned"), "random": ("random-prompt-surrogate", "tuned")}
         gap = _difference(runs, sides["shipped"], sides["random"], controlled)
         parts["The prompt subspace against a random one, seed 0"] = (

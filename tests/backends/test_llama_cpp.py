@@ -14,7 +14,7 @@ import tiny
 
 import bbt_ipt
 from bbt_ipt.backends.connection import Connection
-from experiments.benchmarks import llama_gguf, llama_server
+from experiments.benchmarks import llama_gguf, llama_server, ollama_server
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("llama-server") or os.environ.get("BBT_IPT_NEEDS_LLAMA")),
@@ -154,3 +154,14 @@ def test_a_search_goes_on_after_the_server_was_gone(start, styles, server, monke
         bbt_ipt.tune(tiny.prompts(), subspace=styles, backend=address, out="run", callback=stop, **SEARCH)
     resumed = bbt_ipt.tune(tiny.prompts(), subspace=styles, backend=server, out="run", resume=True, **SEARCH).record
     assert (resumed["z"], resumed["cost"]["answers"]) == (whole["z"], whole["cost"]["answers"])
+
+
+@pytest.mark.skipif(not shutil.which("ollama"), reason="ollama is not on the PATH; .ci/run installs it")
+def test_the_cards_modelfile_gives_ollama_the_runs_answers(rewarded, talker):
+    tuned = bbt_ipt.load(rewarded)
+    card = Path(f"{tuned.export('tuned.gguf', format='gguf')}.md")
+    convert(talker, Path(re.search(r"(?m)^FROM (.*)$", card.read_text())[1]))
+    with ollama_server.serving(card) as address:
+        asked = {"model": ollama_server.MODEL, "messages": [{"role": "user", "content": TEXTS[0]}], "max_tokens": 4}
+        reply = httpx.post(f"http://{address}/v1/chat/completions", json=asked, trust_env=False, timeout=60).json()
+    assert reply["choices"][0]["message"]["content"].strip() == tuned.predict(TEXTS[:1])[0] == "green"

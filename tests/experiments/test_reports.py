@@ -1,13 +1,11 @@
 """The scripts that put reports together."""
 
-import json
 from pathlib import Path
 
 from click.testing import CliRunner
 from helpers import fake_run
 
-import bbt_ipt
-from experiments.reports import heads, unseen
+from experiments.reports import unseen
 
 
 def test_the_unseen_tasks_tables_pair_runs_by_task_and_seed_and_outlive_the_runs():
@@ -21,14 +19,6 @@ def test_the_unseen_tasks_tables_pair_runs_by_task_and_seed_and_outlive_the_runs
     assert "| adapter, surrogate | random adapter, surrogate | 1 | +15.0 | +5.0 to +25.0 | +5.0 |" in printed
     assert "| Mean without a sibling | 40.0 | 80.0 |" in printed
     assert CliRunner().invoke(unseen.main, ["--results", "all.jsonl"]).stdout == printed
-
-
-def test_the_heads_script_scores_as_the_baselines_do(task, model):
-    flags = ["--model", model, "--task", task, "--seeds", "1", "--results", "heads.json"]
-    CliRunner().invoke(heads.main, flags, catch_exceptions=False)
-    (by_task,) = json.loads(Path("heads.json").read_text()).values()
-    ladder = bbt_ipt.baseline(task, method="readout", model=model, sentence_model="none").record["ladder"]
-    assert list(by_task["reviews"].values()) == [[round(ladder[rung], 2)] for rung in ("untuned", "untuned_readout")]
 
 
 def test_runs_of_two_processors_are_not_put_in_one_table(monkeypatch):

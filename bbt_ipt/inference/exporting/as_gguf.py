@@ -20,16 +20,19 @@ from bbt_ipt.subspaces.subspace import Subspace
 from bbt_ipt.tuning.methods.lora import sharing_weights
 
 _OTHERWISE = "Use --format merged, and convert that folder with llama.cpp's convert_hf_to_gguf.py."
-_SLOTS, _CONTEXT_PER_SLOT = 4, 2048
+_SLOTS = 4
+_CONTEXT_PER_SLOT = 2048
 _HALF_PRECISION = 2e-3
 
 
 def write(export: Export, path: Path) -> None:
-    record, card = export.run.record, path.with_name(f"{path.name}.md")
+    record = export.run.record
+    card = path.with_name(f"{path.name}.md")
     export.check_only_weights("gguf")
     if not export.factors:
         raise BbtIptError(f"A {record.method} run has no LoRA. Export a run of ist, or use --format merged.")
-    if taken := next((one for one in (path, card) if one.exists()), None):
+    taken = next((one for one in (path, card) if one.exists()), None)
+    if taken:
         raise BbtIptError(f"{taken} already exists. Give --out the name of a new file.")
     layout = GgufLayout(export.model.model.config, _OTHERWISE)
     tag = Tag(of=record.checksum, likeliest=likeliest(export.model, record.model.chat_frame))

@@ -60,7 +60,8 @@ def _copy_on_disk(model: Any, folder: Path) -> Any:
 
 
 def _generation_config(export: Export) -> GenerationConfig:
-    encoder, framing = export.model.encoder, export.run.record.framing
+    encoder = export.model.encoder
+    framing = export.run.record.framing
     starts = dict(zip(("decoder_start_token_id", "forced_bos_token_id"), encoder.decoder_lead, strict=False))
     return GenerationConfig(**greedy_settings(encoder, framing.max_new_tokens or 32, framing.multiline), **starts)
 

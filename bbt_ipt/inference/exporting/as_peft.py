@@ -19,7 +19,8 @@ from bbt_ipt.tuning.methods.lora import sharing_weights
 
 
 def write(export: Export, folder: Path) -> None:
-    record, solution = export.run.record, export.run.solution
+    record = export.run.record
+    solution = export.run.solution
     is_readout = solution.readout and not solution.readout.tuned_weight and not solution.weights
     if not (export.factors or record.prompt_length or is_readout):
         if solution.weights and find_method(record.method).changes_model:
@@ -46,9 +47,11 @@ def write_adapter(export: Export, folder: Path) -> None:
 
 
 def _closing_token(export: Export) -> int:
-    encoder, framing = export.model.encoder, export.run.record.framing
+    encoder = export.model.encoder
+    framing = export.run.record.framing
     closing = encoder.plain(encoder.pieces(framing.template)[-1][0].removesuffix(" "))
-    if not (closing := closing + encoder.ends(framing.chat_frame)[1]):
+    closing = closing + encoder.ends(framing.chat_frame)[1]
+    if not closing:
         raise BbtIptError(
             "An activated LoRA starts at the template's closing words, and this run's has none. "
             f"Tune with a --template such as '{templates.TEXT}\\nAnswer:'."

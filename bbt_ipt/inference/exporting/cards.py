@@ -30,7 +30,10 @@ def _python(value: object) -> str:
 
 
 def _render(page: str, export: Export, **more: Any) -> str:
-    record, framing, encoder, info = export.run.record, export.run.record.framing, export.model.encoder, export.info
+    record = export.run.record
+    framing = export.run.record.framing
+    encoder = export.model.encoder
+    info = export.info
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(files.DATA / "pages"), trim_blocks=True, keep_trailing_newline=True
     )
@@ -70,7 +73,8 @@ def _render(page: str, export: Export, **more: Any) -> str:
 
 def _request_options(export: Export) -> dict[str, Any]:
     """What a server must be told, to frame and to end an answer as the run did."""
-    encoder, framing = export.model.encoder, export.run.record.framing
+    encoder = export.model.encoder
+    framing = export.run.record.framing
     chat = encoder.chat_template_of(framing.chat_frame)
     if chat and encoder.thinking_frame:
         return {"chat_template_kwargs": chat.options}
@@ -79,7 +83,8 @@ def _request_options(export: Export) -> dict[str, Any]:
 
 def _loading(export: Export) -> str:
     """The keywords that load the model as the run had it."""
-    info, words = export.info, [f'dtype="{export.info.dtype if export.info.quantized else "float32"}"']
+    info = export.info
+    words = [f'dtype="{export.info.dtype if export.info.quantized else "float32"}"']
     if info.quantized in QUANTIZING:
         keywords = QUANTIZING[info.quantized] | (
             {"bnb_4bit_compute_dtype": info.dtype} if info.quantized == "int4" else {}
@@ -93,8 +98,10 @@ def of_weights(export: Export, form: str, path: str) -> str:
 
 
 def of_adapter(export: Export) -> str:
-    run, encoder = export.run, export.model.encoder
-    record, framing = run.record, run.record.framing
+    run = export.run
+    encoder = export.model.encoder
+    record = run.record
+    framing = run.record.framing
     tuned = "lora" if export.factors else "prompt" if record.prompt_length else None
     is_another_classifier = tuned and export.info.family != "masked" and framing.kind != "generation"
     rows = (export.test_rows or plain_route.test_rows_of(run)) if is_another_classifier else ()
@@ -103,7 +110,7 @@ def of_adapter(export: Export) -> str:
     layout = {
         "head": list(head),
         "tail": list(tail),
-        "pieces": [(text.removesuffix(" "), field, " " * text.endswith(" ")) for text, field in pieces],
+        "pieces": [(text.removesuffix(" "), field, " " if text.endswith(" ") else "") for text, field in pieces],
         "max_tokens": framing.max_tokens,
         "positions": encoder.limit - record.prompt_length,
     }

@@ -56,8 +56,8 @@ class Export:
     def factors(self) -> Factors:
         """By their names in `as_users_load_it`. Empty unless the run tuned a LoRA."""
         tuned = self.run.solution.adaptation
-        own = tuned.to("cpu").factors() if isinstance(tuned, Adapters) else factors_of(self.run.solution.weights)
-        return own and renamed(own, self.model.model, self.as_users_load_it.model)
+        factors = tuned.to("cpu").factors() if isinstance(tuned, Adapters) else factors_of(self.run.solution.weights)
+        return factors and renamed(factors, self.model.model, self.as_users_load_it.model)
 
     @property
     def is_activated(self) -> bool:
@@ -68,7 +68,8 @@ class Export:
     @cached_property
     def with_own_weights(self) -> FrozenModel:
         """The run's private copy of the model, if it has one."""
-        method, weights = find_method(self.run.record.method).method(), self.run.solution.weights
+        method = find_method(self.run.record.method).method()
+        weights = self.run.solution.weights
         return method.restored(self.model, weights) if weights and isinstance(method, OwnWeights) else self.model
 
     def check_only_weights(self, form: str) -> None:
@@ -80,7 +81,8 @@ class Export:
             "this run's calibration of the labels": solution.calibration,
             "an adapter that acts on the answer alone": self.is_activated,
         }
-        if what := next((what for what, is_needed in lacks.items() if is_needed), None):
+        what = next((what for what, is_needed in lacks.items() if is_needed), None)
+        if what:
             raise BbtIptError(f"The {form} format can't hold {what}. Use --format peft.")
 
     def check_same(self, loaded: FrozenModel) -> None:
@@ -89,13 +91,16 @@ class Export:
             with torch.no_grad():
                 return model.log_probs(what, _PROBE).float().cpu().numpy()
 
-        ours, untuned, theirs = read(self.with_own_weights, tuned=True), read(self.model), read(loaded)
+        ours = read(self.with_own_weights, tuned=True)
+        untuned = read(self.model)
+        theirs = read(loaded)
         rounding = _ROUNDING.get(str(self.info.precision()), _ROUNDING_IN_LESS)
         if not abs(theirs - ours).max() <= _SHARE_OF_THE_EFFECT * abs(ours - untuned).max() + rounding:
             raise ValueError("it answers otherwise than the run")
 
     def like_the_model(self, changed: torch.nn.Module) -> FrozenModel:
-        model, info = self.as_users_load_it, self.info
+        model = self.as_users_load_it
+        info = self.info
         return FrozenModel(changed, model.encoder.tokenizer, info.family, info.name, type(model.path))
 
     def shared_run(self) -> Run:

@@ -6,7 +6,10 @@ from bbt_ipt.core.records import Framing, Turn
 from bbt_ipt.inference.exporting import plain_route
 from bbt_ipt.models.encoding import TextEncoder
 
-_SYSTEM, _FIRST, _ANSWER, _SECOND = "qzqs", "qzqf", "qzqa", "qzqn"
+_SYSTEM = "qzqs"
+_FIRST = "qzqf"
+_ANSWER = "qzqa"
+_SECOND = "qzqn"
 
 
 def modelfile(framing: Framing, encoder: TextEncoder, base: str, adapter: str | None) -> str:

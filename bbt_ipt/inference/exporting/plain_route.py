@@ -67,8 +67,9 @@ def test_rows_of(run: Run) -> tuple[Row, ...]:
 
 
 def plain_predictions(run: Run, model: FrozenModel, rows: FramedRows) -> list[str]:
-    framing, encoder = rows.framing, model.encoder
-    texts = [filled_template(framing, encoder, own.text, own.answers) for own in rows.inputs.examples]
+    framing = rows.framing
+    encoder = model.encoder
+    texts = [filled_template(framing, encoder, example.text, example.answers) for example in rows.inputs.examples]
     before, after = frame_of(framing, encoder)
     lead, frame = ("", (before.removesuffix(" "), after)) if encoder.chat else (before, None)
     inputs = Inputs("generation", templates.TEXT, encoder.limit, tuple(Example(lead + text) for text in texts), frame)
@@ -81,9 +82,11 @@ def both_scores(run: Run, compute: Compute, model: FrozenModel, test: Sequence[R
     plain = plain_predictions(run, model, rows)
     # A text that is no label's word is one and the same wrong answer.
     meant = (
-        dict(zip(map(str.casefold, own.answers), rows.answers(row), strict=True))
-        for own, row in zip(rows.inputs.examples, rows.rows, strict=True)
+        dict(zip(map(str.casefold, example.answers), rows.answers(row), strict=True))
+        for example, row in zip(rows.inputs.examples, rows.rows, strict=True)
     )
     plain = [labels.get(text.casefold(), "") for labels, text in zip(meant, plain, strict=True)]
     ours = [str(answer.prediction) for answer in Answerer(run, compute).answers(rows.rows)]
-    return BothScores(len(rows), *(metrics.measure("accuracy", own, rows.accepted) for own in (ours, plain)))
+    return BothScores(
+        len(rows), *(metrics.measure("accuracy", predictions, rows.accepted) for predictions in (ours, plain))
+    )

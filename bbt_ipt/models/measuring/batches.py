@@ -98,7 +98,8 @@ class _Tree:
     def _attend(self, heads: Heads, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if self.is_trunk:
             self.keys_and_values = keys, values
-        before, count = self._first_position, len(self.ids)
+        before = self._first_position
+        count = len(self.ids)
         if self._trunk and self._trunk.keys_and_values:
             trunk_keys, trunk_values = self._trunk.keys_and_values
             keys = torch.cat([trunk_keys, keys], 1)
@@ -125,12 +126,12 @@ def _as_trees(path: CausalPath, rows: Sequence[Encoded], most_tokens: int) -> La
         trunk.is_trunk = True
         trunk.add(shared)
     trees = [trunk] if trunk else []
-    own = [row.context[len(shared) :] + row.answers[0][:-1] for row in rows]
+    unshared = [row.context[len(shared) :] + row.answers[0][:-1] for row in rows]
     spots: dict[int, Spot] = {}
-    for number in sorted(range(len(rows)), key=own.__getitem__):
-        if not spots or _is_full(trees[-1], own[number], most_tokens):
+    for number in sorted(range(len(rows)), key=unshared.__getitem__):
+        if not spots or _is_full(trees[-1], unshared[number], most_tokens):
             trees.append(_Tree(path, trunk))
-        spots[number] = Spot(len(trees) - 1, trees[-1].add(own[number]), own[number])
+        spots[number] = Spot(len(trees) - 1, trees[-1].add(unshared[number]), unshared[number])
     return Layout(list(trees), [spots[number] for number in range(len(rows))], len(shared))
 
 

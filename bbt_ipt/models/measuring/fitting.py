@@ -45,7 +45,8 @@ def targets_of(walk: Walk, aims: Iterable[Aim]) -> list[Targets]:
     owners[0] = dict.fromkeys(range(walk.shared), -1)
     for row, spot in enumerate(walk.spots):
         owners[spot.batch] |= dict.fromkeys(spot.places, row)
-    device, targets = walk.model.device, []
+    device = walk.model.device
+    targets = []
     for moving, rows in zip(aimed, owners, strict=True):
         taken = {aim.place for aim in moving}
         tokens = moving + [Aim(place, row, False) for place, row in rows.items() if place not in taken]
@@ -59,19 +60,19 @@ def fit_tried_layer(
     walk: Walk, targets: list[Targets], outlet: Outlet, ridge: Ridge, wanted: Callable[[int], Tensor]
 ) -> tuple[Tensor, Tensor]:
     """`wanted` takes a batch's number, and gives the move of the stream at its aimed tokens."""
-    for number, own in enumerate(targets):
-        if own.aimed:
+    for number, tokens in enumerate(targets):
+        if tokens.aimed:
             sizes = walk.written_sizes(number)
             move = wanted(number).to(sizes.device)
-            walk.shelf["wanted", number] = outlet.cause(move, sizes[own.aimed_places.to(sizes.device)])
+            walk.shelf["wanted", number] = outlet.cause(move, sizes[tokens.aimed_places.to(sizes.device)])
     width = walk.tried(0).shape[1]
 
     def parts() -> Iterator[Samples]:
-        for number, own in enumerate(targets):
+        for number, tokens in enumerate(targets):
             read = walk.read(number)
-            places, rows, weights = (field.to(read.device) for field in (own.places, own.rows, own.weights))
-            change = walk.shelf["wanted", number] if own.aimed else read.new_zeros(0, width)
-            yield Samples(read[places], F.pad(change, (0, 0, 0, len(places) - own.aimed)), weights, rows)
+            places, rows, weights = (field.to(read.device) for field in (tokens.places, tokens.rows, tokens.weights))
+            change = walk.shelf["wanted", number] if tokens.aimed else read.new_zeros(0, width)
+            yield Samples(read[places], F.pad(change, (0, 0, 0, len(places) - tokens.aimed)), weights, rows)
 
     return ridge.fit(parts)
 

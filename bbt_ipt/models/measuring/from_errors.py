@@ -47,7 +47,7 @@ def from_errors(walk: Walk, places: Mapping[str, Place], depth: int) -> Factors:
             outlet = walk.try_layer(place)
             down, up = fit_tried_layer(walk, targets, outlet, ridge, lambda n: head.remedy(n, logits_now(n)))
             losses = torch.zeros(len(_STEPS))
-            for number in (number for number, own in enumerate(targets) if own.aimed):
+            for number in (number for number, target in enumerate(targets) if target.aimed):
                 logits = logits_now(number)
                 effect = head.effect(number, _move_by(down, up, walk, number, targets[number], outlet))
                 losses += torch.stack([head.losses(number, logits + step * effect).sum() for step in _STEPS]).cpu()

@@ -38,7 +38,8 @@ class LinearHead:
         right = {number: words.to(device) for number, words in right.items()}
         counts = torch.zeros(len(layer.weight), device=device)
         products = squares = torch.zeros(1, device=device)
-        scales, totals = {}, {}
+        scales = {}
+        totals = {}
         for number, words in right.items():
             places = targets[number].aimed_places
             residual = at(walk.states(number), places).to(device)
@@ -59,7 +60,8 @@ class LinearHead:
         self._linearize(products / squares.clamp(min=1e-9))
 
     def _rivals_and_totals(self, normed: Tensor) -> tuple[Tensor, Tensor]:
-        rivals, totals = [], []
+        rivals = []
+        totals = []
         for states in normed.split(_TOKENS_AT_ONCE):
             logits = self._head.layer(states.to(self._walk.model.model.dtype)).float()
             rivals.append(logits.topk(_RIVALS).indices.flatten())
@@ -68,7 +70,8 @@ class LinearHead:
 
     def _keep_logits(self, totals: Mapping[int, Tensor]) -> None:
         """All other words stand together as one more, which no change moves."""
-        layer, shelf = self._head.layer, self._walk.shelf
+        layer = self._head.layer
+        shelf = self._walk.shelf
         weight = layer.weight[self._words].float()
         bias = None if layer.bias is None else layer.bias[self._words].float()
         for number, total in totals.items():

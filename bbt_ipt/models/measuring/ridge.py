@@ -69,8 +69,10 @@ class Ridge:
         is_left_out = rows % _FOLDS == 0
         if len(rows.unique()) < 2 * _FOLDS or not is_left_out.any() or is_left_out.all():
             return _USUAL_STRENGTH
-        known, new = inputs[~is_left_out], inputs[is_left_out]
-        gram, across = product(known, known), product(new, known)
+        known = inputs[~is_left_out]
+        new = inputs[is_left_out]
+        gram = product(known, known)
+        across = product(new, known)
         errors = []
         for strength in _STRENGTHS:
             solved = _solved(gram.clone(), strength * size + 1e-9, wanted[~is_left_out])
@@ -91,11 +93,13 @@ class Ridge:
 
 def _scales(parts: Parts) -> tuple[Tensor, Tensor, int]:
     """A factor for each input, or a few large ones would decide; a sample's mean square after that; and the samples."""
-    sums, own_count, count = [], 0, 0
+    sums = []
+    own_count = 0
+    count = 0
     for part in parts():
-        own = part.inputs[part.rows >= 0]
-        sums.append(own.square().sum(0))
-        own_count += len(own)
+        unshared = part.inputs[part.rows >= 0]
+        sums.append(unshared.square().sum(0))
+        own_count += len(unshared)
         count += len(part.inputs)
     squares = torch.stack(sums).sum(0) / own_count
     scale = (squares + 0.1 * squares.mean() + 1e-12).rsqrt()

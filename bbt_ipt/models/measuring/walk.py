@@ -102,7 +102,8 @@ class Walk:
 
     def _probe(self, place: Place) -> Outlet:
         number = self.numbers[-1]
-        sizes, tried = self.written_sizes(number), self.tried(number)
+        sizes = self.written_sizes(number)
+        tried = self.tried(number)
         nudge = Outlet.nudge(sizes, place.outputs)
         moved = self._run_changed(number, place, nudge).float() - tried.float()
         return Outlet.seen(nudge, moved.to(nudge.device), sizes)

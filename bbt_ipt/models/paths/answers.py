@@ -13,7 +13,8 @@ from bbt_ipt.models.products import quick_products
 
 _LOGITS_AT_ONCE = {"cpu": 2**19}
 """On a CPU, what stays in cache."""
-_FEWEST_WORDS, _MOST_WORDS = 256, 8192
+_FEWEST_WORDS = 256
+_MOST_WORDS = 8192
 
 
 def normalize(totals: Tensor) -> Tensor:
@@ -25,9 +26,11 @@ def _denominators(states: Tensor, weight: Tensor, bias: Tensor | None, cap: floa
     """In float32 whatever the model's precision: a bfloat16 logit can be a quarter of a nat off."""
     words = min(_MOST_WORDS, max(_FEWEST_WORDS, _LOGITS_AT_ONCE.get(states.device.type, 2**26) // len(states)))
     blocks = (slice(first, first + words) for first in range(0, len(weight), words))
-    logits = (F.linear(states, weight[own].float(), None if bias is None else bias[own].float()) for own in blocks)
+    logits = (
+        F.linear(states, weight[block].float(), None if bias is None else bias[block].float()) for block in blocks
+    )
     with quick_products(states.device), low_precision(False):
-        return torch.stack([soft_capped(own, cap).logsumexp(-1) for own in logits]).logsumexp(0)
+        return torch.stack([soft_capped(logit, cap).logsumexp(-1) for logit in logits]).logsumexp(0)
 
 
 class AnswerScorer:
@@ -58,7 +61,7 @@ class AnswerScorer:
                 places[step.reader][step.token] = number
         rivals = [list(places[reader].values()) for reader in sorted(places)]
         most = max(map(len, rivals), default=0)
-        self._rivals = id_tensor([own + [-1] * (most - len(own)) for own in rivals], self._full.device)
+        self._rivals = id_tensor([rival + [-1] * (most - len(rival)) for rival in rivals], self._full.device)
 
     def _index_denominators(self, steps: list[Step], device: torch.device) -> None:
         full = sorted({step.reader for step in steps if step.needs_denominator})

@@ -26,10 +26,10 @@ class Scored(NamedTuple):
 
     @classmethod
     def join(cls, parts: Sequence["Scored"], dim: int) -> "Scored":
-        return cls(*(torch.cat(own, dim) for own in zip(*parts, strict=True)))
+        return cls(*(torch.cat(field, dim) for field in zip(*parts, strict=True)))
 
     def in_order(self, rows: Tensor) -> "Scored":
-        return Scored(*(own.index_select(1, rows) for own in self))
+        return Scored(*(field.index_select(1, rows) for field in self))
 
 
 class ScoringPath:

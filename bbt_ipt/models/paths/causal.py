@@ -137,10 +137,10 @@ class CausalPath(ScoringPath):
     def _attend_after(self, prefix: Prefix, trees: Trees, watch: Watch | None) -> Attend:
         @cache
         def mask(window: int | None, dtype: torch.dtype) -> Tensor:
-            own = trees.layout.pad(trees.depths[None]) + prefix.length
-            before = torch.arange(prefix.length, device=self.device).expand(len(own), -1)
+            own_positions = trees.layout.pad(trees.depths[None]) + prefix.length
+            before = torch.arange(prefix.length, device=self.device).expand(len(own_positions), -1)
             visible = F.pad(trees.visible, (prefix.length, 0), value=True)
-            visible = within_window(visible, own, torch.cat([before, own], 1), window)
+            visible = within_window(visible, own_positions, torch.cat([before, own_positions], 1), window)
             return additive(visible[:, None], prefix.prompts, dtype)
 
         def attend(heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -152,6 +152,7 @@ class CausalPath(ScoringPath):
         return attend
 
     def _scored(self, x: Tensor, batch: CausalBatch) -> Scored:
-        states, layer = self.leave(x), self.head.layer
+        states = self.leave(x)
+        layer = self.head.layer
         scores = batch.scorer(self.head.scaled(states), layer.weight, layer.bias, self.head.cap)
         return Scored(scores, batch.scorer.at_forks(states))

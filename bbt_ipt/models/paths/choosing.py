@@ -73,10 +73,12 @@ def _checked(fast: ScoringPath, plain: ScoringPath, prompt_length: int) -> Scori
 @torch.inference_mode()
 def check_takes_soft_prompts(path: ScoringPath, family: Family) -> None:
     """A soft prompt goes in as `inputs_embeds`. Some models look their tokens up again in each layer."""
-    model, ids = path.model, id_tensor([5, 6, 7, 8], path.device)[None]
+    model = path.model
+    ids = id_tensor([5, 6, 7, 8], path.device)[None]
     decoder = {"decoder_input_ids": id_tensor(path.decoder_lead, path.device)[None]} if family == "seq2seq" else {}
     try:
-        ours, stock = model(inputs_embeds=embed(model, ids), **decoder), model(input_ids=ids, **decoder)
+        ours = model(inputs_embeds=embed(model, ids), **decoder)
+        stock = model(input_ids=ids, **decoder)
         torch.testing.assert_close(ours.logits, stock.logits, atol=1e-5, rtol=1e-5, equal_nan=True)
         # A soft prompt is no token's embedding.
         model(inputs_embeds=embed(model, ids) + 0.1, **decoder)
@@ -89,7 +91,7 @@ def check_takes_soft_prompts(path: ScoringPath, family: Family) -> None:
 
 def _is_mixed(model: Any) -> bool:
     """Whether it lies on several devices, or keeps some layers in float32 as T5 does in float16."""
-    return len({(own.device, own.dtype) for own in model.parameters() if own.is_floating_point()}) > 1
+    return len({(weight.device, weight.dtype) for weight in model.parameters() if weight.is_floating_point()}) > 1
 
 
 def _rotates_by_length(config: Any) -> bool:
@@ -109,5 +111,5 @@ def _probe(path: ScoringPath, prompt_length: int) -> torch.Tensor:
     )
     groups = path.group(rows, [1] * len(rows), len(rows))
     return torch.cat(
-        [path.score(begun, path.prepare([rows[n] for n in own], prompt_length, 0, 2)).scores for own in groups], 1
+        [path.score(begun, path.prepare([rows[n] for n in group], prompt_length, 0, 2)).scores for group in groups], 1
     )

@@ -48,13 +48,13 @@ class BertPath(StagedPath):
     def below(self, rows: Sequence[Encoded], first: int) -> list[Kept]:
         batch = self.prepare(rows, 0, 0, max(len(row.answers) for row in rows))
         x = self._layers(batch.contexts.join(*self._embed(self.no_prompt(), batch.contexts)), batch, slice(first))
-        return [(own,) for own in batch.contexts.layout.apart(x)]
+        return [(states,) for states in batch.contexts.layout.apart(x)]
 
     def size_above(self, row: Encoded) -> int:
         return len(row.context)
 
     def above(self, kept: Sequence[Kept], batch: _Batch, first: int, candidates: int) -> Scored:
-        x = torch.cat([own for (own,) in kept]).expand(candidates, -1, -1)
+        x = torch.cat([states for (states,) in kept]).expand(candidates, -1, -1)
         return self._leave(self._layers(x, batch, slice(first, None)), batch)
 
     def _embed(self, prompts: Tensor, contexts: Contexts) -> tuple[Tensor, Tensor]:
@@ -69,14 +69,21 @@ class BertPath(StagedPath):
 
     def _layers(self, x: Tensor, batch: _Batch, which: slice, apart: Sequence[Tensor] = ()) -> Tensor:
         """`apart` is x as prompts and tokens. The model's last layer goes on with the masks alone."""
-        layers, contexts = self.model.base_model.encoder.layer, batch.contexts
+        layers = self.model.base_model.encoder.layer
+        contexts = batch.contexts
         mask = contexts.layout.key_mask(len(x), x.dtype)
         for layer in layers[which]:
-            own, out = layer.attention.self, layer.attention.output
-            qkv = [contexts.join(*map(part, apart)) if apart else part(x) for part in (own.query, own.key, own.value)]
-            mixed, apart = contexts.layout.attend(qkv, own.attention_head_size, mask), ()
+            self_attention = layer.attention.self
+            out = layer.attention.output
+            qkv = [
+                contexts.join(*map(part, apart)) if apart else part(x)
+                for part in (self_attention.query, self_attention.key, self_attention.value)
+            ]
+            mixed = contexts.layout.attend(qkv, self_attention.attention_head_size, mask)
+            apart = ()
             if layer is layers[-1]:
-                x, mixed = x.index_select(1, batch.readers), mixed.index_select(1, batch.readers)
+                x = x.index_select(1, batch.readers)
+                mixed = mixed.index_select(1, batch.readers)
             x = out.LayerNorm(plus(out.dense(mixed), x))
             wide = activate(layer.intermediate.dense(x), layer.intermediate.intermediate_act_fn)
             x = layer.output.LayerNorm(plus(layer.output.dense(wide), x))

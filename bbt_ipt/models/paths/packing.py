@@ -35,7 +35,8 @@ def attention(
     q, k, v = (by_head(x, head_size) for x in (q, k, v))
     group = q.shape[1] // k.shape[1]
     if group > 1 and (cap or not q.is_cpu):  # a GPU's kernel for masks can't share heads
-        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        k = k.repeat_interleave(group, 1)
+        v = v.repeat_interleave(group, 1)
     if cap:
         logits = soft_capped(q @ k.mT * (scale or head_size**-0.5), cap)
         mixed = (logits if mask is None else logits + mask).softmax(-1) @ v
@@ -48,7 +49,9 @@ class Ragged:
     """Converts between packed states [K, T, ...] and the padded rows that attention needs."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self.lengths, self.rows, self.width = list(lengths), len(lengths), max(lengths)
+        self.lengths = list(lengths)
+        self.rows = len(lengths)
+        self.width = max(lengths)
         self.starts = [0, *accumulate(lengths)][:-1]
         self.uniform = min(lengths) == self.width
         real = torch.arange(self.width) < torch.tensor(lengths)[:, None]
@@ -67,7 +70,7 @@ class Ragged:
 
     def apart(self, packed: Tensor) -> list[Tensor]:
         """[1, T, ...] -> a copy of each row's own, which keeps no other row's memory alive."""
-        return [own.clone() for own in packed[0].split(self.lengths)]
+        return [part.clone() for part in packed[0].split(self.lengths)]
 
     def key_mask(self, prompts: int, dtype: torch.dtype) -> Tensor | None:
         return None if self.uniform else additive(self.real[:, None, None, :], prompts, dtype)
@@ -85,8 +88,8 @@ class Ragged:
         q, k, v = (self.pad(x) for x in qkv)
         if prefix is not None:
             k, v = (
-                torch.cat([shared.repeat_interleave(self.rows, 0), own], 1)
-                for shared, own in zip(prefix, (k, v), strict=True)
+                torch.cat([shared.repeat_interleave(self.rows, 0), unshared], 1)
+                for shared, unshared in zip(prefix, (k, v), strict=True)
             )
         return self.unpad(attention(q, k, v, head_size, mask, scale, cap))
 
@@ -196,5 +199,6 @@ def fork(answers: Sequence[Ids]) -> int:
 
 
 def common_length(sequences: Sequence[Ids]) -> int:
-    first, last = min(sequences), max(sequences)
+    first = min(sequences)
+    last = max(sequences)
     return next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))

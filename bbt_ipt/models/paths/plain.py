@@ -38,22 +38,26 @@ class PlainPath(ScoringPath):
     averages_tokens = False
 
     def prepare(self, rows: Sequence[Encoded], prompt_length: int, shared: int, width: int) -> _Batch:
-        starts, longest = self._starts(rows), max(len(answer) for row in rows for answer in row.answers)
-        places, weights = np.zeros((3, len(rows), width, longest), int), np.zeros((len(rows), width, longest), "f4")
+        starts = self._starts(rows)
+        longest = max(len(answer) for row in rows for answer in row.answers)
+        places = np.zeros((3, len(rows), width, longest), int)
+        weights = np.zeros((len(rows), width, longest), "f4")
         for n, row in enumerate(rows):
             for c, (answer, (sequence, first)) in enumerate(zip(row.answers, starts[n], strict=True)):
                 places[:, n, c, : len(answer)] = [sequence] * len(answer), range(first, first + len(answer)), answer
                 weights[n, c, : len(answer)] = 1 / len(answer) if self.averages_tokens or width == 1 else 1
-        forks = [(own[0][0], own[0][1] + fork(row.answers)) for row, own in zip(rows, starts, strict=True)]
+        forks = [(start[0][0], start[0][1] + fork(row.answers)) for row, start in zip(rows, starts, strict=True)]
         sequence, position, token = torch.from_numpy(places).to(self.device)
-        weighed, (at_row, at_fork) = torch.from_numpy(weights).to(self.device), id_tensor(forks, self.device).T
-        feed, count = self._feed(rows), 1 + max(sequence for own in starts for sequence, _ in own)
+        weighed = torch.from_numpy(weights).to(self.device)
+        (at_row, at_fork) = id_tensor(forks, self.device).T
+        feed = self._feed(rows)
+        count = 1 + max(sequence for start in starts for sequence, _ in start)
         return _Batch(feed, (sequence, position, token), weighed, weighed[..., 0] == 0, (at_row, at_fork), count)
 
     def score(self, prompts: Tensor, batch: _Batch) -> Scored:
         # A model that is spread over several devices may answer on any of them.
         logits, states = (
-            own.to(self.device).unflatten(0, (-1, batch.sequences)) for own in self._outputs(prompts, batch)
+            output.to(self.device).unflatten(0, (-1, batch.sequences)) for output in self._outputs(prompts, batch)
         )
         (sequence, position, token), (at_row, at_fork) = batch.places, batch.forks
         picked = logits[:, sequence, position, token].float() - logits.float().logsumexp(-1)[:, sequence, position]
@@ -106,7 +110,7 @@ class PlainSeq2Seq(PlainPath):
         memory = BaseModelOutput(last_hidden_state=encoded.unflatten(0, (-1, len(contexts)))[:, owners].flatten(0, 1))
         ids = leads.repeat(len(prompts), 1)
         made = self.model(encoder_outputs=memory, decoder_input_ids=ids, use_cache=False, output_hidden_states=True)
-        return [own[:, len(self.decoder_lead) - 1 :] for own in (made.logits, made.decoder_hidden_states[-1])]
+        return [output[:, len(self.decoder_lead) - 1 :] for output in (made.logits, made.decoder_hidden_states[-1])]
 
 
 class PlainCausal(PlainPath):
@@ -126,7 +130,7 @@ class PlainCausal(PlainPath):
             feed = {"input_ids": ids.repeat(len(prompts), 1)}
         made = self.model(**feed, use_cache=False, logits_to_keep=needed, output_hidden_states=True)
         # Some models ignore logits_to_keep, so the slice is taken again.
-        return [own[:, -needed:] for own in (made.logits, made.hidden_states[-1])]
+        return [output[:, -needed:] for output in (made.logits, made.hidden_states[-1])]
 
 
 class PlainMasked(PlainPath):
@@ -143,4 +147,4 @@ class PlainMasked(PlainPath):
     def _outputs(self, prompts: Tensor, batch: _Batch) -> list[Tensor]:
         contexts, masks = batch.feed
         made = self.model(inputs_embeds=self._prompted(prompts, contexts), output_hidden_states=True)
-        return [own.to(self.device)[:, prompts.shape[1] + masks] for own in (made.logits, made.hidden_states[-1])]
+        return [output.to(self.device)[:, prompts.shape[1] + masks] for output in (made.logits, made.hidden_states[-1])]

@@ -94,17 +94,20 @@ class T5Path(_Seq2SeqPath):
         return self.model.decoder.embed_tokens(trees.ids)[None]
 
     def _decode(self, x: Tensor, encoded: Tensor, batch: _Batch, layers: slice) -> Tensor:
-        trees, decoder = batch.trees, self.model.decoder
+        trees = batch.trees
+        decoder = self.model.decoder
         memory = _Memory(encoded, batch.contexts.layout, trees.layout)
         depths = trees.layout.pad(trees.depths[None])
         bias = self._bias(decoder, trees.layout.width)[0][:, depths[:, :, None], depths[:, None, :]]
         mask = per_prompt(bias.transpose(0, 1).masked_fill(~trees.visible[:, None], -torch.inf), len(x)).contiguous()
         for block in decoder.block[layers]:
-            own, cross, feed_forward = block.layer
+            self_attention, cross, feed_forward = block.layer
             if trees.layout.width == 1:  # a lone token can only attend to itself
-                x = x + own.SelfAttention.o(own.SelfAttention.v(rms_norm(x, own.layer_norm)))
+                x = x + self_attention.SelfAttention.o(
+                    self_attention.SelfAttention.v(rms_norm(x, self_attention.layer_norm))
+                )
             else:
-                x = x + self._self_attention(self._project(x, own), own, trees.layout, mask)
+                x = x + self._self_attention(self._project(x, self_attention), self_attention, trees.layout, mask)
             attention = cross.EncDecAttention
             queries = attention.q(rms_norm(x, cross.layer_norm))
             x = x + attention.o(memory.attend(queries, attention.k, attention.v, attention.n_heads))
@@ -118,15 +121,21 @@ class T5Path(_Seq2SeqPath):
         return Scored(batch.scorer(x, self.model.lm_head.weight), batch.scorer.at_forks(states))
 
     def _encode(self, prompts: Tensor, contexts: Contexts) -> Tensor:
-        encoder, layout = self.model.encoder, contexts.layout
-        mask, padding = self._bias(encoder, layout.width), layout.key_mask(len(prompts), prompts.dtype)
+        encoder = self.model.encoder
+        layout = contexts.layout
+        mask = self._bias(encoder, layout.width)
+        padding = layout.key_mask(len(prompts), prompts.dtype)
         mask = mask if padding is None else mask + padding
         apart = prompts, encoder.embed_tokens(contexts.ids)
         x = contexts.join(*apart)
-        for number, (own, feed_forward) in enumerate(block.layer for block in encoder.block):
+        for number, (self_attention, feed_forward) in enumerate(block.layer for block in encoder.block):
             whole = number or not prompts.numel()
-            qkv = self._project(x, own) if whole else [*map(contexts.join, *(self._project(y, own) for y in apart))]
-            x = plus(self._self_attention(qkv, own, layout, mask), x)
+            qkv = (
+                self._project(x, self_attention)
+                if whole
+                else [*map(contexts.join, *(self._project(y, self_attention) for y in apart))]
+            )
+            x = plus(self._self_attention(qkv, self_attention, layout, mask), x)
             x = plus(self._feed_forward(x, feed_forward), x)
         return rms_norm(x, encoder.final_layer_norm)
 
@@ -136,7 +145,8 @@ class T5Path(_Seq2SeqPath):
 
     @staticmethod
     def _project(x: Tensor, layer: Any) -> list[Tensor]:
-        attention, x = layer.SelfAttention, rms_norm(x, layer.layer_norm)
+        attention = layer.SelfAttention
+        x = rms_norm(x, layer.layer_norm)
         return [attention.q(x), attention.k(x), attention.v(x)]
 
     def _self_attention(self, qkv: Sequence[Tensor], layer: Any, layout: Ragged, mask: Tensor) -> Tensor:
@@ -144,7 +154,8 @@ class T5Path(_Seq2SeqPath):
 
     @staticmethod
     def _feed_forward(x: Tensor, layer: Any) -> Tensor:
-        dense, x = layer.DenseReluDense, rms_norm(x, layer.layer_norm)
+        dense = layer.DenseReluDense
+        x = rms_norm(x, layer.layer_norm)
         if hasattr(dense, "wi"):
             return dense.wo(activate(dense.wi(x), dense.act))
         return dense.wo(activate(dense.wi_0(x), dense.act).mul_(dense.wi_1(x)))
@@ -172,7 +183,8 @@ class BartPath(_Seq2SeqPath):
         return Scored(scores, batch.scorer.at_forks(states))
 
     def _encode(self, prompts: Tensor, contexts: Contexts) -> Tensor:
-        encoder, layout = self.model.model.encoder, contexts.layout
+        encoder = self.model.model.encoder
+        layout = contexts.layout
         mask = layout.key_mask(len(prompts), prompts.dtype)
         x = self._position(encoder, contexts.join(prompts, encoder.embed_tokens(contexts.ids)), layout.positions)
         for layer in encoder.layers:
@@ -186,9 +198,13 @@ class BartPath(_Seq2SeqPath):
 
     @staticmethod
     def _self_attention(x: Tensor, layer: Any, layout: Ragged, mask: Tensor | None) -> Tensor:
-        own = layer.self_attn
-        mixed = layout.attend((own.q_proj(x), own.k_proj(x), own.v_proj(x)), own.head_dim, mask)
-        return layer.self_attn_layer_norm(plus(own.out_proj(mixed), x))
+        self_attention = layer.self_attn
+        mixed = layout.attend(
+            (self_attention.q_proj(x), self_attention.k_proj(x), self_attention.v_proj(x)),
+            self_attention.head_dim,
+            mask,
+        )
+        return layer.self_attn_layer_norm(plus(self_attention.out_proj(mixed), x))
 
     @staticmethod
     def _feed_forward(x: Tensor, layer: Any) -> Tensor:

@@ -44,7 +44,8 @@ class UnrolledPath(CausalPath, StagedPath):
             layer = self.layers[number]
             mixed = attend(Heads(number, self.head_size), *project(x, layer))
             if readers is not None:
-                x, mixed = x.index_select(1, readers), mixed.index_select(1, readers)
+                x = x.index_select(1, readers)
+                mixed = mixed.index_select(1, readers)
             return self._finish(x, mixed, layer)
 
         return x, run
@@ -68,11 +69,12 @@ class UnrolledPath(CausalPath, StagedPath):
         for number in range(first, len(self.layers)):
             x = run(x, number, attend)
         common = [torch.stack(pair, -2)[0] for pair in prefix.keys_and_values[first:]]
-        lead, lengths = [torch.stack(common, 1)] if common else [], trees.layout.lengths
+        lead = [torch.stack(common, 1)] if common else []
+        lengths = trees.layout.lengths
         kept: list[Kept] = []
-        for row, x, own in zip(rows, entering.split(lengths), torch.stack(pairs, 1).split(lengths), strict=True):
+        for row, x, cached in zip(rows, entering.split(lengths), torch.stack(pairs, 1).split(lengths), strict=True):
             text = len(row.context) - len(shared) - 1
-            kept.append((x[text:].clone(), torch.cat([*lead, own[:text]])))
+            kept.append((x[text:].clone(), torch.cat([*lead, cached[:text]])))
         return kept
 
     def prepare_above(self, rows: Sequence[Encoded], width: int) -> _Above:
@@ -85,7 +87,7 @@ class UnrolledPath(CausalPath, StagedPath):
         return _Above(batch, trees.depths + id_tensor(offsets, self.device), visible[:, None, None])
 
     def above(self, kept: Sequence[Kept], batch: _Above, first: int, candidates: int) -> Scored:
-        x = torch.cat([own for own, _ in kept]).expand(candidates, -1, -1)
+        x = torch.cat([states for states, _ in kept]).expand(candidates, -1, -1)
         texts = pad_sequence([text for _, text in kept], batch_first=True).unflatten(-1, (-1, self.head_size))
         _, project = self._enter(x, batch.positions)
         for layer, text in zip(self.layers[first:], texts.unbind(2), strict=True):
@@ -94,7 +96,8 @@ class UnrolledPath(CausalPath, StagedPath):
 
     def _attend_beside(self, qkv: Sequence[Tensor], text: Tensor, batch: _Above) -> Tensor:
         """Every candidate attends to its own tree, and to the one copy of its row's text."""
-        layout, (text_keys, text_values) = batch.batch.trees.layout, text.unbind(2)
+        layout = batch.batch.trees.layout
+        (text_keys, text_values) = text.unbind(2)
         shape = (-1, layout.rows, layout.width, text_keys.shape[2])
         q = layout.pad(qkv[0]).reshape(*shape, qkv[0].shape[-1] // qkv[1].shape[-1], self.head_size)
         k, v = (layout.pad(x).reshape(*shape, self.head_size) for x in qkv[1:])
@@ -131,15 +134,21 @@ class LlamaPath(UnrolledPath):
             return (heads * cos).addcmul_(heads.roll(half, -1), signed_sin).flatten(2)
 
         def project(x: Tensor, layer: Any) -> Sequence[Tensor]:
-            own, x = layer.self_attn, rms_norm(x, layer.input_layernorm)
-            q = rotate(own.q_proj(x), getattr(own, "q_norm", None))
-            return q, rotate(own.k_proj(x), getattr(own, "k_norm", None)), own.v_proj(x)
+            self_attention = layer.self_attn
+            x = rms_norm(x, layer.input_layernorm)
+            q = rotate(self_attention.q_proj(x), getattr(self_attention, "q_norm", None))
+            return (
+                q,
+                rotate(self_attention.k_proj(x), getattr(self_attention, "k_norm", None)),
+                self_attention.v_proj(x),
+            )
 
         return x, project
 
     def _finish(self, x: Tensor, mixed: Tensor, layer: Any) -> Tensor:
         x = plus(layer.self_attn.o_proj(mixed), x)
-        mlp, normed = layer.mlp, rms_norm(x, layer.post_attention_layernorm)
+        mlp = layer.mlp
+        normed = rms_norm(x, layer.post_attention_layernorm)
         return plus(mlp.down_proj(activate(mlp.gate_proj(normed), mlp.act_fn).mul_(mlp.up_proj(normed))), x)
 
     def leave(self, x: Tensor) -> Tensor:

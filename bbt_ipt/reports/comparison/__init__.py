@@ -54,7 +54,7 @@ class Comparison:
         from bbt_ipt.reports.comparison.charts import save_all
 
         for number, (group, figures) in enumerate(zip(self._groups, self.data["groups"], strict=True), 1):
-            save_all(group, figures, Path(folder), f"group-{number}-" * (number > 1))
+            save_all(group, figures, Path(folder), f"group-{number}-" if number > 1 else "")
 
     def markdown(self) -> str:
         return formats.as_markdown(self.tables, self.notes)

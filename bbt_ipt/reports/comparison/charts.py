@@ -49,12 +49,12 @@ def _curves(run: ComparedRun) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def progress(group: Group, task: str, write: Callable[[Figure], Written]) -> Written | None:
     """Thin lines are single seeds."""
     names = list(group.methods)
-    own = [run for run in group.results if run.task == task and run.history]
-    if not own:
+    of_the_task = [run for run in group.results if run.task == task and run.history]
+    if not of_the_task:
         return None
     with drawing.figure(10, 3) as figure:
         left, right = figure.subplots(1, 2)
-        for run in own:
+        for run in of_the_task:
             cost, *series = _curves(run)
             for axes, values in zip((left, right), series, strict=True):
                 style = drawing.style(names.index(run.name))
@@ -64,7 +64,7 @@ def progress(group: Group, task: str, write: Callable[[Figure], Written]) -> Wri
                     axes.plot(cost, values, drawstyle="steps-post", lw=1.2, ms=3, alpha=0.85, **style)
         _label(left, task, "training loss")
         _label(right, "", "dev score")
-        _legend(figure, names, {run.name for run in own})
+        _legend(figure, names, {run.name for run in of_the_task})
         return write(figure)
 
 
@@ -97,7 +97,8 @@ def compared_methods(figures: dict[str, Any]) -> list[str]:
 
 def differences(group: Group, figures: dict[str, Any], method: str, write: Callable[[Figure], Written]) -> Written:
     pairs = [pair for pair in figures["paired"] if pair["gradient_free"] == method and pair["shown"]]
-    names, tasks = list(group.methods), group.tasks
+    names = list(group.methods)
+    tasks = group.tasks
     with drawing.figure(10, 1.5 + len(tasks) * (0.2 + 0.05 * len(pairs))) as figure:
         axes = figure.subplots()
         for number, pair in enumerate(pairs):

@@ -36,20 +36,21 @@ def as_markdown(tables: Sequence[ReportTable], notes: Sequence[str]) -> str:
 
 def as_latex(tables: Sequence[ReportTable], notes: Sequence[str]) -> str:
     def row(cells: Sequence[str], bold: Collection[int] = ()) -> str:
-        texts = (rf"\textbf{{{own}}}" if n in bold else own for n, own in enumerate(map(markup.latex, cells)))
+        texts = (rf"\textbf{{{cell}}}" if n in bold else cell for n, cell in enumerate(map(markup.latex, cells)))
         # The braces keep a leading * from being read as part of the \\ before it.
         return "{}" + " & ".join(texts) + r" \\"
 
-    lines, labels = [_LATEX_OPENING, *(f"% {markup.latex(note)}" for note in notes)], Counter[str]()
+    lines = [_LATEX_OPENING, *(f"% {markup.latex(note)}" for note in notes)]
+    labels = Counter[str]()
     for table in tables:
         labels[name := re.sub("[^a-z]+", "-", table.title.partition(":")[0].lower())] += 1
         lines += [
             r"\begin{table}[htp]\centering\small",
             rf"\caption{{{markup.latex(f'{table.title}. {table.note}'.strip())}}}",
-            rf"\label{{tab:{name}{f'-{labels[name]}' * (labels[name] > 1)}}}",
+            rf"\label{{tab:{name}{f'-{labels[name]}' if labels[name] > 1 else ''}}}",
             rf"\bbtiptfit{{\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}\toprule",
             row(table.header) + r" \midrule",
-            *(row(own, {c for r, c in table.best if r == n}) for n, own in enumerate(table.rows)),
+            *(row(texts_of_row, {c for r, c in table.best if r == n}) for n, texts_of_row in enumerate(table.rows)),
             r"\bottomrule\end{tabular}}\end{table}",
             "",
         ]
@@ -57,10 +58,8 @@ def as_latex(tables: Sequence[ReportTable], notes: Sequence[str]) -> str:
 
 
 def as_csv(data: dict[str, Any]) -> str:
-    of_task, of_cell = (
-        ("task", "metric", "type", "seen", "majority_score"),
-        ("mean", "spread", "uncalibrated", *COSTS),
-    )
+    of_task = ("task", "metric", "type", "seen", "majority_score")
+    of_cell = ("mean", "spread", "uncalibrated", *COSTS)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["model", "shots", *of_task, "method", "seeds", *of_cell])

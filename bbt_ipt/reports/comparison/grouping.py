@@ -61,13 +61,13 @@ def group_runs(results: Sequence[ComparedRun]) -> tuple[list[Group], list[str]]:
     arenas = split_by(
         others, lambda r: (r.model.weights or weights.get(r.model.fingerprint) or r.model.fingerprint, r.shots)
     )
-    groups = [Group(own[0].model.name, shots, own) for (_, shots), own in arenas.items()]
+    groups = [Group(members[0].model.name, shots, members) for (_, shots), members in arenas.items()]
     # The probe brings its own encoder, so it stands beside every model.
-    for shots, own in split_by(probes, lambda r: r.shots).items():
+    for shots, of_the_shots in split_by(probes, lambda r: r.shots).items():
         if not any(group.shots == shots for group in groups):
             groups.append(Group("embedding probe", shots, []))
         for group in groups:
-            group.results += [result.model_copy() for result in own if group.shots == shots]
+            group.results += [result.model_copy() for result in of_the_shots if group.shots == shots]
     groups.sort(key=lambda group: -len(group.results))
     notes = [
         f"{_some(group.results)}: another model or number of shots ({group.title}, not {groups[0].title}); "
@@ -95,10 +95,11 @@ def _keep_majority(
     mark: Callable[[ComparedRun], Hashable],
 ) -> None:
     kept = []
-    for own in split_by(group.results, scope).values():
-        usual = Counter(map(mark, own)).most_common(1)[0][0]
-        kept += [result for result in own if mark(result) == usual]
-        if odd := [result for result in own if mark(result) != usual]:
+    for alike in split_by(group.results, scope).values():
+        usual = Counter(map(mark, alike)).most_common(1)[0][0]
+        kept += [result for result in alike if mark(result) == usual]
+        odd = [result for result in alike if mark(result) != usual]
+        if odd:
             notes.append(f"{_some(odd)}: {what} than the rest of {odd[0].task}; left out.")
     group.results = kept
 
@@ -110,9 +111,9 @@ def _values(key: str, results: Sequence[ComparedRun]) -> set[Hashable]:
 
 
 def _name_methods(group: Group, notes: list[str]) -> None:
-    for base, own in split_by(group.results, lambda r: r.label or r.method).items():
-        varying = [key for key in own[0].settings() if len(_values(key, own)) > 1]
-        for result in own:
+    for base, of_the_base in split_by(group.results, lambda r: r.label or r.method).items():
+        varying = [key for key in of_the_base[0].settings() if len(_values(key, of_the_base)) > 1]
+        for result in of_the_base:
             marks = [_show(key, result) for key in varying if result.settings().get(key) is not None]
             result.name = f"{base} ({', '.join(marks)})" if marks else base
         if varying:
@@ -127,13 +128,15 @@ def _name_methods(group: Group, notes: list[str]) -> None:
     searches = split_by((r for r in group.results if r.subspace), lambda r: r.settings()["subspace"])
     if len(searches) > 1:
         uses = (
-            f"{_show('subspace', own[0])} for {', '.join(sorted({r.name for r in own}))}" for own in searches.values()
+            f"{_show('subspace', search[0])} for {', '.join(sorted({r.name for r in search}))}"
+            for search in searches.values()
         )
         notes.append(f"the searches use different subspaces: {'; '.join(uses)}.")
 
 
 def _show(key: str, result: ComparedRun) -> str:
-    value, used = result.settings()[key], result.subspace
+    value = result.settings()[key]
+    used = result.subspace
     if key == "subspace" and used:
         return f"random d={used.dim}" if used.checksum == "random" else f"{Path(used.name).name} {used.checksum[:4]}"
     if key == "readout":
@@ -148,6 +151,8 @@ def _show(key: str, result: ComparedRun) -> str:
 def _drop_repeats(group: Group, notes: list[str]) -> None:
     cells = split_by(group.results, lambda r: (r.task, r.name, r.seed)).values()
     notes += [
-        f"{_some(own[1:])}: the same task, method and seed as {own[0].folder}; left out." for own in cells if own[1:]
+        f"{_some(cell[1:])}: the same task, method and seed as {cell[0].folder}; left out."
+        for cell in cells
+        if cell[1:]
     ]
-    group.results = [own[0] for own in cells]
+    group.results = [cell[0] for cell in cells]

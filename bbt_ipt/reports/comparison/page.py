@@ -20,15 +20,17 @@ def as_html(groups: Sequence[Group], figures: Sequence[dict[str, Any]], notes: S
     sections = [
         {
             "title": group.title,
-            "tables": list(tables_of(own)),
-            "verdict": own["verdict"],
-            "cautions": own["cautions"],
+            "tables": list(tables_of(figure)),
+            "verdict": figure["verdict"],
+            "cautions": figure["cautions"],
             "answers": [table for task in group.tasks if (table := _answers(group, task))],
-            "score_against_cost": charts.score_against_cost(group, own, as_svg),
-            "differences": [charts.differences(group, own, name, as_svg) for name in charts.compared_methods(own)],
+            "score_against_cost": charts.score_against_cost(group, figure, as_svg),
+            "differences": [
+                charts.differences(group, figure, name, as_svg) for name in charts.compared_methods(figure)
+            ],
             "progress": [chart for task in group.tasks if (chart := charts.progress(group, task, as_svg))],
         }
-        for group, own in zip(groups, figures, strict=True)
+        for group, figure in zip(groups, figures, strict=True)
     ]
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(files.DATA / "pages"), autoescape=True)
     prices = {"frozen": FROZEN_BACKWARD_PRICE, "trained": TRAINED_BACKWARD_PRICE}
@@ -50,7 +52,7 @@ def _answers(group: Group, task: str) -> dict[str, Any] | None:
         [
             prompt,
             before,
-            *(next((after for asked, _, after in own if asked == prompt), "") for own in by_method.values()),
+            *(next((after for asked, _, after in examples if asked == prompt), "") for examples in by_method.values()),
         ]
         for prompt, before, _ in first
     ]

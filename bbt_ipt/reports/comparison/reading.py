@@ -16,7 +16,8 @@ from bbt_ipt.tuning.methods import MethodRow, row_or_search
 
 _NOT_MARKS = {"method", "seed", "shots", "test_rows", "dim", "probe_model", "measure", "start", "reward_timeout"}
 """Settings that a comparison tells apart in other ways."""
-FROZEN_BACKWARD_PRICE, TRAINED_BACKWARD_PRICE = 1, 2
+FROZEN_BACKWARD_PRICE = 1
+TRAINED_BACKWARD_PRICE = 2
 """In forward passes. Through frozen weights a backward pass takes one product a layer; training them takes two."""
 
 

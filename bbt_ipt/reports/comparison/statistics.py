@@ -35,7 +35,9 @@ def analyse(group: Group, asked: Sequence[tuple[str, str]] = ()) -> dict[str, An
         ("type", {"classification": "classification", "other": "other"}),
     ):
         slices |= {
-            label: own for value, label in names.items() if (own := [t["task"] for t in tasks if t[key] == value])
+            label: members
+            for value, label in names.items()
+            if (members := [t["task"] for t in tasks if t[key] == value])
         }
     pairs = _pairs(group, asked)
     figures = {
@@ -47,7 +49,7 @@ def analyse(group: Group, asked: Sequence[tuple[str, str]] = ()) -> dict[str, An
         "slices": slices,
         "cells": list(cells.values()),
         "summary": [
-            _summary(group, cells, name, label, own) for label, own in slices.items() for name in group.methods
+            _summary(group, cells, name, label, members) for label, members in slices.items() for name in group.methods
         ],
         "paired": [pair | {"shown": shown} for names, shown in pairs.items() if (pair := _paired(group, *names))],
         "cost": [_cost(group, name) for name in group.methods],
@@ -57,20 +59,21 @@ def analyse(group: Group, asked: Sequence[tuple[str, str]] = ()) -> dict[str, An
 
 
 def _describe_task(group: Group, task: str) -> dict[str, Any]:
-    own = [result for result in group.results if result.task == task]
-    seen = {result.seen for result in own} - {None}
+    of_the_task = [result for result in group.results if result.task == task]
+    seen = {result.seen for result in of_the_task} - {None}
     return {
         "task": task,
-        "metric": own[0].metric,
-        "type": own[0].task_type,
+        "metric": of_the_task[0].metric,
+        "type": of_the_task[0].task_type,
         "seen": seen.pop() if len(seen) == 1 else None,
-        "majority_score": own[0].majority_score,
+        "majority_score": of_the_task[0].majority_score,
     }
 
 
 def _cell(group: Group, task: str, name: str) -> dict[str, Any]:
     runs = group.cell(task, name)
-    scores, majority = [run.score for run in runs.values()], _mean(run.majority_score for run in runs.values())
+    scores = [run.score for run in runs.values()]
+    majority = _mean(run.majority_score for run in runs.values())
     earnings = [earned(run.ladder) for run in runs.values()]
     return {
         "task": task,
@@ -94,9 +97,9 @@ def _cell(group: Group, task: str, name: str) -> dict[str, Any]:
 
 def _reference(group: Group, part: str, like: ComparedRun) -> str | None:
     """The plain run of the method that plays this part, calibrated as `like` is if there is a choice."""
-    own = [result for result in group.methods.values() if result.row.reference == part and not result.init]
-    own.sort(key=lambda result: result.config.get("calibrate") != like.config.get("calibrate"))
-    return own[0].name if own else None
+    candidates = [result for result in group.methods.values() if result.row.reference == part and not result.init]
+    candidates.sort(key=lambda result: result.config.get("calibrate") != like.config.get("calibrate"))
+    return candidates[0].name if candidates else None
 
 
 def _summary(group: Group, cells: Cells, name: str, label: str, tasks: Sequence[str]) -> dict[str, Any]:
@@ -105,11 +108,14 @@ def _summary(group: Group, cells: Cells, name: str, label: str, tasks: Sequence[
 
     scores = column(name)
     zero, tuned, full = (column(_reference(group, part, group.methods[name])) for part in ("floor", "ceiling", "full"))
-    own, floor, ceiling = _mean(scores), _mean(zero), _mean(tuned)
-    gain, kept = None, sum(cells[task, name]["kept_start"] for task in tasks)
+    mean_score = _mean(scores)
+    floor = _mean(zero)
+    ceiling = _mean(tuned)
+    gain = None
+    kept = sum(cells[task, name]["kept_start"] for task in tasks)
     moved = kept < sum(len(cells[task, name]["seeds"]) for task in tasks) or any(column(name, "gain"))
-    if moved and own is not None and floor is not None and ceiling is not None and ceiling - floor >= ABOUT_ZERO:
-        gain = 100 * (own - floor) / (ceiling - floor)
+    if moved and mean_score is not None and floor is not None and ceiling is not None and ceiling - floor >= ABOUT_ZERO:
+        gain = 100 * (mean_score - floor) / (ceiling - floor)
     return {
         "slice": label,
         "method": name,
@@ -157,14 +163,18 @@ def _usual_pairs(group: Group) -> list[tuple[str, str]]:
 def _paired(group: Group, first: str, second: str) -> dict[str, Any] | None:
     by_task = {}
     for task in group.tasks:
-        ours, theirs = group.cell(task, first), group.cell(task, second)
-        if seeds := sorted(set(ours) & set(theirs)):
+        ours = group.cell(task, first)
+        theirs = group.cell(task, second)
+        seeds = sorted(set(ours) & set(theirs))
+        if seeds:
             by_task[task] = [(ours[seed], theirs[seed]) for seed in seeds]
     if not by_task:
         return None
     # A head could hide a weak search, so it counts only against a method that is itself a head.
     on = "result" if any(group.methods[name].row.is_head for name in (first, second)) else "tuned"
-    differences = {task: fmean(a.judged(on)[0] - b.judged(on)[0] for a, b in own) for task, own in by_task.items()}
+    differences = {
+        task: fmean(a.judged(on)[0] - b.judged(on)[0] for a, b in of_the_task) for task, of_the_task in by_task.items()
+    }
     interval = _interval(list(by_task.values()), on)
     return {
         "gradient_free": first,
@@ -173,7 +183,7 @@ def _paired(group: Group, first: str, second: str) -> dict[str, Any] | None:
         "pairs": sum(map(len, by_task.values())),
         "difference": fmean(differences.values()),
         "interval": interval,
-        "verdict": verdicts.of_pair([pair for own in by_task.values() for pair in own], interval, on),
+        "verdict": verdicts.of_pair([pair for of_the_task in by_task.values() for pair in of_the_task], interval, on),
         "by_task": differences,
     }
 
@@ -199,27 +209,25 @@ def _interval(tasks: Sequence[Sequence[tuple[ComparedRun, ComparedRun]]], on: st
 
 
 def _cost(group: Group, name: str) -> dict[str, Any]:
-    own = [result for result in group.results if result.name == name]
-    means = {key: fmean(result.cost.model_dump()[key] for result in own) for key in COSTS}
+    of_the_method = [result for result in group.results if result.name == name]
+    means = {key: fmean(result.cost.model_dump()[key] for result in of_the_method) for key in COSTS}
     return {
         "method": name,
-        "runs": len(own),
+        "runs": len(of_the_method),
         **means,
-        "peak_memory_mb": max(r.cost.peak_memory_mb for r in own),
+        "peak_memory_mb": max(r.cost.peak_memory_mb for r in of_the_method),
     }
 
 
 def _gap(group: Group, task: str, name: str) -> dict[str, Any]:
-    own = [run for run in group.cell(task, name).values() if run.seen]
-    score, reconstructed = (
-        fmean(run.tuned for run in own),
-        fmean(run.reconstructed_score or 0 for run in own),
-    )
+    seen_runs = [run for run in group.cell(task, name).values() if run.seen]
+    score = fmean(run.tuned for run in seen_runs)
+    reconstructed = fmean(run.reconstructed_score or 0 for run in seen_runs)
     return {
         "task": task,
         "method": name,
         "reconstructed_score": reconstructed,
         "score": score,
         "gap": reconstructed - score,
-        "shots_seen_by_msf": fmean(run.shots_seen_by_msf or 0 for run in own),
+        "shots_seen_by_msf": fmean(run.shots_seen_by_msf or 0 for run in seen_runs),
     }

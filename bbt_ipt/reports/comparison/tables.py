@@ -54,9 +54,13 @@ def _scores(group: dict[str, Any]) -> ReportTable:
 
     def show(cell: dict[str, Any]) -> str:
         missing = ", ".join(map(str, cell["missing_seeds"])) if cell["seeds"] else ""
-        marks = [f"seed {missing} missing"] * bool(missing) + ["below majority"] * cell["below_majority"]
-        if kept := cell["kept_start"]:
-            marks.append("kept its start" + f" {kept}/{len(cell['seeds'])}" * (len(cell["seeds"]) > 1))
+        marks = [f"seed {missing} missing"] if missing else []
+        if cell["below_majority"]:
+            marks.append("below majority")
+        kept = cell["kept_start"]
+        if kept:
+            seeds = len(cell["seeds"])
+            marks.append(f"kept its start {kept}/{seeds}" if seeds > 1 else "kept its start")
         return with_spread(cell["mean"], cell["spread"], digits(group)) + (f" ({', '.join(marks)})" if marks else "")
 
     rows = [
@@ -79,7 +83,7 @@ def _scores(group: dict[str, Any]) -> ReportTable:
 
 
 def _summary(group: dict[str, Any], label: str, shown: str) -> ReportTable:
-    own = [row for row in group["summary"] if row["slice"] == label]
+    summaries = [row for row in group["summary"] if row["slice"] == label]
     rows = [
         [
             row["method"],
@@ -88,24 +92,26 @@ def _summary(group: dict[str, Any], label: str, shown: str) -> ReportTable:
             number(row["e_abs_uncalibrated"], f"{{:.{digits(group)}f}}"),
             *(number(row[key], "{:.0f}%") for key in ("e_rel", "e_rel_fine_tuning", "gain_recovered")),
         ]
-        for row in own
+        for row in summaries
     ]
     header = ["method", "tasks", "E_abs", "calibration off", "E_rel", "E_rel (fine-tuning)", "gain recovered"]
     note = "E_rel and gain need prompt-tuning runs; gain also needs zero-shot, at least a point below them."
-    note *= label == "all" and all(row["gain_recovered"] is None for row in own)
+    note *= label == "all" and all(row["gain_recovered"] is None for row in summaries)
     for key, name in (("e_rel_left_out", "prompt tuning"), ("e_rel_fine_tuning_left_out", "fine-tuning")):
-        if left_out := max(row[key] for row in own):
+        left_out = max(row[key] for row in summaries)
+        if left_out:
             note += f" E_rel leaves out {left_out} of the tasks, on which {name} scores about zero."
-    note += " A method that always kept its start recovered no gain." * any(
-        row["kept_start"] and row["gain_recovered"] is None for row in own
+    if any(row["kept_start"] and row["gain_recovered"] is None for row in summaries):
+        note += " A method that always kept its start recovered no gain."
+    best = frozenset(
+        (row, header.index("E_abs")) for row in _highest((row["e_abs"] for row in summaries), digits(group))
     )
-    best = frozenset((row, header.index("E_abs")) for row in _highest((row["e_abs"] for row in own), digits(group)))
     return ReportTable(f"Summary of tasks: {shown}", header, rows, note.strip(), best)
 
 
 def _ladder(group: dict[str, Any]) -> ReportTable:
     """Only classification has a readout, so among other tasks it gets rows of its own."""
-    labels = ["all"] + ["classification"] * ({"classification", "other"} <= set(group["slices"]))
+    labels = ["all", "classification"] if {"classification", "other"} <= set(group["slices"]) else ["all"]
     rows = [
         [
             row["method"] + ("" if row["slice"] == "all" else f", {row['slice']}"),

@@ -14,7 +14,8 @@ def of_pair(runs: Sequence[tuple[ComparedRun, ComparedRun]], interval: Sequence[
     if not interval or interval[0] <= 0 <= interval[1]:
         return "no clear difference"
     ahead = [pair[interval[1] < 0] for pair in runs]
-    name, kept = ahead[0].name, sum(run.kept_start for run in ahead)
+    name = ahead[0].name
+    kept = sum(run.kept_start for run in ahead)
     if kept == len(ahead):
         return f"{name} kept its start; {'that start' if on == 'tuned' else 'its result'} is ahead"
     return f"{name} is better" + (f" (it kept its start in {kept} of {len(ahead)} runs)" if kept else "")
@@ -30,8 +31,11 @@ def of_group(figures: dict[str, Any]) -> str:
     if not others:
         return f"{lead}, and is the only method that has run on every task.{earned}"
     names = {best["method"], others[0]["method"]}
-    pair = next((own for own in figures["paired"] if {own["gradient_free"], own["against"]} == names), None)
-    judged = f" Paired{' without the readout' * (pair['on'] == 'tuned')}: {pair['verdict']}." if pair else ""
+    pair = next((paired for paired in figures["paired"] if {paired["gradient_free"], paired["against"]} == names), None)
+    judged = ""
+    if pair:
+        how = "Paired without the readout" if pair["on"] == "tuned" else "Paired"
+        judged = f" {how}: {pair['verdict']}."
     return f"{lead}, against {others[0]['e_abs']:.{digits(figures)}f} for {others[0]['method']}.{judged}{earned}"
 
 
@@ -54,7 +58,8 @@ def cautions(figures: dict[str, Any]) -> list[str]:
         harmed = [cell["task"] for cell in cells if cell["heavy_harm"]]
         if harmed:
             said.append(f"{method} met its reward only with heavy harm to the answers on {listed(harmed)}.")
-        if below := [cell["task"] for cell in cells if cell["below_majority"]]:
+        below = [cell["task"] for cell in cells if cell["below_majority"]]
+        if below:
             said.append(f"{method} scores below the majority answer on {listed(below)}.")
     return said
 

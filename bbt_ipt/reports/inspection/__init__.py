@@ -95,7 +95,8 @@ def of_subspace(path: str | Path, runs: Sequence[str | Path], plot: Path | None)
     from bbt_ipt.store.subspaces import find_subspace, load_subspace, read_subspace_record
 
     folder = find_subspace(path)
-    subspace, document = load_subspace(folder), read_subspace_record(folder)[1]
+    subspace = load_subspace(folder)
+    document = read_subspace_record(folder)[1]
     placed = task_map.place_runs(subspace, runs) if runs else []
     if plot:
         task_map.draw(subspace, placed, plot)

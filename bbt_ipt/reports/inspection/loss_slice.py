@@ -57,20 +57,22 @@ def plane_through(path: np.ndarray, result: np.ndarray) -> np.ndarray:
     first /= np.linalg.norm(first)
     rest = np.vstack([path, spare[1]])
     second = np.linalg.svd(rest - np.outer(rest @ first, first), full_matrices=False)[2][0]
-    return np.array([first, second * (len(result) > 1)])
+    return np.array([first, second if len(result) > 1 else np.zeros_like(second)])
 
 
 def draw(run: Run, task: object, compute: Compute, path: Path) -> None:
     drawing.check_image_path(path)
     record = run.record
     subspace = _subspace(run)
-    shots, backend = _shots(record, task), compute.forward_only(record.model.name)
+    shots = _shots(record, task)
+    backend = compute.forward_only(record.model.name)
     subspace.check_model(backend.info)
     objective = resolve_name(OBJECTIVES[record.config["loss"]].implementation)(
         record.metric, float(bool(record.calibration))
     )
     evaluator = Evaluator(backend=backend, objective=objective, train=shots, dev=shots)
-    visited, result = np.array([check.z for check in record.history]), np.array(record.z)
+    visited = np.array([check.z for check in record.history])
+    result = np.array(record.z)
     plane = plane_through(visited, result)
     flat = visited @ plane.T
     margin = max(0.5, 0.3 * np.ptp(flat, axis=0).max())

@@ -65,9 +65,9 @@ def draw(subspace: Subspace, placed: Sequence[dict[str, Any]], path: Path) -> No
         axes = figure.subplots()
         legend = {}
         for number, (category, _) in enumerate(Counter(categories).most_common()):
-            own = points[: len(names)][[category == other for other in categories]]
+            of_the_category = points[: len(names)][[category == other for other in categories]]
             style = drawing.style(number)
-            (legend[one_line(category)],) = axes.plot(*own.T, ls="", ms=7, **style)
+            (legend[one_line(category)],) = axes.plot(*of_the_category.T, ls="", ms=7, **style)
         for run, point in zip(placed, points[len(names) :], strict=True):
             nearest = points[names.index(run["nearest"][0]["task"])]
             (legend["to its nearest task"],) = axes.plot(*np.array([point, nearest]).T, ":", color="grey", lw=0.9)

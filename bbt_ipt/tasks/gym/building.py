@@ -17,23 +17,30 @@ from bbt_ipt.tasks.gym.catalogue import Catalogue, Entry
 from bbt_ipt.tasks.gym.readers import Parts, Read, Rows
 from bbt_ipt.tasks.gym.repository import Repository
 
-_MOST_TEST_ROWS, _MOST_POOL_ROWS, _MOST_FOR_A_LABEL = 400, 400, 160
+_MOST_TEST_ROWS = 400
+_MOST_POOL_ROWS = 400
+_MOST_FOR_A_LABEL = 160
 _KEPT = ".sources"
 
 
 def build_gym(catalogue: Catalogue, folder: Path, clones: Path | None, names: Collection[str] = ()) -> None:
     """What is there and verified stays, so a second call goes on where the first stopped."""
-    wanted = {folder / "tasks" / name: own for name, own in catalogue.tasks.items()}
-    wanted |= {folder / "large" / name: own for name, own in catalogue.large.items()}
-    if unknown := set(names) - {path.name for path in wanted}:
+    wanted = {folder / "tasks" / name: entry for name, entry in catalogue.tasks.items()}
+    wanted |= {folder / "large" / name: entry for name, entry in catalogue.large.items()}
+    unknown = set(names) - {path.name for path in wanted}
+    if unknown:
         raise BbtIptError(f"The gym has no task {listed(sorted(unknown))}. Leave out --task to get all.")
     if clones and not clones.is_dir():
         raise BbtIptError(f"There is no folder {clones}. Give --clones the folder that holds the clones.")
-    todo = {path: own for path, own in wanted.items() if (not names or path.name in names) and not _is_built(path, own)}
+    todo = {
+        path: entry
+        for path, entry in wanted.items()
+        if (not names or path.name in names) and not _is_built(path, entry)
+    }
     for name, sides in catalogue.splits.items():
         files.write_text(folder / "splits" / f"{name}.json", json.dumps(sides, indent=1) + "\n")
     files.write_text(folder / "CREDITS.md", _credits(catalogue))
-    repositories = {name: Repository(own, folder / _KEPT, clones) for name, own in catalogue.sources.items()}
+    repositories = {name: Repository(source, folder / _KEPT, clones) for name, source in catalogue.sources.items()}
     failures = []
     with track("Building tasks", len(todo)) as update:
         for done, (path, entry) in enumerate(todo.items(), 1):
@@ -91,7 +98,7 @@ def contents_of(entry: Entry, read: Read) -> dict[str, str]:
         "train.jsonl": [json.dumps(row, ensure_ascii=False) for row in pool],
         "test.jsonl": [json.dumps(row, ensure_ascii=False) for row in test],
     }
-    return {name: "".join(f"{line}\n" for line in own) for name, own in lines.items()}
+    return {name: "".join(f"{line}\n" for line in part) for name, part in lines.items()}
 
 
 def pool_and_test(parts: Parts, by_label: bool) -> tuple[Rows, Rows]:
@@ -100,7 +107,8 @@ def pool_and_test(parts: Parts, by_label: bool) -> tuple[Rows, Rows]:
     given, rest = (given, rest) if rest else ([], given)
     random.Random(0).shuffle(rest)
     tested = min(_MOST_TEST_ROWS, len(rest) if given else 2 * len(rest) // 5)
-    pool, taken = [], Counter[str]()
+    pool = []
+    taken = Counter[str]()
     for row in _one_for_each_text(given + rest[tested:]):
         taken[group := row["output"] if by_label else ""] += 1
         if taken[group] <= (_MOST_FOR_A_LABEL if by_label else _MOST_POOL_ROWS):
@@ -116,7 +124,7 @@ def _one_for_each_text(rows: Rows) -> Rows:
 
 def _credits(catalogue: Catalogue) -> str:
     entries = (catalogue.tasks | catalogue.large).items()
-    rows = [[name, own.credit, catalogue.sources[own.source].repository] for name, own in entries]
+    rows = [[name, entry.credit, catalogue.sources[entry.source].repository] for name, entry in entries]
     return (
         "# Credits\n\nThe texts and labels are the work of these data sets' authors. Licences differ by task, and some "
         "are for research only. The hate-speech tasks hold offensive text.\n\n"

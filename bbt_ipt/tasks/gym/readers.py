@@ -44,9 +44,13 @@ def metaicl(
     def rows(draws: Iterable[tuple[int, int, str]]) -> Rows:
         found = _objects(read([f"data/{name}/{name}_{shots}_{seed}_{part}.jsonl" for shots, seed, part in draws]))
         return [
-            _row(own["input"], (renamed or {}).get(own["output"], own["output"]), own["options"] if choice else ())
-            for own in found
-            if isinstance(own["output"], str)
+            _row(
+                record["input"],
+                (renamed or {}).get(record["output"], record["output"]),
+                record["options"] if choice else (),
+            )
+            for record in found
+            if isinstance(record["output"], str)
         ]
 
     return Parts(
@@ -74,25 +78,31 @@ def o_lora(
         return text
 
     found = _json(read, f"CL_Benchmark/{path}.json")
-    return Parts([], [_row(cleaned(own["sentence"]), renamed.get(own["label"], own["label"])) for own in found])
+    return Parts(
+        [], [_row(cleaned(record["sentence"]), renamed.get(record["label"], record["label"])) for record in found]
+    )
 
 
 def natural_instructions(read: Read, name: str) -> Parts:
     texts = read([f"CL_Benchmark/SuperNI/{name}/{part}.json" for part in ("train", "test")])
-    found = [(own["input"], own["output"]) for text in texts for own in json.loads(text)["Instances"]]
+    found = [(instance["input"], instance["output"]) for text in texts for instance in json.loads(text)["Instances"]]
     return Parts([], [_row(text, answer if isinstance(answer, str) else answer[0]) for text, answer in found])
 
 
 def clinc(read: Read, domain: str) -> Parts:
     """Every third intent of one domain."""
-    intents, data = sorted(_json(read, "data/domains.json")[domain])[::3], _json(read, "data/data_full.json")
+    intents = sorted(_json(read, "data/domains.json")[domain])[::3]
+    data = _json(read, "data/data_full.json")
     sides = (data["train"], data["val"] + data["test"])
-    return Parts(*([_row(text, own.replace("_", " ")) for text, own in side if own in intents] for side in sides))
+    return Parts(
+        *([_row(text, intent.replace("_", " ")) for text, intent in side if intent in intents] for side in sides)
+    )
 
 
 def blimp(read: Read, name: str) -> Parts:
     """Which of two sentences is grammatical?"""
-    coin, rows = random.Random(0), []
+    coin = random.Random(0)
+    rows = []
     for pair in _objects(read([f"data/{name}.jsonl"])):
         place = 1 if coin.random() < 0.5 else 2
         sentences = {place: pair["sentence_good"], 3 - place: pair["sentence_bad"]}
@@ -102,12 +112,12 @@ def blimp(read: Read, name: str) -> Parts:
 
 def induction(read: Read, name: str) -> Parts:
     found = _json(read, f"experiments/data/instruction_induction/raw/induce/{name}.json")["examples"]
-    return Parts([], [_row(own["input"], own["output"]) for own in found.values()])
+    return Parts([], [_row(record["input"], record["output"]) for record in found.values()])
 
 
 def e2e(read: Read) -> Parts:
     table = csv.DictReader(io.StringIO(read(["cleaned-data/devel-fixed.no-ol.csv"])[0]))
-    return Parts([], [_row(own["mr"], own["ref"]) for own in table])
+    return Parts([], [_row(record["mr"], record["ref"]) for record in table])
 
 
 def wiki_split(read: Read) -> Parts:
@@ -117,8 +127,10 @@ def wiki_split(read: Read) -> Parts:
 
 def clinc_tables(read: Read, domains: Sequence[str]) -> dict[str, str]:
     """A user-sized job, as CSV files by name."""
-    by_domain, data = _json(read, "data/domains.json"), _json(read, "data/data_full.json")
-    wanted, tables = {"oos", *(intent for domain in domains for intent in by_domain[domain])}, {}
+    by_domain = _json(read, "data/domains.json")
+    data = _json(read, "data/data_full.json")
+    wanted = {"oos", *(intent for domain in domains for intent in by_domain[domain])}
+    tables = {}
     for name, part in {"train": "train", "test": "test", "out-of-scope": "oos_test"}.items():
         text = io.StringIO()
         rows = [("text", "label"), *(row for row in data[part] if row[1] in wanted)]
@@ -128,6 +140,6 @@ def clinc_tables(read: Read, domains: Sequence[str]) -> dict[str, str]:
 
 
 READERS: dict[str, Callable[..., Parts]] = {
-    own.__name__: own
-    for own in (metaicl, rl_prompt, o_lora, natural_instructions, clinc, blimp, induction, e2e, wiki_split)
+    reader.__name__: reader
+    for reader in (metaicl, rl_prompt, o_lora, natural_instructions, clinc, blimp, induction, e2e, wiki_split)
 }

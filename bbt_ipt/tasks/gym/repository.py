@@ -17,7 +17,8 @@ class Repository:
     """A clone under `clones` if there is one. Otherwise only the files that are read are fetched, into `kept`."""
 
     def __init__(self, source: Source, kept: Path, clones: Path | None) -> None:
-        self._source, name = source, source.repository.partition("/")[2]
+        self._source = source
+        name = source.repository.partition("/")[2]
         self._unreachable: BbtIptError | None = None
         self._is_clone = clones is not None and (clones / name).is_dir()
         self._folder = clones / name if clones and self._is_clone else kept / name

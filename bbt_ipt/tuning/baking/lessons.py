@@ -63,13 +63,13 @@ def write_lessons(backend: Backend, task: Task, framing: Framing, meter: Meter, 
     """The task's own rows are the user's questions, if any."""
     writer = QuestionWriter(backend, framing, meter, seed)
     statements = statements_of(task.prompt)
-    wordings = [list(map(Row, own)) for own in writer.about_each(statements)]
+    wordings = [list(map(Row, questions_of_a_line)) for questions_of_a_line in writer.about_each(statements)]
     others = [*task.pool, *map(Row, writer.about_the_whole(task.prompt) + writer.ordinary(_ORDINARY_REQUESTS))]
     asked = list(dict.fromkeys([*chain(*wordings), *others, *task.test]))
     answered = dict(zip(asked, answered_by_the_teacher(backend, task.prompt, framing, asked), strict=True))
     meter.charge(forward=len(asked))
 
-    probes, needed = _probes(statements, [[answered[row] for row in own] for own in wordings])
+    probes, needed = _probes(statements, [[answered[row] for row in wording] for wording in wordings])
     generator = np.random.default_rng([seed, 6])
     spare = _shuffled([answered[row] for row in others if answered[row] not in needed], generator)
     unseen = [row for row in probes.values() if row not in needed]
@@ -90,7 +90,8 @@ def _probes(statements: Sequence[str], wordings: Sequence[Sequence[Row]]) -> tup
 
     A question that makes the teacher state the line is the best check. If there is only one, the fit needs it too.
     """
-    probes, needed = {}, set[Row]()
+    probes = {}
+    needed = set[Row]()
     for line, rows in zip(statements, wordings, strict=True):
         stating = [row for row in rows if stated_words(line, row.text, row.outputs[0])]
         if rows:

@@ -60,7 +60,7 @@ class QuestionWriter:
         ]
         questions = self._write("Writing questions about each line", rows, _TEMPERATURE_FOR_LINES)
         by_statement = (questions[first : first + len(openings)] for first in range(0, len(rows), len(openings)))
-        return [list(dict.fromkeys(filter(None, own))) for own in by_statement]
+        return [list(dict.fromkeys(filter(None, wordings))) for wordings in by_statement]
 
     def about_the_whole(self, prompt: str) -> list[str]:
         """What users of such an assistant might send."""

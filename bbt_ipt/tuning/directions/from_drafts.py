@@ -69,7 +69,8 @@ class Imitator:
         self._objective = trial.evaluator.objective
         self._backend = trial.evaluator.backend
         self._rows = trial.evaluator.train.take(range(prompts))
-        names, wish = self._objective.rewards.names, trial.settings.wish
+        names = self._objective.rewards.names
+        wish = trial.settings.wish
         self._drafts = [*drafts(names, wish), *usual_drafts(wish)]
         self._words = named_words(names, wish)
         self._passes = 0
@@ -103,7 +104,8 @@ class Imitator:
     def _improves_by_drafts(self) -> bool:
         if not self._drafts:
             return False
-        search, rows = self._search, self._rows.take(self._making)
+        search = self._search
+        rows = self._rows.take(self._making)
         # On a tie the untuned answers win, as they bring no other style along.
         points = [0 * search.best, search.best] if search.best.any() else [search.best]
         sides = [[self._answers_at(point)[number] for number in self._making] for point in points]
@@ -111,7 +113,8 @@ class Imitator:
             found = [self._best_drafts(rows, list(map(_ended, answers))) for answers in sides]
         self._drafts = []
         side = int(np.argmax([drafted.value for drafted in found]))
-        point, drafted = points[side], found[side]
+        point = points[side]
+        drafted = found[side]
         if not drafted.steps:
             return False
         texts = [drafted.applied_to(_ended(answer)) for answer in sides[side]]
@@ -157,7 +160,8 @@ class Imitator:
 
     def _improves_by_words(self) -> bool:
         """Each named word is put into the answers and taken out of them, to see which way the reward leans."""
-        words, self._words = self._words, []
+        words = self._words
+        self._words = []
         if not words:
             return False
         some = self._rows.chunks(_TRIED_ROWS)[0]
@@ -198,7 +202,8 @@ class Imitator:
 
     def _sampled_pairs(self) -> list[Pair]:
         """A row's best sample stands against its worst, its second best against its second worst, and so on."""
-        rows, settings = self._rows, self._trial.settings
+        rows = self._rows
+        settings = self._trial.settings
         asked = with_wish(rows, settings.wish) if settings.wish else rows
         best = self._at(self._search.best)
         samples: list[list[tuple[float, str]]] = [[] for _ in rows.rows]
@@ -210,13 +215,15 @@ class Imitator:
                 self._pay_for_answers(len(rows))
                 self._passes += 1
                 (answers,) = generate(self._backend, best, asked, _TEMPERATURE, settings.seed + self._passes)
-                for own, worth, answer in zip(samples, self._objective.worth(rows.rows, answers), answers, strict=True):
-                    own.append((worth, answer.text))
-                    own.sort(key=lambda sample: sample[0])
+                for of_the_row, worth, answer in zip(
+                    samples, self._objective.worth(rows.rows, answers), answers, strict=True
+                ):
+                    of_the_row.append((worth, answer.text))
+                    of_the_row.sort(key=lambda sample: sample[0])
                 pairs = [
                     Pair(row, better, worse)
-                    for row, own in enumerate(samples)
-                    for (high, better), (low, worse) in zip(own[::-1], own, strict=True)
+                    for row, sample in enumerate(samples)
+                    for (high, better), (low, worse) in zip(sample[::-1], sample, strict=True)
                     if high - low > _TELLING_GAIN and better and worse
                 ]
                 update(number + 1, "")

@@ -40,7 +40,8 @@ Showing = Callable[[FramedRows], LoraSubspace]
 
 
 def begin(trial: ForwardTrial, approximate: bool) -> Opening:
-    settings, rows = trial.settings, trial.measuring
+    settings = trial.settings
+    rows = trial.measuring
     measurer = styles.measurer_of(trial)
     learned = styles.styles_of(trial, can_do_without=bool(rows))
 
@@ -58,7 +59,8 @@ def begin(trial: ForwardTrial, approximate: bool) -> Opening:
         return trial.evaluator.objective.is_solved(search.lowest_loss)
 
     # Its rival: the best mix of learned styles, alone and with what it leaves undone.
-    mix, remaining = np.zeros(0), None
+    mix = np.zeros(0)
+    remaining = None
     free = np.arange(search.subspace.dim)
     if learned and settings.start == "codes" and not is_solved():
         codes = styles.Codes(search, learned)

@@ -28,7 +28,8 @@ _ROWS_FOR_A_STRENGTH = 8
 
 
 def begin(trial: ForwardTrial, approximate: bool) -> Opening:
-    settings, objective = trial.settings, trial.evaluator.objective
+    settings = trial.settings
+    objective = trial.evaluator.objective
     assert isinstance(objective, RewardObjective)
     measurer = styles.measurer_of(trial)
     learned = styles.styles_of(trial, can_do_without=bool(settings.measure))
@@ -44,9 +45,11 @@ def begin(trial: ForwardTrial, approximate: bool) -> Opening:
     def is_solved() -> bool:
         return objective.is_solved(search.lowest_loss)
 
-    free, patience = np.arange(search.subspace.dim), math.inf
+    free = np.arange(search.subspace.dim)
+    patience = math.inf
     if settings.start == "codes" and not is_solved():
-        race, runners_up = None, np.zeros(0)
+        race = None
+        runners_up = np.zeros(0)
         if learned:
             codes = styles.Codes(search, learned, wished.dim if wished else 0)
             race = codes.race(prompts, reserve=round(_SHARE_FOR_THE_OPTIMIZER * settings.budget), seed=settings.seed)
@@ -60,7 +63,8 @@ def begin(trial: ForwardTrial, approximate: bool) -> Opening:
             search.consider(codes.point(race.run(None, lambda: objective.is_met)))
         if search.best.any() and not is_solved():
             _try_other_strengths(search, prompts)
-        free, patience = styles.in_play(search, runners_up), _PATIENCE
+        free = styles.in_play(search, runners_up)
+        patience = _PATIENCE
     if search.best.any():
         search.anchor_at_best(styles.PRIOR)
     course = Course(

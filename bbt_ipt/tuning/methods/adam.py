@@ -44,7 +44,9 @@ def _schedule(settings: AdamSettings, rows: int, budget: int) -> Schedule:
 
 
 def _descend(trial: GradientTrial, search: Search, schedule: Schedule) -> list[DevCheck]:
-    evaluator, meter, subspace = trial.evaluator, trial.meter, search.subspace
+    evaluator = trial.evaluator
+    meter = trial.meter
+    subspace = search.subspace
     z = torch.tensor(search.best, dtype=torch.float32, device=trial.model.device, requires_grad=True)
 
     anchor = z.new_tensor(search.anchor)

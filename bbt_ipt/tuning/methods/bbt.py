@@ -6,7 +6,8 @@ from bbt_ipt.core.run_settings import SearchSettings
 from bbt_ipt.tuning.methods.black_box import BlackBoxSearch
 from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
-POPULATION, STEP_SIZE = 20, 1.0
+POPULATION = 20
+STEP_SIZE = 1.0
 
 
 class BlackBoxTuning(BlackBoxSearch):

@@ -17,13 +17,15 @@ from bbt_ipt.tuning.objectives.reward import RewardObjective
 from bbt_ipt.tuning.predictors import Answers, Predictor, generate
 from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
-SAMPLES, TEMPERATURE = 8, 1.0
+SAMPLES = 8
+TEMPERATURE = 1.0
 _SAVED_AS = "sampling"
 
 
 class BestOfN(ZeroShot):
     def fit(self, trial: ForwardTrial) -> Fit:
-        untuned, settings = super().fit(trial), trial.settings
+        untuned = super().fit(trial)
+        settings = trial.settings
         sampling = np.array([settings.samples, settings.seed, settings.guard is not False])
         return replace(untuned, result=replace(untuned.result, weights={_SAVED_AS: sampling}))
 

@@ -61,4 +61,5 @@ class BlackBoxSearch(Method[ForwardTrial]):
 
     def passes(self, settings: SubspaceSettings, rows: RowTotals) -> float:
         each = min(rows.train, settings.batch_rows or (ROTATING_ROWS if rows.rotate else math.inf))
-        return (settings.budget or 1) * each + TYPICAL_DEV_CHECKS * (rows.dev + rows.train * (each < rows.train))
+        checked = rows.dev + rows.train if each < rows.train else rows.dev
+        return (settings.budget or 1) * each + TYPICAL_DEV_CHECKS * checked

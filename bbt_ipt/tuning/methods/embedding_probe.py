@@ -23,10 +23,13 @@ STRENGTHS = (1.0, 10.0, 100.0, 1000.0)
 
 class EmbeddingProbe(Method[EncoderTrial]):
     def fit(self, trial: EncoderTrial) -> Fit:
-        train, dev = trial.train, trial.dev
-        on_train, on_dev = trial.encoder.embed(train.texts), trial.encoder.embed(dev.texts)
+        train = trial.train
+        dev = trial.dev
+        on_train = trial.encoder.embed(train.texts)
+        on_dev = trial.encoder.embed(dev.texts)
         trial.meter.charge(evaluations=1, dev_evaluations=1, forward=len(train) + len(dev))
-        solutions, history = [], []
+        solutions = []
+        history = []
         for strength in STRENGTHS:
             probe = Probe.fit(on_train, train.targets, labels=len(train.framing.labels), strength=strength)
             solutions.append(Solution(Prompts.none(on_train.shape[1]), weights=asdict(probe)))
@@ -42,7 +45,8 @@ class EmbeddingProbe(Method[EncoderTrial]):
 
 
 def judged(probe: Probe, trial: EncoderTrial, on_train: np.ndarray, on_dev: np.ndarray) -> DevCheck:
-    dev, scores = trial.dev, probe.apply(on_dev)
+    dev = trial.dev
+    scores = probe.apply(on_dev)
     return DevCheck(
         dev_loss=float(cross_entropy(scores, dev.targets)[0]),
         dev_score=metrics.measure(trial.metric, dev.choose(scores), dev.accepted),

@@ -22,7 +22,9 @@ from bbt_ipt.tuning.methods.trainers import confined
 from bbt_ipt.tuning.objectives.reward import RewardObjective
 from bbt_ipt.tuning.trial import Fit, GradientTrial
 
-RATE, GROUP, GROUPS_PER_STEP = 1e-3, 8, 2
+RATE = 1e-3
+GROUP = 8
+GROUPS_PER_STEP = 2
 _PASSES_PER_ANSWER = 3
 
 
@@ -49,12 +51,17 @@ class Grpo(Lora):
         )
 
     def _train(self, model: FrozenModel, trial: GradientTrial) -> None:
-        trl, settings, rows, objective = _library(), trial.settings, trial.train, trial.evaluator.objective
+        trl = _library()
+        settings = trial.settings
+        rows = trial.train
+        objective = trial.evaluator.objective
         assert isinstance(objective, RewardObjective)
         import datasets
 
-        tokenizer, stops = copy.deepcopy(model.encoder.tokenizer), model.encoder.stops(True)
-        tokenizer.eos_token_id, tokenizer.pad_token_id = model.encoder.end_of_answer(True)[0], stops[0]
+        tokenizer = copy.deepcopy(model.encoder.tokenizer)
+        stops = model.encoder.stops(True)
+        tokenizer.eos_token_id = model.encoder.end_of_answer(True)[0]
+        tokenizer.pad_token_id = stops[0]
         encoded = model.encoder.encode(rows.inputs, 0, rows.framing.max_new_tokens)
         prompts = [{"prompt": tokenizer.decode(row.context), "number": n} for n, row in enumerate(encoded)]
         group = min(GROUP, settings.budget)

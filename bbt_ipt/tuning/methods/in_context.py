@@ -33,8 +33,10 @@ _PASSES_PER_ROW = 7
 
 class InContext(Method[ForwardTrial]):
     def fit(self, trial: ForwardTrial) -> Fit:
-        evaluator, untuned = trial.evaluator, Prompts.none(trial.info.hidden_size)
-        history, solutions = [], []
+        evaluator = trial.evaluator
+        untuned = Prompts.none(trial.info.hidden_size)
+        history = []
+        solutions = []
         for lead, shown in dict(_leads(trial)).items():
             # The model can copy a demonstration's label, so other rows set the calibration.
             others = [n for n, row in enumerate(evaluator.train.rows) if row not in shown]
@@ -99,7 +101,8 @@ def _demonstration(row: FramedRows, in_full: bool) -> str:
     """With the template's wording after the text, or with the answer alone."""
     (example,), half = row.inputs.examples, _LONGEST_CHARACTERS // 2
     text = example.text if len(example.text) <= 2 * half else f"{example.text[:half]} {example.text[-half:]}"
-    answer, pieces = example.answers[row.targets[0]], templates.parse(row.framing.template)
+    answer = example.answers[row.targets[0]]
+    pieces = templates.parse(row.framing.template)
     after = pieces[pieces.index(templates.TEXT) + 1 :] if in_full else ("\nAnswer:",)
     return f"{text}{_filled(after, example.answers, answer)}\n\n"
 

@@ -18,9 +18,11 @@ from bbt_ipt.tuning.methods.base import FROZEN_STEP_PASSES, RowTotals, descent_p
 from bbt_ipt.tuning.methods.own_weights import OwnWeights
 from bbt_ipt.tuning.trial import GradientTrial
 
-RANK, ALPHA = 8, 16
+RANK = 8
+ALPHA = 16
 RATES = (1e-3,)
-_DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
+_DOWN = ".lora_A.default.weight"
+_UP = ".lora_B.default.weight"
 
 
 class Lora(OwnWeights):

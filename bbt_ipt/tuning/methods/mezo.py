@@ -16,7 +16,9 @@ from bbt_ipt.tuning.methods.base import RowTotals, descent_passes
 from bbt_ipt.tuning.methods.lora import Lora
 from bbt_ipt.tuning.trial import GradientTrial
 
-RATES, STEPS, PERTURBATION = (1e-2,), 1000, 1e-2
+RATES = (1e-2,)
+STEPS = 1000
+PERTURBATION = 1e-2
 
 
 class Mezo(Lora):
@@ -29,15 +31,17 @@ class Mezo(Lora):
     def gradients(
         self, model: FrozenModel, leaves: list[Tensor], batch: FramedRows, evaluator: Evaluator, seed: tuple[int, int]
     ) -> tuple[float, list[Tensor]]:
-        generator, centre, losses = np.random.default_rng([*seed, 2]), [leaf.clone() for leaf in leaves], []
+        generator = np.random.default_rng([*seed, 2])
+        centre = [leaf.clone() for leaf in leaves]
+        losses = []
         direction = [torch.from_numpy(generator.standard_normal(leaf.shape, np.float32)).to(leaf) for leaf in leaves]
         for sign in (1, -1, 0):
-            for leaf, start, own in zip(leaves, centre, direction, strict=True):
-                leaf.copy_(start + sign * PERTURBATION * own)
+            for leaf, start, step in zip(leaves, centre, direction, strict=True):
+                leaf.copy_(start + sign * PERTURBATION * step)
             if sign:
                 losses.append(float(evaluator.evaluate(Prompts.none(model.info.hidden_size), batch)[0][0]))
         slope = (losses[0] - losses[1]) / (2 * PERTURBATION)
-        return sum(losses) / 2, [slope * own for own in direction]
+        return sum(losses) / 2, [slope * step for step in direction]
 
     def passes(self, settings: WeightSettings, rows: RowTotals) -> float:
         return descent_passes(settings, rows, rates=len(RATES), step_passes=2.2, steps=STEPS)

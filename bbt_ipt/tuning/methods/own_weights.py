@@ -43,10 +43,12 @@ class OwnWeights(Method[GradientTrial]):
         )
 
     def fit(self, trial: GradientTrial) -> Fit:
-        generates, no_prompt = trial.train.framing.kind == "generation", Prompts.none(trial.info.hidden_size)
+        generates = trial.train.framing.kind == "generation"
+        no_prompt = Prompts.none(trial.info.hidden_size)
         model = self.private_copy(trial.model, trial.settings.seed, generates)
         model.original = trial.model
-        evaluator, schedule = replace(trial.evaluator, backend=LocalBackend(model)), self.schedule(trial)
+        evaluator = replace(trial.evaluator, backend=LocalBackend(model))
+        schedule = self.schedule(trial)
         parameters = tuned_weights(model)
         leaves = list(parameters.values())
 

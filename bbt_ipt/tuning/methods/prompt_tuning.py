@@ -62,7 +62,8 @@ def tune_prompt(
     on_train: bool = True,
 ) -> tuple[Adaptation, list[DevCheck]]:
     """`on_train` also scores each checked prompt on all the shots, for its loss and calibration."""
-    scale, origin = model.info.embedding_scale, start.values.to(model.device)
+    scale = model.info.embedding_scale
+    origin = start.values.to(model.device)
     change = origin.new_zeros(origin.shape[1:]).requires_grad_()
 
     def backward(step: int) -> float:

@@ -53,7 +53,8 @@ class SetFit(EmbeddingProbe):
         return size, settings.steps or math.ceil(_PAIRS_PER_ROW * rows / size)
 
     def _tuned_body(self, trial: EncoderTrial, rows: FramedRows, size: int, steps: int) -> files.Arrays:
-        setfit, encoder = _library(), trial.encoder
+        setfit = _library()
+        encoder = trial.encoder
         if encoder.has_other_weights:
             raise BbtIptError(f"{encoder.info.name} has dense layers, which SetFit here can't save. Use another.")
         from sentence_transformers import SentenceTransformer, SentenceTransformerTrainingArguments

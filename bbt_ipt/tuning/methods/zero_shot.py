@@ -11,7 +11,8 @@ from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
 class ZeroShot(Method[ForwardTrial]):
     def fit(self, trial: ForwardTrial) -> Fit:
-        evaluator, untuned = trial.evaluator, Prompts.none(trial.info.hidden_size)
+        evaluator = trial.evaluator
+        untuned = Prompts.none(trial.info.hidden_size)
         uncounted = replace(evaluator, meter=Meter())  # scoring that only informs the report is no cost
         calibrates_alone = evaluator.calibrate and not trial.settings.readout  # the readout has counted this pass
         check = uncounted.check(

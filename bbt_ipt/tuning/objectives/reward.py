@@ -50,12 +50,12 @@ class RewardObjective(Objective):
             self._remember(rows, made[0], apart[0])
         self.know_untuned(backend, candidates, rows)
         self._scale.see(apart, is_untuned)
-        for reward, own in enumerate(np.moveaxis(apart, -1, 0)):
-            self._values_of_candidates[reward].update(own[~np.isnan(own)].tolist())
+        for reward, given in enumerate(np.moveaxis(apart, -1, 0)):
+            self._values_of_candidates[reward].update(given[~np.isnan(given)].tolist())
         harms = self._harms(rows.rows, made)
-        for values, own in zip(apart, harms, strict=True) if len(rows) >= _FEWEST_TO_MEET else ():
-            if self._scale.are_all_met(values) and own.mean() < HARMED:
-                self._harms_when_met.append(own.mean())
+        for values, given in zip(apart, harms, strict=True) if len(rows) >= _FEWEST_TO_MEET else ():
+            if self._scale.are_all_met(values) and given.mean() < HARMED:
+                self._harms_when_met.append(given.mean())
         detail = -self._worth(rows.rows, apart, harms) * apart.shape[2]
         return Values(detail.mean((1, 2)), detail)
 

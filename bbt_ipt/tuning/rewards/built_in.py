@@ -51,7 +51,8 @@ def _schema(file: str) -> Check:
     validator = kind(schema, registry=referencing.Registry())  # an empty one, so that no $ref is ever fetched
 
     def check(answer: str, row: dict[str, Any]) -> float:
-        if (value := parsed(answer)) is None:
+        value = parsed(answer)
+        if value is None:
             return 0.0
         errors = sum(1 for _ in validator.iter_errors(value))
         return _NEAR_MISS / errors if errors else 1.0
@@ -65,7 +66,8 @@ def _regex(pattern: str) -> Check:
 
 
 def _most_words(most: str) -> Check:
-    if (limit := int(most)) < 1:
+    limit = int(most)
+    if limit < 1:
         raise ValueError("it is under 1")
     return lambda answer, row: 1.0 if (count := len(answer.split())) <= limit else _NEAR_MISS * limit / count
 

@@ -55,9 +55,9 @@ class Rewards:
     def apart(self, rows: Sequence[Row], answers: Sequence[Generated]) -> np.ndarray:
         """[answers, rewards], with NaN where a reward does not apply."""
         values = np.full((len(rows), len(self.names)), np.nan)
-        own = [number for number, row in enumerate(rows) if row.columns]  # the others are ordinary questions of ours
-        for reward in range(len(self.names)) if own else ():
-            values[own, reward] = self._call(reward, [rows[n] for n in own], [answers[n] for n in own])
+        judged = [number for number, row in enumerate(rows) if row.columns]  # the others are ordinary questions of ours
+        for reward in range(len(self.names)) if judged else ():
+            values[judged, reward] = self._call(reward, [rows[n] for n in judged], [answers[n] for n in judged])
         return values
 
     def total(self, apart: np.ndarray) -> np.ndarray:
@@ -174,7 +174,8 @@ def _named_function(reward: Any) -> tuple[str, Callable[..., Any]]:
 def _keywords(rows: Sequence[Row], answers: Sequence[Generated]) -> dict[str, Any]:
     """Prompts that came as messages get their completions as messages."""
     told = [json.loads(row.columns) for row in rows]
-    prompts, completions = list[Any](), list[Any]()
+    prompts = list[Any]()
+    completions = list[Any]()
     for row, about, answer in zip(rows, told, answers, strict=True):
         messages = [{"role": role, "content": said} for role, said in (*row.earlier, ("user", row.text))]
         prompts.append(messages if about["as_messages"] else row.text)

@@ -16,7 +16,9 @@ import numpy as np
 from bbt_ipt.measures.content import sentences
 
 Draft = Callable[[str], str]
-_MOST_PHRASES, _MOST_WORDS, _MOST_ITEMS = 6, 12, 10
+_MOST_PHRASES = 6
+_MOST_WORDS = 12
+_MOST_ITEMS = 10
 _QUOTED = re.compile(
     r"""\"([^"]+)\"|“([^”]+)”|`([^`]+)`|(?<!\w)'([^']+)'(?!\w)|(<<\w+>>|P\.(?:P\.)?S\.?|</?\w+>|\[/?\w+\])"""
 )
@@ -97,7 +99,8 @@ def _literals(pattern: str) -> list[str]:
 def _around(before: str, after: str, gap: str, answer: str) -> str:
     runs_on = gap == " " and re.search(r"[a-z,] ?$", before) and not re.match(r"I\b|.[A-Z]", answer)
     answer = answer[:1].lower() + answer[1:] if runs_on else answer
-    opening, closing = before + gap * (not before[-1:].isspace()), gap * (not after[:1].isspace()) + after
+    opening = before + gap * (not before[-1:].isspace())
+    closing = gap * (not after[:1].isspace()) + after
     return (opening + answer + closing).strip()
 
 
@@ -108,7 +111,8 @@ def _as_json(schema: Any, answer: str) -> str:
 def _instance(schema: Any, unplaced: list[str]) -> Any:
     """The answer goes into the first text that is free. Every other value is the simplest that the schema allows."""
     schema = schema if isinstance(schema, dict) else {}
-    if allowed := [schema["const"]] if "const" in schema else schema.get("enum"):
+    allowed = [schema["const"]] if "const" in schema else schema.get("enum")
+    if allowed:
         return allowed[0]
     kind = schema.get("type", "object" if "properties" in schema else "string")
     kind = kind[0] if isinstance(kind, list) else kind

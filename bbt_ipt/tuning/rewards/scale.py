@@ -20,9 +20,9 @@ class Scale:
 
     def see(self, values: np.ndarray, are_untuned: bool = False) -> None:
         """`values` is [..., rewards]. The untuned model's alone may span only a small part of the range."""
-        for reward, own in enumerate(values.reshape(-1, len(self._unit)).T):
+        for reward, given in enumerate(values.reshape(-1, len(self._unit)).T):
             seen = self._values[reward]
-            seen.update(own[~np.isnan(own)].tolist())
+            seen.update(given[~np.isnan(given)].tolist())
             if len(seen) > 1 and np.isnan(self._unit[reward]) and not are_untuned:
                 self._zero[reward] = min(seen)
                 self._unit[reward] = max(seen) - min(seen)

@@ -64,7 +64,9 @@ class Loop:
         self._make_optimizer = make_optimizer
 
     def run(self) -> Ending:
-        search, course, budget = self._search, self._course, self._search.budget
+        search = self._search
+        course = self._course
+        budget = self._search.budget
         if not len(course.free):
             return Ending.NO_GAIN
         checks_done = self._checks_due()
@@ -121,7 +123,9 @@ class Loop:
         return filled
 
     def _problem(self) -> Problem:
-        search, course, settings = self._search, self._course, self._settings
+        search = self._search
+        course = self._course
+        settings = self._settings
         rows = population_rows(search, course, 0, settings.seed)
         sampling = settings if isinstance(settings, SearchSettings) else SearchSettings()
         return Problem(

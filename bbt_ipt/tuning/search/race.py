@@ -18,11 +18,13 @@ Mix = frozenset[int]
 Judge = Callable[[Sequence[Mix], Sequence[int]], np.ndarray]
 """(mixes, row numbers) -> each one's loss by row and part [K, N, C]. It may raise OutOfBudget."""
 
-_ROWS, _SURVIVORS = (2, 6, 16), (12, 4, 3)
+_ROWS = (2, 6, 16)
+_SURVIVORS = (12, 4, 3)
 _MOST_ROUNDS = 6
 _COST_OF_A_CODE = 0.01
 _MOST_GAMBLES = 4
-_WILD_MIXES, _CODES_IN_A_WILD_MIX = 96, 3
+_WILD_MIXES = 96
+_CODES_IN_A_WILD_MIX = 3
 
 
 def joined(mix: Mix, codes: Iterable[int], slots: Sequence[str]) -> Mix:
@@ -39,7 +41,9 @@ class Race:
         `last_rows` lie beyond `rows`, and are added for each round's finalists.
         """
         self._last_rows = last_rows
-        self._slots, self._rows, self._judge = slots, rows, judge
+        self._slots = slots
+        self._rows = rows
+        self._judge = judge
         self._generator = np.random.default_rng([seed, 3])
         self._known: dict[tuple[Mix, int], np.ndarray] = {}
         self._gambles = 0
@@ -89,11 +93,13 @@ class Race:
         by_part = self._best_by_part(winners, second)
         crosses = [self._crossed(pair) for pair in (*combinations(winners[: _SURVIVORS[1]], 2), winners[:3], by_part)]
         finalists = self._ranked([*winners, *crosses], second)[: _SURVIVORS[2]]
-        before, self.best = self.best, self._ranked([self.best, *finalists], [*last, *self._last_rows])[0]
+        before = self.best
+        self.best = self._ranked([self.best, *finalists], [*last, *self._last_rows])[0]
         return self.best != before
 
     def _ranked(self, mixes: Iterable[Mix], rows: Sequence[int]) -> list[Mix]:
-        mixes, wanted = list(dict.fromkeys(mixes)), defaultdict(list)
+        mixes = list(dict.fromkeys(mixes))
+        wanted = defaultdict(list)
         for mix in mixes:
             wanted[tuple(row for row in rows if (mix, row) not in self._known)].append(mix)
         for missing, some in wanted.items():

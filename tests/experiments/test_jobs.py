@@ -1,0 +1,60 @@
+"""The experiments on generated text, at their smallest."""
+
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from bbt_ipt.msf.styles import NEVER_TOGETHER
+from experiments.jobs import baking, example_tasks, examples, gap, gap_report, known_facts, records, style_checks
+
+
+@pytest.fixture(autouse=True)
+def without_processes(monkeypatch):
+    monkeypatch.setattr(records, "in_own_process", lambda run: run())
+
+
+@pytest.mark.parametrize("case", [*gap.FOR_CHOOSING, *gap.FOR_REPORTING])
+def test_a_case_is_new_to_msf_and_its_check_tells_its_style_from_a_plain_answer(case):
+    plain = "The tide rises twice a day, which the Moon causes by pulling on the sea."
+    assert case in style_checks.NEVER_SEEN or frozenset(case.split(" + ")) in NEVER_TOGETHER
+    assert style_checks.is_in(case, style_checks.rewritten(case, plain, "Why are there tides?"))
+    assert not style_checks.is_in(case, plain)
+
+
+def test_a_record_is_measured_once_and_keeps_its_seconds_only_if_it_was_timed():
+    scores = iter((1.0, 2.0))
+    for timed in (False, False, True, True):
+        records.keep(Path("a.jsonl"), {"arm": "a"}, lambda: {"score": next(scores), "seconds": 3}, timed)
+        assert ("seconds" in records.read(Path("a.jsonl"))[0]) == timed
+    assert [run["score"] for run in records.read(Path("a.jsonl"))] == [2]
+
+
+def test_a_right_answer_holds_the_whole_name_or_number():
+    assert known_facts.is_right("How many hours are in a day?", "There are 24.")
+    assert not known_facts.is_right("How many hours are in a day?", "There are 240.")
+    wrong = ["It costs 450 euros."] * len(baking.questions_of("bike-shop"))
+    assert baking.share_right("bike-shop", wrong) == 0
+    assert example_tasks.is_right("orders", '{"b": 1, "a": 2}', '{"a": 2, "b": 1}')
+    assert not example_tasks.is_right("orders", '{"a": 2}', '{"a": 2, "b": 1}')
+
+
+def test_both_arms_of_examples_learn_a_fixed_answer(talker, monkeypatch):
+    pairs = [(f"the film was {word}", "red") for word in ("good", "bad", "very good", "very bad", "blue", "green")]
+    monkeypatch.setattr(examples, "split", lambda *_: example_tasks.Split(pairs[:4], pairs[4:], 3))
+    monkeypatch.setitem(examples.LORAS, "LoRA", {"epochs": 40, "rate": 0.02})
+    CliRunner().invoke(
+        examples.main, ["--task", "synonym", "--model", talker, "--results", "a.jsonl"], catch_exceptions=False
+    )
+    assert "| synonym | 64 | 100 | 100 |" in Path("a.md").read_text()
+
+
+def test_the_gap_is_measured_and_drawn(talker, styles, monkeypatch):
+    monkeypatch.setattr(gap, "_ANSWER_TOKENS", 3)
+    monkeypatch.setattr(gap, "rewritten", lambda *_: "red")
+    monkeypatch.setitem(style_checks.CHECKS, "red", "red".__eq__)
+    arms = (gap_report.CODES, gap_report.START, gap_report.CMA)
+    flags = ["--case", "red", "--model", talker, "--subspace", styles, "--results", "a.jsonl", "--timed"]
+    CliRunner().invoke(gap.main, [*flags, *(f"--arm={arm}" for arm in arms)], catch_exceptions=False)
+    assert min(run["score"] for run in records.read(Path("a.jsonl"))) > 50
+    assert Path("a.png").stat().st_size > 1000
