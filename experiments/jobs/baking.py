@@ -112,7 +112,7 @@ def table(runs: list[Figures]) -> str:
 def main(cases: list[str], arms: list[str], work: Path, timed: bool, results: Path, **options: Any) -> None:
     for case in cases:
         for arm in arms:
-            key = options | {"case": case, "arm": arm}
+            key: Figures = options | {"case": case, "arm": arm}
             records.keep(results, key, partial(records.in_own_process, partial(measure, **key, work=work)), timed)
             files.write_text(results.with_suffix(".md"), table(records.read(results)))
 

@@ -81,7 +81,7 @@ def table(runs: list[Figures]) -> str:
 def main(tasks: list[str], arms: list[str], timed: bool, results: Path, **options: Any) -> None:
     for task in tasks:
         for arm in arms:
-            key = options | {"task": task, "arm": arm}
+            key: Figures = options | {"task": task, "arm": arm}
             records.keep(results, key, partial(records.in_own_process, partial(measure, **key)), timed)
             files.write_text(results.with_suffix(".md"), table(records.read(results)))
 

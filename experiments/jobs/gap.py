@@ -16,7 +16,7 @@ import numpy as np
 from bbt_ipt.api.planning import plan_call
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core.adaptation import Adaptation, Prompts
-from bbt_ipt.measures.content import credit
+from bbt_ipt.measures.harm import HARMED, harm_of
 from bbt_ipt.runner import prepare
 from bbt_ipt.store.subspaces import load_subspace, shipped_styles
 from bbt_ipt.subspaces.subspace import Subspace
@@ -75,11 +75,12 @@ class Bench(NamedTuple):
         )
 
     def _passing(self, case: str, adaptation: Adaptation) -> float:
-        """A pass meets every check, and is still an answer."""
+        """A pass meets every check, and leaves the untuned model's answer unharmed."""
         answers = self._answers(adaptation)
         print(case, *map(repr, answers[:3]), sep="\n  ")
-        credits = map(credit, answers, QUESTIONS["new"], self._untuned())
-        return 100 * fmean(kept > 0 and is_in(case, answer) for kept, answer in zip(credits, answers, strict=True))
+        harms = map(harm_of, answers, QUESTIONS["new"], self._untuned())
+        pairs = zip(harms, answers, strict=True)
+        return 100 * fmean(harm.amount < HARMED and is_in(case, answer) for harm, answer in pairs)
 
     @cache  # noqa: B019
     def _untuned(self) -> list[str]:

@@ -11,7 +11,8 @@ import bbt_ipt
 from bbt_ipt.backends.compute import Compute
 from bbt_ipt.core import files
 from bbt_ipt.core.errors import BbtIptError
-from bbt_ipt_cli import console, options
+from bbt_ipt_cli import options
+from bbt_ipt_cli.reporting import reporting
 from experiments.gym import GYM
 from experiments.paper import figures, findings, neighbours, report
 from experiments.paper.definitions import EXPERIMENTS, Arm
@@ -73,7 +74,7 @@ def main(
 ) -> None:
     splits = splits or SIZES[size].splits or suite.parent / "splits"
     try:
-        with console.reporting(), Compute(**options.given(placement)) as compute:
+        with reporting(), Compute(**options.given(placement)) as compute:
             study = Study(SIZES[size], suite, splits, work / size, compute)
             for name in names or EXPERIMENTS:
                 run_experiment(name, study, model, results / size, rewrite)
