@@ -20,7 +20,7 @@ _THOUGHT = "qqz"
 _STEADY_DATE = date(2024, 7, 26)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_HIDDEN = re.compile(r"(qz[0-9a-f]{32}zq)")
+_HIDDEN = re.compile(r"( ?)(qz[0-9a-f]{32}zq)")
 _CHECKED_TURNS = 4
 
 
@@ -40,9 +40,12 @@ class _Hidden:
         if not self._placeholders:
             return self._tokenizing.trusted(rendered)
         texts = {placeholder: text for text, placeholder in self._placeholders.items()}
-        ids: Ids = ()
-        for piece in _HIDDEN.split(rendered):
-            ids += self._tokenizing.plain(texts[piece]) if piece in texts else self._tokenizing.trusted(piece)
+        first, *rest = _HIDDEN.split(rendered)
+        ids = self._tokenizing.trusted(first)
+        # A space before a text goes with its first word, as it does when nothing is hidden.
+        for space, placeholder, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+            ids += self._tokenizing.plain(space + texts.get(placeholder, placeholder))
+            ids += self._tokenizing.trusted(after)
         return ids
 
 

@@ -270,11 +270,13 @@ class TextEncoder:
         new_tokens: int,
     ) -> Encoded:
         chat = self.chat_template_of(wording.chat_frame)
-        if chat and wording.kind == "generation":
+        # A saved frame that ends in a space was tuned with that space as a token of its own.
+        keeps_its_space = bool(wording.chat_frame and wording.chat_frame[0].endswith(" "))
+        if chat and wording.kind == "generation" and not keeps_its_space:
             return self._encode_chat(chat, example, wording, prompt_length, new_tokens)
         kind = wording.kind
         max_tokens = wording.max_tokens
-        (head, tail) = self.ends(wording.chat_frame)
+        head, tail = self.ends(wording.chat_frame)
         answers = self._answers(example.answers, kind, wording.multiline)
         if example.is_unfinished:
             answers = tuple(answer[: -len(self._taught_end(wording.multiline))] or answer for answer in answers)

@@ -49,7 +49,7 @@ class PlainPath(ScoringPath):
         forks = [(start[0][0], start[0][1] + fork(row.answers)) for row, start in zip(rows, starts, strict=True)]
         sequence, position, token = torch.from_numpy(places).to(self.device)
         weighed = torch.from_numpy(weights).to(self.device)
-        (at_row, at_fork) = id_tensor(forks, self.device).T
+        at_row, at_fork = id_tensor(forks, self.device).T
         feed = self._feed(rows)
         count = 1 + max(sequence for start in starts for sequence, _ in start)
         return _Batch(feed, (sequence, position, token), weighed, weighed[..., 0] == 0, (at_row, at_fork), count)

@@ -97,7 +97,7 @@ class UnrolledPath(CausalPath, StagedPath):
     def _attend_beside(self, qkv: Sequence[Tensor], text: Tensor, batch: _Above) -> Tensor:
         """Every candidate attends to its own tree, and to the one copy of its row's text."""
         layout = batch.batch.trees.layout
-        (text_keys, text_values) = text.unbind(2)
+        text_keys, text_values = text.unbind(2)
         shape = (-1, layout.rows, layout.width, text_keys.shape[2])
         q = layout.pad(qkv[0]).reshape(*shape, qkv[0].shape[-1] // qkv[1].shape[-1], self.head_size)
         k, v = (layout.pad(x).reshape(*shape, self.head_size) for x in qkv[1:])
