@@ -46,8 +46,9 @@ def small(monkeypatch):
     plan, learn = planning.make_plan, learning.learn_subspace
 
     def small_job(task, settings, *rest, **more):
-        small = dict(budget=min(getattr(settings, "budget", None) or 9, 9), shots=1, steps=1, learning_rate=0.01)
+        small = dict(budget=min(getattr(settings, "budget", None) or 9, 9), steps=1, learning_rate=0.01)
         small["max_new_tokens"] = 3 if task.kind == "generation" else None
+        small["shots"] = None if task.prompt else 1
         task = replace(task, prompt=task.prompt and task.prompt.splitlines()[0])
         settings = settings.changed(**{name: small[name] for name in small if small[name] and hasattr(settings, name)})
         return plan(replace(task, test=task.test[:6]), settings, *rest, **more)

@@ -230,7 +230,7 @@ class LoraTraining:
         """A few steps' rows are drawn together and dealt by length, so that little is padding."""
         size = self._size.batch_size
         seed = self._size.seed
-        (pool, place) = divmod(step, _STEPS_DRAWN_TOGETHER)
+        pool, place = divmod(step, _STEPS_DRAWN_TOGETHER)
         generator = np.random.default_rng([seed, 2, pool])
         count = _STEPS_DRAWN_TOGETHER * size
         firsts = (batch_rows(self._parts, 1, turn, seed)[0] for turn in range(pool * count, (pool + 1) * count))

@@ -100,5 +100,5 @@ def subspace_of_run(run: Run) -> Subspace:
     else:
         subspace = PromptSubspace.random(record.model, dim=used.dim, prompt_length=record.prompt_length, seed=seed)
     if subspace.checksum != used.checksum:
-        raise BbtIptError(f"The subspace {used.name} has changed since the run. Restore it.")
+        raise BbtIptError(f"The subspace {used.name} has changed since the run. Restore it, or tune afresh.")
     return subspace.with_unit(used.unit)

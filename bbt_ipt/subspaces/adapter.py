@@ -46,7 +46,7 @@ class AdapterSubspace(LowRankSubspace):
         written = FIRST_SIZE * max(size[2] for size in sizes.values())
         for name in sorted(means):
             mean = means[name]
-            (outputs, spread, _) = sizes[name]
+            outputs, spread, _ = sizes[name]
             along = mean / (mean @ mean + 1e-12)
             down = generator.standard_normal((READS, len(mean)))
             down = (down - np.outer(down @ mean, along)) / (max(spread, 1e-3 * mean.std(), 1e-12) * len(mean) ** 0.5)

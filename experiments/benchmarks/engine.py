@@ -84,7 +84,7 @@ def in_own_process(work: Callable[[Case], Any], case: Case) -> Any:
 
 def measure(case: Case) -> dict[str, Any]:
     ours = in_own_process(time_ours, case)
-    (peft, bbt) = in_own_process(time_loops, case)
+    peft, bbt = in_own_process(time_loops, case)
     sides = {"ours": ours, "peft": peft, "bbt": bbt}
     more = ours["more"]
     difference = max(float(np.abs(ours["scores"] - own["scores"]).max()) for own in (peft, bbt))

@@ -22,7 +22,7 @@ def serving(card: Path) -> Iterator[str]:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     own = {"OLLAMA_HOST": address, "OLLAMA_MODELS": str(folder / "ollama"), "HOME": str(folder), "OLLAMA_NO_CLOUD": "1"}
     environment = os.environ | own
-    (modelfile,) = re.findall(r"^FROM .*?(?=^```)", card.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    (modelfile,) = re.findall(r"^FROM .*?(?=^~~~)", card.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
     (folder / "Modelfile").write_text(modelfile, encoding="utf-8")
     with subprocess.Popen(
         ["ollama", "serve"], env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL

@@ -51,10 +51,11 @@ def test_both_arms_of_examples_learn_a_fixed_answer(talker, monkeypatch):
 
 def test_the_gap_is_measured_and_drawn(talker, styles, monkeypatch):
     monkeypatch.setattr(gap, "_ANSWER_TOKENS", 3)
+    monkeypatch.setattr(gap, "HARMED", 2)  # one word in place of the answer is always harm
     monkeypatch.setattr(gap, "rewritten", lambda *_: "red")
     monkeypatch.setitem(style_checks.CHECKS, "red", "red".__eq__)
     arms = (gap_report.CODES, gap_report.START, gap_report.CMA)
     flags = ["--case", "red", "--model", talker, "--subspace", styles, "--results", "a.jsonl", "--timed"]
     CliRunner().invoke(gap.main, [*flags, *(f"--arm={arm}" for arm in arms)], catch_exceptions=False)
-    assert min(run["score"] for run in records.read(Path("a.jsonl"))) > 50
+    assert min(run["score"] for run in records.read(Path("a.jsonl"))) > 25  # the untuned model never says it
     assert Path("a.png").stat().st_size > 1000

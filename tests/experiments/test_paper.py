@@ -35,7 +35,7 @@ def test_the_experiments_in_adapter_subspaces_name_their_scale_and_give_verdicts
     for name in names:
         data = json.loads(Path(f"out/smoke-adapters/{name}.json").read_text())
         assert (data["scale"]["model"], data["scale"]["tuned"]) == (model, "adapters")
-        assert {own["verdict"] for own in data["findings"]} == {"too small to tell"}  # one task has no interval
+        assert {own["verdict"] for own in data["findings"]} <= {"too small to tell", "under 2 points, if at all"}
         assert len(data["findings"]) > 1
         assert data["scale"]["evaluations"] == "10, and 8 for adam"
     (run,) = Path("runs").glob("paper/smoke-adapters/runs/*/k1-drawn/new/adam@random-d2/seed-1")

@@ -21,8 +21,8 @@ from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, generate
 
 ANSWER_TOKENS = 48
 """Of the teacher's answers, unless `--max-new-tokens` is given."""
-_ORDINARY_REQUESTS = 24
-OTHER_QUESTIONS = _ORDINARY_REQUESTS + 30
+_ORDINARY_REQUESTS = 20
+OTHER_QUESTIONS = _ORDINARY_REQUESTS + 38
 """About how many are not about one line of the prompt."""
 HELD_BACK = 6
 """For the search, for the choice, and of the test's other questions: so many each."""

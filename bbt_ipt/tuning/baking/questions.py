@@ -14,7 +14,7 @@ from bbt_ipt.core.adaptation import Prompts
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Framing
-from bbt_ipt.tasks.ordinary import everyday_requests
+from bbt_ipt.tasks.ordinary import everyday_requests, ordinary_rows
 from bbt_ipt.tasks.task import FramedRows, Row
 from bbt_ipt.tuning.predictors import generate
 
@@ -71,7 +71,8 @@ class QuestionWriter:
     def ordinary(self, count: int) -> list[str]:
         """They have nothing to do with the prompt. They show its rules at work, and hold the rest still."""
         drawn = np.random.default_rng([self._seed, 5]).choice(everyday_requests(), count, replace=False)
-        return [*_written()["always"], *_written()["passages"], *map(str, drawn)]
+        facts = [row.text for row in ordinary_rows("taught")]
+        return [*_written()["always"], *_written()["passages"], *facts, *map(str, drawn)]
 
     def _write(self, description: str, rows: Sequence[Row], temperature: float) -> list[str]:
         untuned = replace(Prompts.none(self._backend.info.hidden_size), approximate=True)
