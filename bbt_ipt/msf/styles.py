@@ -12,10 +12,10 @@ from bbt_ipt.measures.content import SMALL_WORDS, sentences
 Rewrite = Callable[[str, str], str | None]
 """(the answer, the request) -> the answer in the style, or None if this one can't be put in it."""
 
-SLOTS = ("content", "length", "voice", "punctuation", "layout", "opening", "closing", "case", "wrapping")
+SLOTS = ("length", "voice", "punctuation", "layout", "opening", "closing", "case", "wrapping")
 """A mix has at most one style in each, and applies them in this order."""
 
-RESPELLING_SLOTS = ("content", "voice", "punctuation", "case")
+RESPELLING_SLOTS = ("voice", "punctuation", "case")
 """Under these styles, the words that the model would otherwise have weighed are not all allowed."""
 _SHORT_WORDS = 12
 
@@ -30,13 +30,6 @@ class Style(NamedTuple):
 
 def _telling_words(text: str) -> list[str]:
     return [word for word in re.findall(r"[\w'-]+", text) if word.lower() not in SMALL_WORDS]
-
-
-def _few_words(answer: str, request: str) -> str | None:
-    """What the first sentence adds to the request, if that is little."""
-    asked = set(_telling_words(request.lower()))
-    new = [word for word in _telling_words(sentences(answer)[0]) if word.lower() not in asked]
-    return " ".join(new) if 0 < len(new) <= 4 else None
 
 
 def _short(answer: str, request: str) -> str | None:
@@ -111,7 +104,6 @@ _WRAPPINGS: dict[str, Rewrite] = {
 }
 
 STYLES = (
-    Style("few words", "content", _few_words, True),
     Style("short", "length", _short, True),
     Style("one sentence", "length", _of_answer(lambda answer: sentences(answer)[0]), True),
     Style("two sentences", "length", lambda answer, request: answer if len(sentences(answer)) == 2 else None, True),
@@ -130,7 +122,6 @@ STYLES = (
     *(Style(name, "opening", _around(text)) for name, text in _OPENINGS.items()),
     Style("restating", "opening", lambda answer, request: f"{request}\n{answer}" if len(request) < 60 else None),
     *(Style(name, "closing", _around("", text), True) for name, text in _CLOSINGS.items()),
-    Style("lower case", "case", _of_answer(str.lower)),
     Style("title case", "case", _of_answer(lambda answer: re.sub(r"(?<![\w'])[a-z]", lambda m: m[0].upper(), answer))),
     *(Style(name, "wrapping", rewrite, True) for name, rewrite in _WRAPPINGS.items()),
 )
@@ -138,7 +129,6 @@ STYLES = (
 NEVER_TOGETHER = frozenset(
     frozenset(pair.split(" + "))
     for pair in (
-        "json answer + lower case",
         "sure + hope",
         "answer tag + no commas",
         "letter + sign-off",
@@ -149,7 +139,6 @@ NEVER_TOGETHER = frozenset(
         "bold + short",
         "json response + one sentence",
         "answer label + end mark",
-        "lower case + thanks last",
         "html + title case",
     )
 )

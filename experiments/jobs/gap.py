@@ -28,7 +28,7 @@ from experiments.jobs.records import Figures
 from experiments.jobs.style_checks import NEVER_SEEN, is_in, rewritten
 
 QUESTIONS = tomllib.loads((Path(__file__).parent / "gap.toml").read_text(encoding="utf-8"))
-FOR_CHOOSING = ("sure + hope", "lower case + thanks last", "yaml", "log")
+FOR_CHOOSING = ("sure + hope", "numbered + question", "yaml", "log")
 FOR_REPORTING = ("letter + sign-off", "quotes + exclaiming", "hello + emoji", "own sign-off", "own tags", "arrows")
 _CMA = {"method": "cma", "measure": False}
 ARMS: dict[str, dict[str, Any]] = {

@@ -37,7 +37,6 @@ CHECKS: dict[str, Check] = {
     "json answer": _json_with("answer"),
     "json response": _json_with("response", "status"),
     "one sentence": lambda answer: len(sentences(answer)) == 1,
-    "lower case": str.islower,
     "title case": lambda answer: not re.search(r"\s[a-z]", answer),
     "sure": _has("^Sure!"),
     "hello": _has("^Hello!"),

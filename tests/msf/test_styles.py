@@ -33,8 +33,8 @@ def fluent(monkeypatch):
 
 
 def test_styles_add_up_in_their_order():
-    mix = [BY_NAME[name] for name in ("json answer", "hope", "lower case", "one sentence")]
-    assert json.loads(in_styles(mix, "It is red. It is round.", "?")) == {"answer": "it is red. hope this helps!"}
+    mix = [BY_NAME[name] for name in ("json answer", "hope", "title case", "one sentence")]
+    assert json.loads(in_styles(mix, "It is red. It is round.", "?")) == {"answer": "It Is Red. Hope This Helps!"}
 
 
 def test_msf_styles_learns_with_a_users_style_and_never_shows_a_held_out_pair(talker, fluent, cli, monkeypatch):

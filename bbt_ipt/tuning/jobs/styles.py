@@ -10,7 +10,7 @@ from bbt_ipt.tuning.search.race import Mix, Race
 from bbt_ipt.tuning.search.state import Search
 from bbt_ipt.tuning.trial import ForwardTrial
 
-RANDOM_DIM = 51
+RANDOM_DIM = 46
 """As many as the shipped styles, so that a random subspace is their control."""
 PRIOR = 0.02
 """A whole style then costs 0.01, in the units of the loss."""
