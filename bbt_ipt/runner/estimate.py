@@ -31,7 +31,7 @@ from bbt_ipt.runner.prepare import (
 from bbt_ipt.tasks.shots import Shots
 from bbt_ipt.tasks.task import FramedRows, Row
 from bbt_ipt.tuning.baking.lessons import HELD_BACK, OTHER_QUESTIONS, check_can_bake
-from bbt_ipt.tuning.baking.questions import wordings_for
+from bbt_ipt.tuning.baking.questions import passages_for, wordings_for
 from bbt_ipt.tuning.baking.statements import statements_of
 from bbt_ipt.tuning.jobs.labels import MOST_JUDGED_ROWS, subspace_of
 from bbt_ipt.tuning.methods.base import TYPICAL_DEV_CHECKS, RowTotals
@@ -220,7 +220,8 @@ def estimate_baking(plan: Plan, compute: Compute) -> Estimate:
     backend = backend_for(plan, compute)
     check_can_bake(backend, plan.task.prompt)
     statements = len(statements_of(plan.task.prompt))
-    questions = statements * wordings_for(statements) + OTHER_QUESTIONS + len(plan.task.pool)
+    questions = statements * wordings_for(plan.task.prompt) + len(passages_for(plan.task.prompt))
+    questions += OTHER_QUESTIONS + len(plan.task.pool)
     rows = tuple(_BAKED_ROW._replace(text=f"{number}. {_BAKED_ROW.text}") for number in range(_TIMED_ROWS))
     untuned = Prompts.none(backend.info.hidden_size)
     framed = FramedRows(plan.task.framing(TEXT, plan.settings.max_tokens), rows)

@@ -218,11 +218,12 @@ def _harm(
     if predictors["tuned"] is predictors["untuned"]:
         return {"harm": HarmFound(questions=len(ordinary), harmed=0, mean=0.0, is_heavy=False)}
     with track("Asking ordinary questions"):
-        after = predictors["tuned"](ordinary).predictions
-        # What a baked prompt itself changes is no harm.
-        prompted = replace(ordinary.framing, system=plan.task.prompt or framing.system)
-        before = predictors["untuned"](replace(ordinary, framing=prompted)).predictions
-    harms = list(map(harm_of, after, ordinary.texts, before))
+        after, before = (predictors[rung](ordinary).predictions for rung in ("tuned", "untuned"))
+        harms = list(map(harm_of, after, ordinary.texts, before))
+        if plan.task.prompt:  # what a baked prompt itself changes is no harm
+            prompted = replace(ordinary, framing=replace(ordinary.framing, system=plan.task.prompt))
+            of_the_teacher = predictors["untuned"](prompted).predictions
+            harms = list(map(min, harms, map(harm_of, after, ordinary.texts, of_the_teacher)))
     harmed = sum(harm.amount >= HARMED for harm in harms)
     is_heavy = False
     if plan.user_code.rewards:

@@ -21,7 +21,7 @@ class HarmedAnswer(Validated):
 
 
 class HarmFound(Validated):
-    """On ordinary questions, against the untuned model's answers, or the prompted model's for a baked prompt."""
+    """On ordinary questions, against the untuned model's answers."""
 
     questions: int
     harmed: int

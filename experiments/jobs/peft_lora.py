@@ -21,6 +21,7 @@ _IGNORED = -100
 class Trained(NamedTuple):
     answers: list[str]
     seconds: float
+    """Of training alone."""
     peak_memory_mb: float
     own_memory_mb: float
 
@@ -36,7 +37,6 @@ def train_and_answer(
     seed: int,
 ) -> Trained:
     """It learns the last turn of each chat. The rate falls linearly to nothing."""
-    began = time.perf_counter()
     with PeakMemory() as peak:
         torch.manual_seed(seed)
         transformers.logging.disable_progress_bar()
@@ -45,9 +45,11 @@ def train_and_answer(
         base: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         base.gradient_checkpointing_enable({"use_reentrant": False})
         model = peft.get_peft_model(base, peft.LoraConfig(r=_RANK, lora_alpha=2 * _RANK, target_modules="all-linear"))
+        began = time.perf_counter()
         _train(model, [_labelled(tokenizer, chat) for chat in chats], epochs, rate, seed)
+        seconds = time.perf_counter() - began
         answers = _answer(model.merge_and_unload().eval(), tokenizer, asked, tokens)
-    return Trained(answers, time.perf_counter() - began, peak.megabytes(), peak.own_megabytes())
+    return Trained(answers, seconds, peak.megabytes(), peak.own_megabytes())
 
 
 def _labelled(tokenizer: Any, chat: list[dict[str, str]]) -> tuple[list[int], list[int]]:
@@ -79,6 +81,8 @@ def _padded(rows: list[list[int]], filler: int) -> torch.Tensor:
 
 
 def _answer(model: Any, tokenizer: Any, asked: Sequence[list[dict[str, str]]], tokens: int) -> list[str]:
+    # In bfloat16 torch would copy the output layer for every row of a strided input, and gigabytes would be LoRA's.
+    model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0].contiguous())
     tokenizer.padding_side = "left"
     inputs = tokenizer.apply_chat_template(list(asked), add_generation_prompt=True, padding=True, return_tensors="pt")
     made = model.generate(**inputs, max_new_tokens=tokens, do_sample=False, use_cache=True)

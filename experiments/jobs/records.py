@@ -47,7 +47,7 @@ def keep(results: Path, key: Figures, run: Callable[[], Figures], timed: bool = 
     figures |= {"threads": torch.get_num_threads(), "processor": processor()}
     print(time.strftime("%X"), figures, flush=True)
     if not timed:
-        figures.pop("seconds", None)
+        figures = {name: value for name, value in figures.items() if not name.endswith("seconds")}
     results.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(results.with_suffix(".lock")):  # one process for each core may be at work
         others = [own for own in read(results) if not key.items() <= own.items()]
@@ -66,4 +66,7 @@ def distinct(runs: Iterable[Mapping[str, Any]], *names: str) -> list[Figures]:
 
 
 def cost_of(record: Mapping[str, Any]) -> Figures:
-    return {name: record["cost"][name] for name in ("seconds", "peak_memory_mb", "own_memory_mb")}
+    """The seconds are those until the result is there. The whole run also tests it, and the untuned model."""
+    cost = record["cost"]
+    memory = {name: cost[name] for name in ("peak_memory_mb", "own_memory_mb")}
+    return {"seconds": cost["search_seconds"], "whole_seconds": cost["seconds"], **memory}

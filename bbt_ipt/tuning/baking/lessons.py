@@ -14,16 +14,16 @@ from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Framing, Turn
 from bbt_ipt.tasks.task import FramedRows, Row, Task
-from bbt_ipt.tuning.baking.lines import stated_words
-from bbt_ipt.tuning.baking.questions import QuestionWriter
+from bbt_ipt.tuning.baking.lines import is_a_rule, stated_words
+from bbt_ipt.tuning.baking.questions import QuestionWriter, passages_for
 from bbt_ipt.tuning.baking.statements import statements_of
 from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, generate
 
 ANSWER_TOKENS = 48
 """Of the teacher's answers, unless `--max-new-tokens` is given."""
 _ORDINARY_REQUESTS = 20
-OTHER_QUESTIONS = _ORDINARY_REQUESTS + 38
-"""About how many are not about one line of the prompt."""
+OTHER_QUESTIONS = _ORDINARY_REQUESTS + 32
+"""About how many are neither about one line of the prompt, nor passages."""
 HELD_BACK = 6
 """For the search, for the choice, and of the test's other questions: so many each."""
 _SHARE_IN_CONVERSATIONS = 0.6
@@ -63,22 +63,28 @@ def write_lessons(backend: Backend, task: Task, framing: Framing, meter: Meter, 
     """The task's own rows are the user's questions, if any."""
     writer = QuestionWriter(backend, framing, meter, seed)
     statements = statements_of(task.prompt)
-    wordings = [list(map(Row, questions_of_a_line)) for questions_of_a_line in writer.about_each(statements)]
-    others = [*task.pool, *map(Row, writer.about_the_whole(task.prompt) + writer.ordinary(_ORDINARY_REQUESTS))]
+    wordings = [list(map(Row, questions_of_a_line)) for questions_of_a_line in writer.about_each(task.prompt)]
+    requests = writer.about_the_whole(task.prompt) + writer.ordinary(_ORDINARY_REQUESTS) + passages_for(task.prompt)
+    others = [*task.pool, *map(Row, requests)]
     asked = list(dict.fromkeys([*chain(*wordings), *others, *task.test]))
     answered = dict(zip(asked, answered_by_the_teacher(backend, task.prompt, framing, asked), strict=True))
     meter.charge(forward=len(asked))
 
-    probes, needed = _probes(statements, [[answered[row] for row in wording] for wording in wordings])
+    of_lines = [[answered[row] for row in wording] for wording in wordings]
+    probes, needed = _probes(statements, of_lines)
     generator = np.random.default_rng([seed, 6])
     spare = _shuffled([answered[row] for row in others if answered[row] not in needed], generator)
     unseen = [row for row in probes.values() if row not in needed]
     test = [answered[row] for row in task.test] or list(dict.fromkeys([*unseen, *spare[:HELD_BACK]]))
     pool = _shuffled([row for row in answered.values() if row not in test and row not in unseen], generator)
     held_back = [row for row in pool if row not in needed][: 2 * HELD_BACK]
+    measuring = [row for row in pool if row not in held_back]
+    for line, rows in zip(statements, of_lines, strict=True):
+        better = _better_answered(line, [row for row in rows if row in measuring])
+        measuring = [better.get(row, row) for row in measuring]
     return Lessons(
         weighing=tuple(held_back[::2]),
-        measuring=_with_conversations([row for row in pool if row not in held_back]),
+        measuring=_with_conversations(measuring),
         dev=tuple(held_back[1::2]),
         test=tuple(test),
         probes=probes,
@@ -98,6 +104,15 @@ def _probes(statements: Sequence[str], wordings: Sequence[Sequence[Row]]) -> tup
             probes[line] = (stating or rows)[0]
             needed.update(stating[1:_STATING_ROWS] or stating)
     return probes, needed
+
+
+def _better_answered(line: str, rows: Sequence[Row]) -> dict[Row, Row]:
+    """The questions to which the teacher failed to give this fact, each with its best answer to another wording."""
+    stated = {row: len(stated_words(line, "", row.outputs[0])) for row in rows}
+    if is_a_rule(line) or not any(stated.values()):
+        return {}
+    best = max(rows, key=lambda row: (stated[row], -len(row.outputs[0])))
+    return {row: best._replace(text=row.text) for row in rows if not stated[row]}
 
 
 def answered_by_the_teacher(backend: Backend, prompt: str, framing: Framing, rows: Sequence[Row]) -> list[Row]:

@@ -41,13 +41,17 @@ def status_of(line: str, own: Probe | None, every: Sequence[Probe]) -> LineStatu
         return "took" if fmean(check(probe.baked) for probe in every) >= _SHARE_TO_TAKE * prompted else "did not take"
     if own is None:
         return "unchecked"
-    if _RULE.match(line):
+    if is_a_rule(line):
         return "took" if own.recovered >= 100 * _SHARE_TO_TAKE else "did not take"
     return _status_of_a_fact(line, own)
 
 
+def is_a_rule(line: str) -> bool:
+    return bool(_RULE.match(line))
+
+
 def _check_of(line: str) -> Callable[[str], bool] | None:
-    is_unconditional = _RULE.match(line) and not re.search(r"(?i)\b(?:if|when)\b", line)
+    is_unconditional = is_a_rule(line) and not re.search(r"(?i)\b(?:if|when)\b", line)
     if not is_unconditional:
         return None
     phrases = _QUOTED.findall(line)

@@ -1,5 +1,6 @@
 """Has the model write the questions that its system prompt is there for."""
 
+import re
 import tomllib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Framing
 from bbt_ipt.tasks.ordinary import everyday_requests, ordinary_rows
 from bbt_ipt.tasks.task import FramedRows, Row
+from bbt_ipt.tuning.baking.statements import statements_of
 from bbt_ipt.tuning.predictors import generate
 
 _QUESTION_TOKENS = 24
@@ -23,6 +25,9 @@ _TEMPERATURE_FOR_LINES = 0.3
 _TEMPERATURE_FOR_REQUESTS = 0.7
 _QUESTIONS_ABOUT_LINES = 90
 _FEWEST_WORDINGS = 2
+_USUAL_PASSAGES = 6
+_ABOUT_A_TEXT = re.compile(r"(?i)\b(?:input|text|content|document|passage|article)s?\b")
+_MENTIONS_OF_A_TEXT = 3
 
 
 @cache
@@ -30,8 +35,21 @@ def _written() -> dict[str, Any]:
     return tomllib.loads((files.DATA / "questioning.toml").read_text(encoding="utf-8"))
 
 
-def wordings_for(statements: int) -> int:
-    return int(np.clip(_QUESTIONS_ABOUT_LINES // statements, _FEWEST_WORDINGS, len(_written()["openings"])))
+def _works_on_texts(prompt: str) -> bool:
+    """Such a prompt has steps in place of facts, and its users send texts in place of questions."""
+    return len(_ABOUT_A_TEXT.findall(prompt)) >= _MENTIONS_OF_A_TEXT
+
+
+def wordings_for(prompt: str) -> int:
+    """How many questions each of its statements gets."""
+    if _works_on_texts(prompt):
+        return _FEWEST_WORDINGS
+    affordable = _QUESTIONS_ABOUT_LINES // len(statements_of(prompt))
+    return int(np.clip(affordable, _FEWEST_WORDINGS, len(_written()["openings"])))
+
+
+def passages_for(prompt: str) -> list[str]:
+    return _written()["passages"][: None if _works_on_texts(prompt) else _USUAL_PASSAGES]
 
 
 class QuestionWriter:
@@ -41,13 +59,14 @@ class QuestionWriter:
         self._meter = meter
         self._seed = seed
 
-    def about_each(self, statements: Sequence[str]) -> list[list[str]]:
+    def about_each(self, prompt: str) -> list[list[str]]:
         """For each statement, a question in several wordings."""
+        statements = statements_of(prompt)
         form = _written()["about_a_line"]
         shown = tuple(
             turn for note, asked in _written()["shown"] for turn in (("user", form.format(note)), ("assistant", asked))
         )
-        openings = _written()["openings"][: wordings_for(len(statements))]
+        openings = _written()["openings"][: wordings_for(prompt)]
         setting = (("system", _written()["setting"].format(statements[0])),)
         # The same context would be answered alike, so an opening that comes again has the examples in another order.
         orders = [
@@ -72,7 +91,7 @@ class QuestionWriter:
         """They have nothing to do with the prompt. They show its rules at work, and hold the rest still."""
         drawn = np.random.default_rng([self._seed, 5]).choice(everyday_requests(), count, replace=False)
         facts = [row.text for row in ordinary_rows("taught")]
-        return [*_written()["always"], *_written()["passages"], *facts, *map(str, drawn)]
+        return [*_written()["always"], *facts, *map(str, drawn)]
 
     def _write(self, description: str, rows: Sequence[Row], temperature: float) -> list[str]:
         untuned = replace(Prompts.none(self._backend.info.hidden_size), approximate=True)

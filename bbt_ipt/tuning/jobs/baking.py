@@ -1,7 +1,8 @@
 """A system prompt: the model under it is the teacher, and the same model without it the student.
 
 By now the model has written questions about the prompt, and the teacher has answered them (`tuning/baking`).
-Directions are measured from most of those. A search then weighs them for the least KL on the others.
+Directions are measured from most of those: first from the teacher's states, and then from the words that the student
+still gets wrong. A search weighs them for the least KL on the other questions.
 """
 
 from contextlib import suppress
@@ -29,13 +30,17 @@ _LEAST_GAIN = 0.02
 def begin(trial: ForwardTrial, approximate: bool) -> Opening:
     assert trial.measuring
     learned = styles.styles_of(trial, can_do_without=True)
-    measured = styles.measurer_of(trial).system_prompt(trial.measuring, _LAYER_GROUPS)
-    search = styles.new_search(trial, [learned, measured], approximate)
+    measurer = styles.measurer_of(trial)
+    context = measurer.system_prompt(trial.measuring, _LAYER_GROUPS)
+    errors = measurer.errors(trial.measuring, context.decode(np.ones((1, context.dim))))
+    search = styles.new_search(trial, [learned, context, errors], approximate)
     search.start_at(styles.first_point(trial, search, measured_weight=1.0))
     helpful = _helpful_styles(search, learned) if learned and trial.settings.start == "codes" else np.zeros(0)
     search.anchor_at_best(0.0)
+    # The errors' directions bring names and numbers right, which the KL hardly sees. So the search may not undo them.
+    in_play = styles.in_play(search, helpful)
     course = Course(
-        free=styles.in_play(search, helpful),
+        free=in_play[: -errors.dim],
         step_size=_STEP,
         rows_per_population=trial.settings.batch_rows,
         dev_checks=1,
