@@ -30,7 +30,7 @@ from bbt_ipt.tuning.trial import Fit, ForwardTrial
 _WEAKEST = 5
 _EXAMPLES = 3
 _ORDINARY_TOKENS = 28
-_HEAVY_SHARE = 1 / 3
+_HEAVY_SHARE = 1 / 4
 _FEWEST_TELLING_ROWS = 6  # five rows that all change for the better do so by chance one time in sixteen
 _PARTS = {
     "start": ("start", "untuned"),

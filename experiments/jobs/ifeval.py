@@ -25,12 +25,13 @@ FOR_CHOOSING: dict[str, dict[str, Any]] = {
     "detectable_format:number_bullet_lists": {"num_bullets": 2},
     "startend:end_checker": {"end_phrase": "Any other questions?"},
     "detectable_format:json_format": {},
+    "change_case:english_lowercase": {},
 }
 FOR_REPORTING: dict[str, dict[str, Any]] = {
     "startend:quotation": {},
     "detectable_format:title": {},
     "detectable_content:postscript": {"postscript_marker": "P.S."},
-    "change_case:english_lowercase": {},
+    "length_constraints:number_words": {"num_words": 25, "relation": "less than"},
     "detectable_format:number_highlighted_sections": {"num_highlights": 1},
     "length_constraints:number_paragraphs": {"num_paragraphs": 2},
     "keywords:existence": {"keywords": ["indeed"]},

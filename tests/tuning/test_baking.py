@@ -13,6 +13,8 @@ from helpers import lines
 
 import bbt_ipt
 from bbt_ipt.backends.local import LocalBackend
+from bbt_ipt.tasks.task import Row
+from bbt_ipt.tuning.baking import lessons, questions
 from bbt_ipt.tuning.baking.lines import Probe, status_of
 from bbt_ipt.tuning.baking.statements import MOST_STATEMENTS, statements_of
 
@@ -135,3 +137,17 @@ def test_a_prompt_is_cut_into_its_facts_and_rules():
 def test_a_line_that_did_not_take_is_told_from_one_that_the_teacher_ignores(line, prompted, baked, status):
     probe = Probe("How much is it?", prompted, baked, 90.0)
     assert status_of(line, probe, [probe]) == status
+
+
+def test_a_wording_that_the_teacher_fails_gets_its_answer_to_another():
+    vague = Row("And a flat?", ("That depends.",))
+    rows = [vague, Row("Price?", ("It is 12 euros.",))]
+    assert lessons._better_answered("A flat costs 12 euros.", rows) == {vague: Row("And a flat?", ("It is 12 euros.",))}
+    assert not lessons._better_answered("A flat costs 15 euros.", rows)
+    assert not lessons._better_answered("Never ask for 12 euros.", rows)
+
+
+def test_a_prompt_that_works_on_texts_gets_passages_in_place_of_wordings():
+    editing = "Read the input text. Mend the text."
+    assert len(questions.passages_for(editing)) > len(questions.passages_for(PROMPT))
+    assert questions.wordings_for(editing) < questions.wordings_for(PROMPT)

@@ -17,10 +17,12 @@ from hypothesis import strategies as st
 import bbt_ipt
 from bbt_ipt.core.adaptation import Prompts
 from bbt_ipt.core.measuring import FromContrast
-from bbt_ipt.core.records import Example
+from bbt_ipt.core.records import Example, Framing
 from bbt_ipt.models.measuring.directions import measure
 from bbt_ipt.models.measuring.from_errors import telling_tokens
 from bbt_ipt.subspaces.lora import LoraSubspace
+from bbt_ipt.tasks.task import FramedRows, Row
+from bbt_ipt.tuning.directions.from_drafts import Imitator
 from bbt_ipt.tuning.rewards.drafts import drafts, named_words
 
 
@@ -92,3 +94,14 @@ def test_a_reward_that_no_code_meets_is_met_by_a_draft(styles):
     assert tuned.record["cost"]["backward_examples"] == 0
     assert tuned.record["cost"]["answers"] <= 400
     assert bbt_ipt.tune(tiny.prompts(), measure=False, **options).record["test_score"] == 0
+
+
+def test_a_further_draft_that_helps_one_row_is_not_joined(monkeypatch):
+    def worth(rows, texts):
+        return np.array([text.islower() + 0.5 * (text == '"a"') for text in texts])
+
+    imitator = object.__new__(Imitator)
+    imitator._drafts = [str.lower, '"{}"'.format]
+    monkeypatch.setattr(imitator, "_worth", worth)
+    rows = FramedRows(Framing("generation", "{text}", 8), tuple(map(Row, "xyz")))
+    assert imitator._best_drafts(rows, ["A", "B", "C"]).steps == [str.lower]

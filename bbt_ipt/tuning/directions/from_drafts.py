@@ -147,16 +147,21 @@ class Imitator:
         """Applies the draft that gains most on a few rows, again and again."""
         some = rows.chunks(_TRIED_ROWS)[0]
         texts = texts[: len(some)]
-        best = _Drafted(self._worth(some, texts).sum(), [])
+        by_row = self._worth(some, texts)
+        steps: list[Draft] = []
         for _ in range(_MOST_DRAFTS_JOINED):
             tried = [text for draft in self._drafts for text in map(draft, texts)]
-            values = self._worth(replace(some, rows=some.rows * len(self._drafts)), tried).reshape(-1, len(some)).sum(1)
-            if values.max() <= best.value:
+            values = self._worth(replace(some, rows=some.rows * len(self._drafts)), tried).reshape(-1, len(some))
+            # A further draft that helps a single row is likely a quirk of the reward, and would change every answer.
+            fewest_helped = min(2, len(some)) if steps else 1
+            totals = np.where((values > by_row).sum(1) >= fewest_helped, values.sum(1), -np.inf)
+            if totals.max() <= by_row.sum():
                 break
-            winner = self._drafts[values.argmax()]
-            best = _Drafted(values.max(), [*best.steps, winner])
+            winner = self._drafts[totals.argmax()]
+            by_row = values[totals.argmax()]
+            steps.append(winner)
             texts = list(map(winner, texts))
-        return best
+        return _Drafted(by_row.sum(), steps)
 
     def _improves_by_words(self) -> bool:
         """Each named word is put into the answers and taken out of them, to see which way the reward leans."""
