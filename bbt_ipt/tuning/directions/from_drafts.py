@@ -39,6 +39,7 @@ _ENOUGH_PAIRS = 20
 _TELLING_GAIN = 0.15
 """Of a reward's range. A smaller difference between two answers may be one of harm alone."""
 _CONTRAST_WEIGHTS = (0.25, 0.5, 0.75, 1.0, 1.25, 1.5)
+_ERROR_WEIGHTS = (1.0, 1.5, 2.0)
 _CONTEXT_AND_ERROR_WEIGHTS = ((1.0, 0.5), (1.0, 1.0), (1.0, 1.5), (0.7, 1.5))
 
 
@@ -123,7 +124,13 @@ class Imitator:
             return False
         kept = np.flatnonzero(gains >= 0)
         solved = _answered(rows.take(kept), [texts[number] for number in kept])
-        return self._improves_by_imitating(self._with_ordinary_questions(solved, point, drafted), point)
+        solved = self._with_ordinary_questions(solved, point, drafted)
+        # Demonstrations teach more than the errors alone do, and change more of what answers say. So they come second.
+        has_improved = self._improves_by_mending(solved, point)
+        if self._objective.is_met:
+            return has_improved
+        point = np.pad(point, (0, search.subspace.dim - len(point)))
+        return self._improves_by_imitating(solved, point) or has_improved
 
     def _with_ordinary_questions(self, solved: FramedRows, point: np.ndarray, drafted: _Drafted) -> FramedRows:
         """They show that names and numbers stay as they are."""
@@ -134,6 +141,12 @@ class Imitator:
         (answers,) = generate(self._backend, self._at(point), ordinary)
         ordinary = _answered(ordinary, [drafted.applied_to(_ended(answer)) for answer in answers])
         return replace(solved, rows=solved.rows + ordinary.rows)
+
+    def _improves_by_mending(self, solved: FramedRows, point: np.ndarray) -> bool:
+        errors = self._measurer.errors(solved, self._at(point))
+        add_directions(self._search, errors)
+        points = [np.pad(point, (0, errors.dim), constant_values=weight) for weight in _ERROR_WEIGHTS]
+        return self._improves(points, self._weighing)
 
     def _improves_by_imitating(self, solved: FramedRows, point: np.ndarray) -> bool:
         context = self._measurer.demonstrations(solved, self._at(point))

@@ -17,8 +17,8 @@ from bbt_ipt.tuning.predictors import generate
 
 CONTEXT_GROUPS = 5
 ERROR_GROUPS = 3
-MOST_MEASURED_DIM = CONTEXT_GROUPS + ERROR_GROUPS
-"""At one time."""
+MOST_MEASURED_DIM = CONTEXT_GROUPS + 2 * ERROR_GROUPS
+"""In one round of a reward's search."""
 _OPENING_ROWS = 12
 _OPENING_CHARACTERS = 1600
 _CHAINED_ROWS = 32
