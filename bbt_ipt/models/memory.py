@@ -1,5 +1,6 @@
 """How much a pass may hold at once, and what happens when that was too much."""
 
+import os
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ _CPU_ACTIVATIONS = 1536 * 1024
 _CACHE_BYTES_PER_TOKEN = 200_000
 """Of the budget. On a CPU that makes about 300 MB for keys and values."""
 _MOST_CPU_CACHE_BYTES = 2 * 10**9
+_KEPT_KERNELS = 96
 _CACHE_SHARE_OF_WEIGHTS = 0.2
 """A large model's steps are dear, and must serve more answers than that would hold."""
 
@@ -58,6 +60,7 @@ class TokenBudget:
         self.cache_bytes = cache_bytes
         self.bytes_per_cached_token = _bytes_per_cached_token(model, hidden_size)
         _keep_activations_mapped()
+        keep_few_kernels()
 
     @property
     def cached_tokens(self) -> int:
@@ -109,3 +112,12 @@ def _keep_activations_mapped() -> None:
     It keeps twice the largest block that it has seen freed, up to 32 MB; so it is shown one, never touched.
     """
     torch.empty(31 * 2**20, dtype=torch.uint8)
+
+
+def keep_few_kernels() -> None:
+    """oneDNN and torch each keep a kernel for 1,024 shapes of product, which takes half a gigabyte in bfloat16.
+
+    Our batches seldom have the same shape twice. Both read their limit at the first product, and only from these.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_KEPT_KERNELS))

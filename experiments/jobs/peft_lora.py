@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from bbt_ipt.core.memory import PeakMemory
+from bbt_ipt.models.memory import keep_few_kernels
 from bbt_ipt.models.products import has_bfloat16
 
 _BATCH_ROWS = 4
@@ -38,6 +39,7 @@ def train_and_answer(
 ) -> Trained:
     """It learns the last turn of each chat. The rate falls linearly to nothing."""
     with PeakMemory() as peak:
+        keep_few_kernels()  # as we do
         torch.manual_seed(seed)
         transformers.logging.disable_progress_bar()
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
