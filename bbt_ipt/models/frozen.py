@@ -21,7 +21,7 @@ from bbt_ipt.models.encoding import Encoded, TextEncoder
 from bbt_ipt.models.generation import generate_batch, ignores_padding
 from bbt_ipt.models.identity import describe
 from bbt_ipt.models.mapped import MappedWeight, low_precision
-from bbt_ipt.models.memory import TokenBudget
+from bbt_ipt.models.memory import TokenBudget, keep_few_kernels
 from bbt_ipt.models.paths.base import Scored, ScoringPath, StagedPath
 from bbt_ipt.models.paths.causal import CausalPath
 from bbt_ipt.models.paths.choosing import PLAIN_PATHS, check_takes_soft_prompts, choose_path
@@ -62,6 +62,7 @@ class FrozenModel:
     def __init__(
         self, model: Any, tokenizer: Any, family: Family, name: str, path_type: type[ScoringPath] | None = None
     ) -> None:
+        keep_few_kernels()
         self.model = model
         self.original = self
         """For a private copy whose weights are tuned, the model that it was copied from."""

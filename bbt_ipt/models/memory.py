@@ -60,7 +60,6 @@ class TokenBudget:
         self.cache_bytes = cache_bytes
         self.bytes_per_cached_token = _bytes_per_cached_token(model, hidden_size)
         _keep_activations_mapped()
-        keep_few_kernels()
 
     @property
     def cached_tokens(self) -> int:

@@ -24,7 +24,7 @@ from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
 _WHAT_TO_TRY = (
     "Say what you want with --wish, with its phrases in quotes; give partial credit for coming close; "
-    "or tune on a few examples of good answers."
+    "allow a larger --budget; or tune on a few examples of good answers."
 )
 _COSTS_OF_ONE_RUN = ("peak_memory_mb", "requests", "bytes_sent", "bytes_received", "own_memory_mb")
 

@@ -94,12 +94,12 @@ class Imitator:
         return generate(self._backend, self._at(z), self._trial.evaluator.train)[0][: len(self._rows)]
 
     def _pay_for_answers(self, count: int) -> None:
-        """For those that are made or judged outside an evaluation."""
+        """For those that are generated outside an evaluation."""
         self._search.budget.require(answers=count)
         self._trial.meter.charge(answers=count)
 
     def _worth(self, rows: FramedRows, texts: Sequence[str]) -> np.ndarray:
-        self._pay_for_answers(len(texts))
+        """Drafts are not generated, so they cost nothing of the budget."""
         return self._objective.worth(rows.rows, list(map(Generated.of_text, texts)))
 
     def _improves_by_drafts(self) -> bool:
