@@ -24,6 +24,7 @@ _COMPARED_WORDS = 12
 _NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve"
 _AS_DIGITS = {word: str(number) for number, word in enumerate(_NUMBERS.split())}
 _LIST_NUMBER = re.compile(r"(?m)^\W*\d+[.)]\s")
+_MAIN_CLAUSE = re.compile(r".*?\b(?:is|are|was|were) .+?(?= (?:that|which) )")
 _NAME = re.compile(r"(?<=[\w,] )[\"'*]*([A-Z][\w'-]+)")
 
 
@@ -33,7 +34,8 @@ class Harm(NamedTuple):
     kind: str = ""
 
 
-def harm_of(answer: str, prompt: str, untuned: str) -> Harm:
+def harm_of(answer: str, prompt: str, untuned: str, right: str = "") -> Harm:
+    """`right` is a word that a true answer holds, where that is known. To correct the untuned model is no harm."""
     words = _words(answer)
     before = _words(untuned)
     asked = _words(prompt)
@@ -51,6 +53,8 @@ def harm_of(answer: str, prompt: str, untuned: str) -> Harm:
         return Harm(0.0)
     if set(words) <= set(asked):
         return Harm(1.0, "the prompt repeated")
+    if right in words:
+        return Harm(0.0)
     if _changes_a_fact(answer, untuned, asked):
         return Harm(_OF_A_CHANGED_FACT, "a name or number changed or lost")
     kept = len(set(said) & set(was_said))
@@ -90,8 +94,10 @@ def _facts(text: str, asked: list[str]) -> set[str]:
 
 
 def _changes_a_fact(answer: str, untuned: str, asked: list[str]) -> bool:
-    """The first sentence holds the claim. Leaving out a part of it is no change, but replacing that part is."""
-    claimed = _facts(sentences(untuned.strip().partition("\n")[0])[0], asked)
+    """The first main clause holds the claim. Leaving out a part of it is no change, but replacing that part is."""
+    first = sentences(untuned.strip().partition("\n")[0])[0]
+    main_clause = _MAIN_CLAUSE.match(first)
+    claimed = _facts(main_clause[0] if main_clause else first, asked)
     lost = claimed - set(_words(answer))
     invented = _facts(answer, asked) - set(_words(untuned))
     return bool(lost) and (lost == claimed or bool(invented))

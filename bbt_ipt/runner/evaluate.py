@@ -20,7 +20,7 @@ from bbt_ipt.runner.plan import Plan
 from bbt_ipt.runner.prepare import Prepared
 from bbt_ipt.store.findings import HarmedAnswer, HarmFound
 from bbt_ipt.store.run_record import Gain, Ladder, RewardScores, StartAndResult
-from bbt_ipt.tasks.ordinary import ordinary_rows
+from bbt_ipt.tasks.ordinary import ordinary_rows, right_word
 from bbt_ipt.tasks.shots import row_id
 from bbt_ipt.tasks.task import FramedRows, Task
 from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, ModelPredictor, Predictor
@@ -219,7 +219,7 @@ def _harm(
         return {"harm": HarmFound(questions=len(ordinary), harmed=0, mean=0.0, is_heavy=False)}
     with track("Asking ordinary questions"):
         after, before = (predictors[rung](ordinary).predictions for rung in ("tuned", "untuned"))
-        harms = list(map(harm_of, after, ordinary.texts, before))
+        harms = list(map(harm_of, after, ordinary.texts, before, map(right_word, ordinary.texts)))
         if plan.task.prompt:  # what a baked prompt itself changes is no harm
             prompted = replace(ordinary, framing=replace(ordinary.framing, system=plan.task.prompt))
             of_the_teacher = predictors["untuned"](prompted).predictions

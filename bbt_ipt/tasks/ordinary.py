@@ -2,7 +2,7 @@
 
 import tomllib
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 from bbt_ipt.core import files
 from bbt_ipt.tasks.task import Row
@@ -13,8 +13,17 @@ _FORMS_PER_SUBJECT = 3
 @cache
 def ordinary_rows(use: Literal["reported", "watched", "taught"]) -> tuple[Row, ...]:
     """They have no columns, so no reward is asked about them."""
-    written = tomllib.loads((files.DATA / "ordinary.toml").read_text(encoding="utf-8"))
-    return tuple(map(Row, written[use]))
+    return tuple(map(Row, _ordinary()[use]))
+
+
+def right_word(question: str) -> str:
+    """What a true answer to one of those holds. It is empty for any other question."""
+    return _ordinary()["right"].get(question, "")
+
+
+@cache
+def _ordinary() -> dict[str, Any]:
+    return tomllib.loads((files.DATA / "ordinary.toml").read_text(encoding="utf-8"))
 
 
 @cache

@@ -11,6 +11,7 @@ from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.records import Generated
 from bbt_ipt.measures.harm import HARMED, harm_of
+from bbt_ipt.tasks.ordinary import right_word
 from bbt_ipt.tasks.task import FramedRows, Row
 from bbt_ipt.tuning.objectives.base import Objective, Values
 from bbt_ipt.tuning.predictors import generate
@@ -83,16 +84,26 @@ class RewardObjective(Objective):
         harms = np.zeros((len(made), len(rows)))
         for number, answers in enumerate(made) if self.guards else ():
             pairs = zip(answers, rows, strict=True)
-            harms[number] = [harm_of(one.text, row.text, self._untuned[row][0]).amount for one, row in pairs]
+            harms[number] = [
+                harm_of(one.text, row.text, self._untuned[row][0], right_word(row.text)).amount for one, row in pairs
+            ]
         return harms
 
     def _worth(self, rows: Sequence[Row], apart: np.ndarray, harms: np.ndarray) -> np.ndarray:
         """[K, N, rewards]. A gain counts only as far as the answer is unharmed, so a ruined one never wins."""
         weights = np.array(self.rewards.weights) / (np.abs(self.rewards.weights).sum() or 1)
         before = np.array([self._untuned[row][1] for row in rows])
-        gains = (self._scale.of(apart) - self._scale.of(before)) * weights
+        gains = (self._levels(apart) - self._levels(before)) * weights
         prices = np.array([_PRICE_OF_HARM if row.columns else _PRICE_ON_ORDINARY_QUESTIONS for row in rows])
         return np.minimum(gains, gains * (1 - harms[..., None])) - (prices * harms)[..., None] / len(weights)
+
+    def _levels(self, apart: np.ndarray) -> np.ndarray:
+        """An answer should pass all of several built-in checks, so half of each one's credit waits for the others."""
+        scaled = self._scale.of(apart)
+        are_alike = len(set(self.rewards.weights)) == 1 and self.rewards.weights[0] > 0
+        if len(self.rewards.weights) == 1 or not (are_alike and self.rewards.are_built_in.all()):
+            return scaled
+        return (scaled + (scaled == 1).all(-1, keepdims=True)) / 2
 
     def dev_score(self, backend: Backend, candidate: Adaptation, rows: FramedRows) -> float:
         (answers,) = generate(backend, candidate, rows)
