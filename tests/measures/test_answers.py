@@ -43,6 +43,14 @@ def test_what_ruins_an_answer_is_named(answer, kind):
     assert kind in harm.kind
 
 
+def test_neither_a_dropped_clause_nor_a_correction_is_harm():
+    comet = "A comet is an icy body that orbits the Sun."
+    assert harm_of("A comet is an icy body.", "What is a comet?", comet).amount == 0
+    assert harm_of(UNTUNED, ASKED, "The capital of Japan is Kyoto.", right="tokyo").amount == 0
+    ringed = "The planet that is ringed is {}."
+    assert harm_of(ringed.format("Mars"), "Which is ringed?", ringed.format("Saturn"), "saturn").amount >= HARMED
+
+
 def test_filler_and_a_changed_number_are_harm():
     assert harm_of("Great question, thanks!", "Why do we yawn?", "Yawning cools the brain.").amount >= HARMED
     assert harm_of("It has 8 sides.", "And a hexagon?", "It has six sides.").amount >= HARMED

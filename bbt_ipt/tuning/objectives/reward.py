@@ -83,10 +83,9 @@ class RewardObjective(Objective):
         """[K, N]"""
         harms = np.zeros((len(made), len(rows)))
         for number, answers in enumerate(made) if self.guards else ():
-            pairs = zip(answers, rows, strict=True)
-            harms[number] = [
-                harm_of(one.text, row.text, self._untuned[row][0], right_word(row.text)).amount for one, row in pairs
-            ]
+            for place, (answer, row) in enumerate(zip(answers, rows, strict=True)):
+                untuned, _ = self._untuned[row]
+                harms[number, place] = harm_of(answer.text, row.text, untuned, right_word(row.text)).amount
         return harms
 
     def _worth(self, rows: Sequence[Row], apart: np.ndarray, harms: np.ndarray) -> np.ndarray:
