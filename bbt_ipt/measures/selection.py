@@ -24,8 +24,8 @@ class DevCheck:
     rate: float | None = None
     step: int | None = None
     score_guards: bool = True
-    """Whether a result must score as well as the start. That holds where answers are chosen, and never for written
-    ones: an untuned answer can share more words with an example than a reworded one in the right form does."""
+    """Whether a result must score as well as the start. A soft score of written answers never guards:
+    an untuned answer can share more words with an example than a reworded one in the right form does."""
 
 
 def dev_loss(loss: Loss, scores: np.ndarray, targets: np.ndarray) -> float:

@@ -15,6 +15,8 @@ from bbt_ipt.measures.selection import DevCheck
 from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.objectives.base import Objective, Values
 
+_EXACT_METRICS = ("exact_match", "json_match")
+_FEWEST_ROWS_TO_GUARD = 16
 NOT_FINITE = "The loss is not finite. Check the model's weights, or try --dtype float32."
 
 
@@ -66,7 +68,14 @@ class Evaluator:
         if not math.isfinite(loss):
             raise BbtIptError(NOT_FINITE)
         train_loss = float(on_train.losses[0]) if on_train else None
-        return DevCheck(loss, score, train_loss, calibration, self.meter.spent(), score_guards=logits is not None)
+        return DevCheck(loss, score, train_loss, calibration, self.meter.spent(), score_guards=self._score_guards)
+
+    @property
+    def _score_guards(self) -> bool:
+        """Likelier tokens can go with fewer right answers. It takes an exact score on many rows to show that."""
+        if self.dev.framing.kind != "generation":
+            return True
+        return self.objective.metric in _EXACT_METRICS and len(self.dev) >= _FEWEST_ROWS_TO_GUARD
 
     def evaluate_and_check(self, candidate: Adaptation) -> DevCheck:
         return self.check(candidate, self.evaluate(candidate, self.train))

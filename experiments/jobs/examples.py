@@ -50,6 +50,7 @@ def measure(model: str, task: str, rows: int, seed: int, arm: str) -> Figures:
     metric = "json_match" if task in RECORD_TASKS else "exact_match"
     tuned = bbt_ipt.tune(data, test=test, metric=metric, **options)
     print(*tuned.summary(), sep="\n")
+    print("On dev:", [(round(check["dev_loss"], 3), check["dev_score"]) for check in tuned.record["history"]])
     ladder = tuned.record["ladder"]
     return {
         "score": _score(task, list(map(str, tuned.predict([{"messages": chat[:-1]} for chat in tests]))), drawn),
