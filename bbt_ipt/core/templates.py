@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Protocol
 
 from bbt_ipt.core.errors import BbtIptError, listed
-from bbt_ipt.core.records import Family, Kind
+from bbt_ipt.core.records import ChatFrame, Family, Kind
 
 TEXT = "{text}"
 OPTIONS = "{options}"
@@ -75,3 +75,8 @@ def for_run(info: _Reader, kind: Kind, labels: int, given: str | None, instructi
         instruction = instruction or UNLISTED_INSTRUCTION
     template = given or default_template(info, kind, labels)
     return instructed(template, instruction) if instruction else template
+
+
+def for_writing(frame: ChatFrame | None) -> ChatFrame | None:
+    """Without a space before the text. That goes with the text's first word, as when a server tokenizes it."""
+    return frame and (frame[0].removesuffix(" "), frame[1])

@@ -13,7 +13,7 @@ from bbt_ipt.core.msf_settings import MsfSettings
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Kind
 from bbt_ipt.core.settings import MOST_LEARNED_DIM, flag
-from bbt_ipt.core.templates import default_template
+from bbt_ipt.core.templates import default_template, for_writing
 from bbt_ipt.core.versions import versions
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.msf import adapters, mixes, prompts
@@ -155,7 +155,8 @@ def frame_tasks(
     skipped = {}
     for task in tasks:
         template = settings.template or default_template(model.info, task.kind, len(task.labels))
-        framing = task.framing(template, settings.max_tokens, model.info.chat_frame)
+        frame = for_writing(model.info.chat_frame) if task.kind == "generation" else model.info.chat_frame
+        framing = task.framing(template, settings.max_tokens, frame)
         train, dev, _ = draw_shots(task, settings.shots, settings.seed, for_msf=True)
         if not dev:
             log.info("%s has too few rows for a dev set, so its training rows stand in.", task.name)

@@ -14,7 +14,7 @@ from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.msf_settings import MsfSettings
 from bbt_ipt.core.progress import log, track
 from bbt_ipt.core.records import Decoding, Example, Framing
-from bbt_ipt.core.templates import default_template
+from bbt_ipt.core.templates import default_template, for_writing
 from bbt_ipt.measures.metrics import measure
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.msf.loras import Lesson, LoraTraining, Size
@@ -45,7 +45,7 @@ def learn(
             "A LoRA subspace is learned by writing answers, which a masked model can't. Use --tune adapter."
         )
     template = settings.template or default_template(model.info, "generation")
-    frame = model.info.chat_frame and (model.info.chat_frame[0].removesuffix(" "), model.info.chat_frame[1])
+    frame = for_writing(model.info.chat_frame)
     framing = Framing("generation", template, settings.max_tokens, chat_frame=frame, multiline=True)
     restyler = Restyler(model, styles, framing, work) if styles else None
     if restyler and (unusable := restyler.drop_unusable()):

@@ -9,7 +9,7 @@ from bbt_ipt.core.limits import MOST_NEW_TOKENS
 from bbt_ipt.core.progress import log
 from bbt_ipt.core.records import Framing, ModelInfo
 from bbt_ipt.core.settings import CHAT_MODEL
-from bbt_ipt.core.templates import MOST_LISTED_LABELS, for_run
+from bbt_ipt.core.templates import MOST_LISTED_LABELS, for_run, for_writing
 from bbt_ipt.core.thoughts import split_thought
 from bbt_ipt.runner.plan import Plan
 from bbt_ipt.runner.planning import check_shape
@@ -82,8 +82,7 @@ def framing_of(plan: Plan, backend: Backend, subspace: Subspace | None) -> Frami
     template = for_run(info, task.kind, len(task.labels), template, settings.instruction)
     if frame and task.kind == "generation" and not plan.init:
         has_thoughts = any(row.thought or split_thought(row.outputs[0])[0] for row in task.pool if row.outputs)
-        frame = info.thinking_frame if has_thoughts and info.thinking_frame else frame
-        frame = frame[0].removesuffix(" "), frame[1]  # see TextEncoder.gap
+        frame = for_writing(info.thinking_frame if has_thoughts and info.thinking_frame else frame)
     framing = task.framing(template, settings.max_tokens, frame)
     framing = replace(framing, system=_system_prompt(plan))
     if task.kind != "generation":

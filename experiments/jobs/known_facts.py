@@ -17,6 +17,7 @@ from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Adaptation, Prompts
 from bbt_ipt.core.limits import MOST_TEXT_TOKENS
 from bbt_ipt.core.records import Decoding, Example, Inputs
+from bbt_ipt.core.templates import for_writing
 from experiments.jobs.records import SOURCES
 
 ANSWER_TOKENS = 40
@@ -47,7 +48,8 @@ def answers_of(
 ) -> list[str]:
     earlier = (("system", system),) if system else ()
     asked = tuple(Example(question, (), earlier) for question in questions)
-    inputs = Inputs("generation", "{text}", MOST_TEXT_TOKENS, asked, backend.info.chat_frame, multiline=True)
+    frame = for_writing(backend.info.chat_frame)
+    inputs = Inputs("generation", "{text}", MOST_TEXT_TOKENS, asked, frame, multiline=True)
     return [answer.text for answer in backend.generate(adaptation, inputs, Decoding(tokens))[0]]
 
 

@@ -275,7 +275,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(task, suite, subspace, model
 
 @pytest.mark.parametrize("method", ["surrogate", "lora"])
 @pytest.mark.parametrize("metric", ["chrf", "rouge_l", "exact_match"])
-def test_the_untuned_models_score_vetoes_no_style(styles, talker, monkeypatch, method, metric):
+def test_only_an_exact_score_can_veto_written_answers(styles, talker, monkeypatch, method, metric):
     scores = iter([50.0])
     monkeypatch.setattr(Objective, "dev_score", lambda *_: next(scores, 40.0))
     rows = [row | {"completion": "red"} for row in tiny.prompts()]
@@ -283,7 +283,7 @@ def test_the_untuned_models_score_vetoes_no_style(styles, talker, monkeypatch, m
         tuned = bbt_ipt.baseline(rows, method=method, model=talker, metric=metric, steps=4)
     else:
         tuned = bbt_ipt.tune(rows, subspace=styles, metric=metric, measure=False, budget=20)
-    assert not tuned.record["kept_start"]
+    assert tuned.record["kept_start"] == (metric == "exact_match")
 
 
 def test_a_label_too_rare_for_dev_still_counts_in_the_choice(subspace, monkeypatch):
