@@ -17,6 +17,7 @@ from bbt_ipt.core.settings import Loading
 from bbt_ipt.core.templates import default_template
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.loading import LOADERS, family_of, load_encoder, load_model, pick_device, wrap_model
+from bbt_ipt.models.precision import pick_dtype
 from bbt_ipt.tasks.loading import load_task
 from bbt_ipt.tasks.shots import sample_of
 from bbt_ipt.tasks.sources import DEFAULT_SAMPLE
@@ -52,7 +53,8 @@ def model_for(name: str, device: str, dtype: str, random_weights: bool) -> Froze
         config = transformers.AutoConfig.from_pretrained(name)
         tokenizer = load_encoder(name).tokenizer
     model = random_models.build(LOADERS[family_of(config)], config)
-    return wrap_model(model.to(pick_device(device), getattr(torch, dtype)), tokenizer)
+    place = pick_device(device)
+    return wrap_model(model.to(place, pick_dtype(dtype, place)), tokenizer)
 
 
 def benchmark_inputs(task_path: str | Path, info: ModelInfo, rows: int, copies: int = 1) -> Inputs:
