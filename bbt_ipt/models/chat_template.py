@@ -11,6 +11,7 @@ from jinja2 import TemplateError
 
 from bbt_ipt.core.errors import UnusableTask, first_line
 from bbt_ipt.core.records import ChatFrame, Example, Turn
+from bbt_ipt.core.templates import for_writing
 from bbt_ipt.core.thoughts import CLOSING, OPENING, split_thought
 from bbt_ipt.models.tokenizing import Ids, Tokenizing
 
@@ -65,7 +66,7 @@ class ChatTemplate:
 
     def has_frame(self, frame: ChatFrame) -> bool:
         """A run's frame lacks a space before the text, which goes with the text's first word."""
-        return (frame[0].removesuffix(" "), frame[1]) == (self.frame[0].removesuffix(" "), self.frame[1])
+        return for_writing(frame) == for_writing(self.frame)
 
     @cached_property
     def opens_a_thought(self) -> bool:
