@@ -28,19 +28,20 @@ def chat(run: str, untuned: bool, system: str | None, **flags: Any) -> None:
     If standard input is no terminal, each of its lines is a turn. /new begins a new conversation.
     """
     opening = [{"role": "system", "content": system}] if system else []
-    turns: list[dict[str, str]] = []
+    # Each model has its own conversation, or the untuned one would copy the tuned answers' style.
+    titles = {False: "Tuned:   ", True: "Untuned: "} if untuned else {False: ""}
+    conversations: dict[bool, list[dict[str, str]]] = {}
     with closing(bbt_ipt.load(run, **options.given(flags))) as tuned:
         if tuned.record["framing"]["kind"] != "generation":
             raise bbt_ipt.BbtIptError(f"{run} chooses among answers, and writes no replies. Use `bbt-ipt predict`.")
         for text in _typed():
             if text == _NEW_CONVERSATION:
-                turns = []
+                conversations.clear()
                 continue
-            turns = [*turns[4 - MOST_TURNS :], {"role": "user", "content": text}]
-            answer = _shown("Tuned:   " if untuned else "", tuned.chat(opening + turns))
-            if untuned:
-                _shown("Untuned: ", tuned.chat(opening + turns, untuned=True))
-            turns.append({"role": "assistant", "content": answer})
+            for is_untuned, title in titles.items():
+                turns = [*conversations.get(is_untuned, [])[4 - MOST_TURNS :], {"role": "user", "content": text}]
+                answer = _shown(title, tuned.chat(opening + turns, untuned=is_untuned))
+                conversations[is_untuned] = [*turns, {"role": "assistant", "content": answer}]
 
 
 def _typed() -> Iterator[str]:

@@ -160,6 +160,14 @@ def test_chat_reads_a_turn_from_each_line_and_remembers_the_earlier_ones(folder,
     assert f"Tuned:   {first}\nUntuned: " in cli("chat", folder, "--untuned", stdin=families.NEW[0]).stdout
 
 
+def test_the_untuned_model_is_not_shown_the_tuned_answers(folder, cli):
+    tuned = bbt_ipt.load(folder)
+    first = "".join(tuned.chat(said(families.NEW[0]), untuned=True))
+    second = "".join(tuned.chat(said(families.NEW[0], first, "the meal was red"), untuned=True))
+    shown = cli("chat", folder, "--untuned", stdin=f"{families.NEW[0]}\nthe meal was red\n").stdout
+    assert shown.endswith(f"Untuned: {second}\n")
+
+
 def test_a_run_that_labels_says_so(run, cli):
     cli("chat", run, stdin="a\n", fails="Use `bbt-ipt predict`")
     with served(run) as client, pytest.raises(openai.BadRequestError, match="writes no replies"):
