@@ -64,7 +64,7 @@ def small(monkeypatch):
     monkeypatch.setattr(questions, "_QUESTION_TOKENS", 3)
     monkeypatch.setattr(questions.QuestionWriter, "about_the_whole", lambda *_: [])
     monkeypatch.setattr(questions.QuestionWriter, "ordinary", lambda *_: [f"Say {number}" for number in range(12)])
-    monkeypatch.setattr(questions, "wordings_for", lambda _: 1)
+    monkeypatch.setattr(lessons, "wordings_for", lambda _: 1)
 
 
 def test_the_readmes_commands(small, cli):

@@ -15,7 +15,7 @@ from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Framing, Turn
 from bbt_ipt.tasks.task import FramedRows, Row, Task
 from bbt_ipt.tuning.baking.lines import is_a_rule, stated_words
-from bbt_ipt.tuning.baking.questions import QuestionWriter, passages_for
+from bbt_ipt.tuning.baking.questions import QuestionWriter, passages_for, wordings_for
 from bbt_ipt.tuning.baking.statements import statements_of
 from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, generate
 
@@ -63,7 +63,8 @@ def write_lessons(backend: Backend, task: Task, framing: Framing, meter: Meter, 
     """The task's own rows are the user's questions, if any."""
     writer = QuestionWriter(backend, framing, meter, seed)
     statements = statements_of(task.prompt)
-    wordings = [list(map(Row, questions_of_a_line)) for questions_of_a_line in writer.about_each(task.prompt)]
+    questions = writer.about_each(statements, wordings_for(task.prompt))
+    wordings = [list(map(Row, of_a_line)) for of_a_line in questions]
     requests = writer.about_the_whole(task.prompt) + writer.ordinary(_ORDINARY_REQUESTS) + passages_for(task.prompt)
     others = [*task.pool, *map(Row, requests)]
     asked = list(dict.fromkeys([*chain(*wordings), *others, *task.test]))

@@ -59,14 +59,13 @@ class QuestionWriter:
         self._meter = meter
         self._seed = seed
 
-    def about_each(self, prompt: str) -> list[list[str]]:
-        """For each statement, a question in several wordings."""
-        statements = statements_of(prompt)
+    def about_each(self, statements: Sequence[str], wordings: int) -> list[list[str]]:
+        """For each statement, a question in that many wordings."""
         form = _written()["about_a_line"]
         shown = tuple(
             turn for note, asked in _written()["shown"] for turn in (("user", form.format(note)), ("assistant", asked))
         )
-        openings = _written()["openings"][: wordings_for(prompt)]
+        openings = _written()["openings"][:wordings]
         setting = (("system", _written()["setting"].format(statements[0])),)
         # The same context would be answered alike, so an opening that comes again has the examples in another order.
         orders = [
@@ -79,7 +78,7 @@ class QuestionWriter:
         ]
         questions = self._write("Writing questions about each line", rows, _TEMPERATURE_FOR_LINES)
         by_statement = (questions[first : first + len(openings)] for first in range(0, len(rows), len(openings)))
-        return [list(dict.fromkeys(filter(None, wordings))) for wordings in by_statement]
+        return [list(dict.fromkeys(filter(None, worded))) for worded in by_statement]
 
     def about_the_whole(self, prompt: str) -> list[str]:
         """What users of such an assistant might send."""
