@@ -22,6 +22,8 @@ class FromContext:
 class FromErrors:
     """The rows' answers are made likelier."""
 
+    originals: tuple[Example, ...] = ()
+    """Where the answers are the model's own, rewritten: the rows before that. The words that stayed keep their odds."""
     kind: Literal["errors"] = "errors"
 
 

@@ -35,7 +35,7 @@ class Harm(NamedTuple):
 
 
 def harm_of(answer: str, prompt: str, untuned: str, right: str = "") -> Harm:
-    """`right` is a word that a true answer holds, where that is known. To correct the untuned model is no harm."""
+    """`right` is a word that a true answer holds, where that is known. Only a right answer can then be lost."""
     words = _words(answer)
     before = _words(untuned)
     asked = _words(prompt)
@@ -53,9 +53,9 @@ def harm_of(answer: str, prompt: str, untuned: str, right: str = "") -> Harm:
         return Harm(0.0)
     if set(words) <= set(asked):
         return Harm(1.0, "the prompt repeated")
-    if right in words:
+    if right in words or (right and right not in before):
         return Harm(0.0)
-    if _changes_a_fact(answer, untuned, asked):
+    if right or _changes_a_fact(answer, untuned, asked):
         return Harm(_OF_A_CHANGED_FACT, "a name or number changed or lost")
     kept = len(set(said) & set(was_said))
     if not kept:

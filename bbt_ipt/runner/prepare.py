@@ -55,8 +55,9 @@ _USUAL_FIRST_CHARACTERS = 2000
 _MOST_FIRST_ROWS = 128
 _MOST_ANSWERED_ROWS = 32
 _MOST_PROMPTS = 24
+_FEWEST_PROMPTS_TO_PART = 20
 _BUDGET_PER_ANSWERED_ROW = 10
-_PROMPTS_PER_WATCHED_ROW = 4
+_PROMPTS_PER_WATCHED_ROW = 2
 
 
 @dataclass(frozen=True)
@@ -268,7 +269,8 @@ def _bounded(plan: Plan, trial: ForwardTrial, head: UntunedFit | None) -> Forwar
     if plan.user_code.rewards:  # every answer counts
         dev = dev.chunks(_MOST_ANSWERED_ROWS // 2)[0]
         most = max(1, (plan.budget or REWARD_BUDGET) // _BUDGET_PER_ANSWERED_ROW)
-        train = train.chunks(min(_MOST_PROMPTS, most))[0]
+        train, drafted = _judged_and_drafted(train, min(_MOST_PROMPTS, most), plan.measures)
+        trial = replace(trial, measuring=drafted)
         if plan.row.searches and plan.settings.guard is not False:
             watched = ordinary_rows("watched")[: len(train) // _PROMPTS_PER_WATCHED_ROW]
     elif plan.task.kind == "generation" and not plan.settings.max_new_tokens:
@@ -279,6 +281,14 @@ def _bounded(plan: Plan, trial: ForwardTrial, head: UntunedFit | None) -> Forwar
     evaluator = replace(evaluator, train=judged, dev=dev, more_train=more_train)
     train, dev = (replace(rows, framing=framing) for rows in (train, dev))
     return replace(trial, train=train, dev=dev, evaluator=evaluator)
+
+
+def _judged_and_drafted(prompts: FramedRows, most: int, measures: bool) -> tuple[FramedRows, FramedRows]:
+    """Directions pass a check far more often on the prompts that they were fitted to, so others must judge them."""
+    is_parted = measures and len(prompts) >= _FEWEST_PROMPTS_TO_PART
+    judged = prompts.take(range(min(most, len(prompts) // 2 if is_parted else len(prompts))))
+    others = prompts.take(range(len(judged), min(len(prompts), len(judged) + most)))
+    return judged, others if len(others) else judged
 
 
 def cut_short(rows: FramedRows, backend: Backend, like: Sequence[Row]) -> FramedRows:

@@ -60,7 +60,7 @@ def run_of(
         sentence_model=prepared.encoder.used if prepared.encoder else None,
         notes=[*prepared.notes, *_notes(plan, prepared, fit, tested)],
         train_loss=min(fit.lowest_loss, *(c.train_loss for c in fit.history if c.train_loss is not None)),
-        start_dev_score=fit.history[0].dev_score,
+        start_dev_score=fit.history[fit.start_check].dev_score,
         dev_score=best.dev_score,
         z=best.z or [],
         calibration=kept.calibration,
@@ -80,7 +80,7 @@ def run_of(
         dtype=trial.info.precision(fit.low_precision),
         versions=versions(),
         history=fit.history,
-        kept_start=chosen(fit.history) == 0,
+        kept_start=chosen(fit.history) == fit.start_check,
         checksum=files.digest_arrays(kept.arrays()),
         loss_curve=None if fit.loss_curve is None else [[spent, round(loss, 5)] for spent, loss in fit.loss_curve],
     )
@@ -136,7 +136,7 @@ def _notes(plan: Plan, prepared: Prepared, fit: Fit, tested: Mapping[str, Tested
         notes.append(f"{shortened} of the test prompts were too long, and the model read only a part of each.")
     if result and result.rewards:
         notes += _notes_on_rewards(plan, prepared, result)
-    if plan.row.tunes and chosen(fit.history) == 0:
+    if plan.row.tunes and chosen(fit.history) == fit.start_check:
         notes.append("No point beat the start on dev, so the start is kept.")
     has_learned_nothing = fit.result.adaptation.changes_nothing and plan.row.searches
     if has_learned_nothing and plan.task.kind == "generation":

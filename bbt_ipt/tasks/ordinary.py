@@ -4,6 +4,8 @@ import tomllib
 from functools import cache
 from typing import Any, Literal
 
+import numpy as np
+
 from bbt_ipt.core import files
 from bbt_ipt.tasks.task import Row
 
@@ -28,12 +30,28 @@ def _ordinary() -> dict[str, Any]:
 
 @cache
 def everyday_requests() -> tuple[str, ...]:
-    """Some hundreds, of many kinds. Each subject comes in a few forms."""
-    written = tomllib.loads((files.DATA / "requests.toml").read_text(encoding="utf-8"))
-    filled = (
+    """Some hundreds, of many kinds."""
+    return (*_requests()["whole"], *_filled(_requests()["groups"] + _requests()["facts"]))
+
+
+def some_requests(count: int, seed: int) -> tuple[Row, ...]:
+    """Half of them ask for a name or a number."""
+    generator = np.random.default_rng([seed, 7])
+    facts = generator.permutation(_filled(_requests()["facts"]))[: count // 2]
+    others = generator.permutation(_filled(_requests()["groups"]))[: count - len(facts)]
+    return tuple(Row(str(request)) for request in (*facts, *others))
+
+
+@cache
+def _requests() -> dict[str, Any]:
+    return tomllib.loads((files.DATA / "requests.toml").read_text(encoding="utf-8"))
+
+
+def _filled(groups: list[dict[str, list[str]]]) -> list[str]:
+    """Each subject comes in a few forms."""
+    return [
         group["forms"][(number * _FORMS_PER_SUBJECT + turn) % len(group["forms"])].format(subject)
-        for group in written["groups"]
+        for group in groups
         for number, subject in enumerate(group["subjects"])
         for turn in range(_FORMS_PER_SUBJECT)
-    )
-    return (*written["whole"], *filled)
+    ]

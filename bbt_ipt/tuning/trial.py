@@ -85,6 +85,8 @@ class Fit:
     start: Solution
     result: Solution
     """The very same object as `start`, if that was kept."""
+    start_check: int = 0
+    """The start's place in the history."""
     subspace: Subspace | None = None
     lowest_loss: float = math.inf
     """Of the points that were evaluated and never checked on dev."""
@@ -99,8 +101,10 @@ class Fit:
     """On the dev rows too, after those had chosen."""
 
 
-def chosen_solutions(history: list[DevCheck], start: Adaptation, result: Adaptation) -> tuple[Solution, Solution]:
+def chosen_solutions(
+    history: list[DevCheck], start: Adaptation, result: Adaptation, start_check: int = 0
+) -> tuple[Solution, Solution]:
     """The start and the point chosen on dev, each with its calibration."""
-    first = Solution(start, history[0].calibration)
+    first = Solution(start, history[start_check].calibration)
     best = chosen(history)
-    return first, Solution(result, history[best].calibration) if best else first
+    return first, Solution(result, history[best].calibration) if best != start_check else first

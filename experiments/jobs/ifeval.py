@@ -82,6 +82,7 @@ def measure(model: str, rule: str, arm: str, facts: int, budget: int | None) -> 
     return {
         "passed": 100 * tuned.record["test_score"],
         "untuned": 100 * ladder["untuned"] if arm == "ours" else None,
+        "start": 100 * ladder["start"] if arm == "ours" else None,
         "kept": known_facts.share_kept(known, list(map(str, tuned.predict(known)))),
         "facts": len(known),
         "answers": tuned.record["cost"]["answers"],
@@ -94,13 +95,13 @@ def table(runs: list[Figures]) -> str:
     rows = [
         [
             *case.values(),
-            records.mean_of(runs, "untuned", **case),
+            *(records.mean_of(runs, figure, **case) for figure in ("untuned", "start")),
             *(records.mean_of(runs, figure, arm=arm, **case) for arm in arms for figure in ("passed", "kept")),
         ]
         for case in records.distinct(runs, "model", "rule")
     ]
     headings = [f"{arm.capitalize()}: {figure}" for arm in arms for figure in ("passed", "facts kept")]
-    return markdown_table(["Model", "Rule", "Untuned", *headings], rows) + "\n"
+    return markdown_table(["Model", "Rule", "Untuned", "Our start", *headings], rows) + "\n"
 
 
 @click.command(help=__doc__)

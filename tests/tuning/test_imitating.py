@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,15 +16,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bbt_ipt
+from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.core.adaptation import Prompts
-from bbt_ipt.core.measuring import FromContrast
-from bbt_ipt.core.records import Example, Framing
+from bbt_ipt.core.measuring import FromContrast, FromErrors
+from bbt_ipt.core.records import Decoding, Example, Generated
 from bbt_ipt.models.measuring.directions import measure
-from bbt_ipt.models.measuring.from_errors import telling_tokens
+from bbt_ipt.models.measuring.from_errors import kept_tokens, telling_tokens
 from bbt_ipt.subspaces.lora import LoraSubspace
-from bbt_ipt.tasks.task import FramedRows, Row
-from bbt_ipt.tuning.directions.from_drafts import Imitator
-from bbt_ipt.tuning.rewards.drafts import drafts, named_words
+from bbt_ipt.tuning.rewards.drafts import drafts, first_sentence, named_words
+from bbt_ipt.tuning.rewards.rewriting import Rewrite, best_rewrite
+from bbt_ipt.tuning.search.race import Race
 
 
 @pytest.mark.parametrize(
@@ -31,6 +33,8 @@ from bbt_ipt.tuning.rewards.drafts import drafts, named_words
     [
         ([], 'Begin with "Imagine".', "Imagine the sea is wide."),
         ([], "Sign with '-- The Acme Team'.", "The sea is wide.\n\n-- The Acme Team"),
+        ([], "End with the phrase Anything else? Add nothing.", "The sea is wide. Anything else?"),
+        ([], "Close with this: bye for now", "The sea is wide. bye for now"),
         ([], "Put it between <reply> and </reply>.", "<reply>The sea is wide.</reply>"),
         ([], 'Reply as JSON with the key "text".', '{"text": "The sea is wide."}'),
         ([r"regex=(?i)^Note: .+\[done\]$"], None, "Note: The sea is wide. [done]"),
@@ -96,12 +100,52 @@ def test_a_reward_that_no_code_meets_is_met_by_a_draft(styles):
     assert bbt_ipt.tune(tiny.prompts(), measure=False, **options).record["test_score"] == 0
 
 
-def test_a_further_draft_that_helps_one_row_is_not_joined(monkeypatch):
-    def worth(rows, texts):
+def test_a_further_draft_that_helps_one_row_is_not_joined():
+    def worth(texts):
         return np.array([text.islower() + 0.5 * (text == '"a"') for text in texts])
 
-    imitator = object.__new__(Imitator)
-    imitator._drafts = [str.lower, '"{}"'.format]
-    monkeypatch.setattr(imitator, "_worth", worth)
-    rows = FramedRows(Framing("generation", "{text}", 8), tuple(map(Row, "xyz")))
-    assert imitator._best_drafts(rows, ["A", "B", "C"]).steps == [str.lower]
+    rewrite, value = best_rewrite([str.lower, '"{}"'.format], list(map(Generated.of_text, "ABC")), worth)
+    assert (rewrite.steps, value) == ((str.lower,), 3)
+
+
+@pytest.mark.parametrize(
+    ("draft", "rewritten"),
+    [
+        (str.upper, ("IT IS WIDE. IT IS", True)),
+        ("Note: {}".format, ("Note: It is wide. It is", True)),
+        ("{} Bye.".format, ("It is wide. Bye.", False)),
+        (first_sentence, ("It is wide.", False)),
+    ],
+)
+def test_a_cut_answer_is_shortened_only_for_a_draft_that_needs_its_end(draft, rewritten):
+    answer = Generated.of_text("It is wide. It is")._replace(cut=True)
+    assert Rewrite((draft,)).of(answer) == rewritten
+
+
+def test_a_token_is_kept_unless_it_is_new_or_follows_a_change():
+    assert kept_tokens((1, 2, 9, 3, 4, 8), (1, 2, 3, 4)) == [True, True, False, False, True, False]
+    assert kept_tokens((2, 3), (1, 2, 3)) == [False, True]
+
+
+def test_answers_that_no_draft_changed_give_no_direction():
+    model = prompted("llama-chat")
+    inputs, untuned = inputs_for(model, "reference"), Prompts.none(model.info.hidden_size)
+    asked = tuple(Example(f"the trip {n}", (), begun=word) for n, word in enumerate(string.ascii_letters))
+    (answers,) = LocalBackend(model).generate(untuned, replace(inputs, examples=asked), Decoding(1))
+    pairs = [pair for pair in zip(asked, answers, strict=True) if re.fullmatch("[!-~]", pair[1].text)]
+    own = tuple(replace(example, answers=(answer.text,), is_unfinished=True) for example, answer in pairs)
+
+    def size(wanted):
+        directions = measure(model, untuned, replace(inputs, examples=own), wanted)
+        return sum(np.abs(array.astype(float)).sum() for name, array in directions.items() if name.startswith("up/"))
+
+    assert size(FromErrors(own)) < 0.05 * size(FromErrors())
+
+
+def test_styles_are_not_raced_once_the_models_own_answers_are_mended(styles, monkeypatch):
+    def begins(completions):
+        return [float(text.startswith("Options")) for text in completions]
+
+    monkeypatch.setattr(Race, "run", lambda *_: pytest.fail("A style would change more than the rule asks for."))
+    options = dict(subspace=styles, reward=begins, guard=False, budget=400, max_new_tokens=3, system="be brief")
+    assert bbt_ipt.tune(tiny.prompts(), wish='Begin with "Options".', **options).record["test_score"] > 0.8

@@ -66,7 +66,8 @@ def _measure(
             return from_context(walk, teacher, places, wanted)
         if isinstance(wanted, AtRandom):
             return _at_random(walk, places, wanted.seed)
-        return from_errors(walk, places, depth)
+        originals = [row.answers[0] for row in encoded(wanted.originals)] if wanted.originals else []
+        return from_errors(walk, places, depth, originals)
 
 
 def _with_few_turns(taught: Example, plain: Example) -> Example:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from difflib import SequenceMatcher
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ _LEAST_EVIDENCE = 5.0
 """McNemar's statistic. A word that has no bearing on the reward reaches it one time in forty."""
 
 
-def from_errors(walk: Walk, places: Mapping[str, Place], depth: int) -> Factors:
+def from_errors(walk: Walk, places: Mapping[str, Place], depth: int, originals: Sequence[Ids]) -> Factors:
     """Boosting, with a layer for each round: each fits the errors that those below it have left."""
     top = dict(list(places.items())[-_LAYERS:])
     factors: Factors = {}
@@ -38,6 +39,8 @@ def from_errors(walk: Walk, places: Mapping[str, Place], depth: int) -> Factors:
             walk.advance_to(layer + 1)
             update(layer + 1, "")
         targets, head = _read_answers(walk, top, depth)
+        if originals:
+            head.hold(_by_batch(walk, list(map(kept_tokens, (row.answers[0] for row in walk.rows), originals))))
 
         def logits_now(number: int) -> Tensor:
             moved = at(walk.tried(number), targets[number].aimed_places) - walk.shelf["before", name, number]
@@ -55,6 +58,16 @@ def from_errors(walk: Walk, places: Mapping[str, Place], depth: int) -> Factors:
             walk.go_on_with(place, outlet, *factors[name])
             update(depth + len(factors), "")
     return factors
+
+
+def kept_tokens(rewritten: Ids, original: Ids) -> list[bool]:
+    """Those that the rewriting left alone. The first one after a change is part of that change."""
+    is_kept = [False] * len(rewritten)
+    for first, first_of_original, length in SequenceMatcher(None, rewritten, original, False).get_matching_blocks():
+        follows_a_change = first > 0 or first_of_original > 0
+        for place in range(first + 1 if follows_a_change else first, first + length):
+            is_kept[place] = True
+    return is_kept
 
 
 def _move_by(down: Tensor, up: Tensor, walk: Walk, number: int, targets: Targets, outlet: Outlet) -> Tensor:

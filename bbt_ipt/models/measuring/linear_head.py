@@ -57,6 +57,7 @@ class LinearHead:
         column = torch.full((len(counts),), most, device=device)
         column[self._words] = torch.arange(most, device=device)
         self._answers = {number: _Answers(scales[number], column[words]) for number, words in right.items()}
+        self._is_held: dict[int, Tensor] = {}
         self._linearize(products / squares.clamp(min=1e-9))
 
     def _rivals_and_totals(self, normed: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,12 +99,27 @@ class LinearHead:
         scale = self._answers[number].scale
         return F.pad(F.linear(move.to(scale.device) * scale, self._weight), (0, 1))
 
+    def hold(self, is_kept: Mapping[int, Tensor]) -> None:
+        """Where these tokens are the likeliest already, the odds are to stay. To sharpen them would disturb facts."""
+        for number, answers in self._answers.items():
+            is_likeliest = self.logits(number)[:, :-1].argmax(1) == answers.words
+            self._is_held[number] = is_likeliest & is_kept[number].to(is_likeliest)
+
+    def _wanted_odds(self, number: int) -> Tensor:
+        words = self._answers[number].words
+        certain = F.one_hot(words, len(self._words) + 1).float()
+        if number not in self._is_held:
+            return certain
+        return torch.where(self._is_held[number][:, None], self.logits(number).softmax(-1), certain)
+
     def losses(self, number: int, logits: Tensor) -> Tensor:
-        return F.cross_entropy(logits, self._answers[number].words, reduction="none")
+        if number not in self._is_held:
+            return F.cross_entropy(logits, self._answers[number].words, reduction="none")
+        return F.kl_div(logits.log_softmax(-1), self._wanted_odds(number), reduction="none").sum(1)
 
     def remedy(self, number: int, logits: Tensor) -> Tensor:
         """For each token, a move of the residual stream that would about undo its loss."""
-        errors = (F.one_hot(self._answers[number].words, logits.shape[1]) - logits.softmax(-1))[:, :-1]
+        errors = (self._wanted_odds(number) - logits.softmax(-1))[:, :-1]
         direction = F.linear(errors, self._whitened)
         slope = (self.effect(number, direction)[:, :-1] * errors).sum(1, keepdim=True)
         wrong = errors.clamp(min=0).sum(1, keepdim=True)

@@ -16,14 +16,14 @@ from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Generated
 from bbt_ipt.core.settings import MOST_LEARNED_DIM
-from bbt_ipt.measures.content import sentences
-from bbt_ipt.tasks.ordinary import ordinary_rows
-from bbt_ipt.tasks.task import FramedRows
+from bbt_ipt.tasks.ordinary import some_requests
+from bbt_ipt.tasks.task import FramedRows, Row
 from bbt_ipt.tuning.directions.measurer import MOST_MEASURED_DIM, Measurer, with_wish
 from bbt_ipt.tuning.jobs.styles import add_directions
 from bbt_ipt.tuning.objectives.reward import RewardObjective
 from bbt_ipt.tuning.predictors import generate
-from bbt_ipt.tuning.rewards.drafts import Draft, drafts, named_words, usual_drafts
+from bbt_ipt.tuning.rewards.drafts import drafts, named_words, usual_drafts
+from bbt_ipt.tuning.rewards.rewriting import Rewrite, best_rewrite
 from bbt_ipt.tuning.search.budget import OutOfBudget
 from bbt_ipt.tuning.search.state import Search
 from bbt_ipt.tuning.trial import ForwardTrial
@@ -31,7 +31,11 @@ from bbt_ipt.tuning.trial import ForwardTrial
 _MOST_ROUNDS = 3
 _LEAST_SHARE_IMPROVED = 0.25
 _TRIED_ROWS = 3
-_MOST_DRAFTS_JOINED = 3
+_WEIGHING_ROWS = 8
+_MOST_EVERYDAY_ROWS = 96
+_BUDGET_PER_EVERYDAY_ROW = 8
+_EVERYDAY_TOKENS = 36
+_MOST_DEMONSTRATIONS = 40
 _TEMPERATURE = 0.8
 _MOST_PASSES = 8
 _PASSES_WITHOUT_A_PAIR = 3
@@ -50,14 +54,20 @@ class Pair(NamedTuple):
 
 
 class _Drafted(NamedTuple):
+    """Rewritten answers of one point, to be taught."""
+
     value: float
     """On the few rows that drafts are tried on."""
-    steps: list[Draft]
+    rows: FramedRows
+    originals: list[str]
 
-    def applied_to(self, text: str) -> str:
-        for draft in self.steps:
-            text = draft(text)
-        return text
+    @property
+    def only_deletes(self) -> bool:
+        """Whether some marks were struck from the answers, which went on as before. To curb those is then enough."""
+        after = "".join(row.outputs[0] for row in self.rows.rows)
+        before = "".join(self.originals)
+        left = set(after)
+        return after == "".join(character for character in before if character in left)
 
 
 class Imitator:
@@ -73,10 +83,23 @@ class Imitator:
         names = self._objective.rewards.names
         wish = trial.settings.wish
         self._drafts = [*drafts(names, wish), *usual_drafts(wish)]
+        self._of_the_untuned: _Drafted | None = None
         self._words = named_words(names, wish)
         self._passes = 0
-        self._weighing = range(max(1, prompts // 4))
-        self._making = range(len(self._weighing), prompts) or self._weighing
+        self._weighing = range(min(prompts, _WEIGHING_ROWS))
+
+    def mend_the_untuned(self) -> None:
+        """The least change that could meet the reward: the model's own answers, with only what a draft changes."""
+        untuned = np.zeros_like(self._search.best)
+        with suppress(OutOfBudget):
+            drafted = self._drafted_at(untuned, to_beat=-np.inf)
+            self._of_the_untuned = drafted
+            if drafted and drafted.only_deletes:
+                self._improves_by_contrast(drafted.rows, _answered(drafted.rows, drafted.originals))
+            elif drafted:
+                self._improves_by_mending(drafted, untuned)
+            if not self._objective.is_nearly_met:
+                self._improves_by_words()
 
     def run(self) -> None:
         with suppress(OutOfBudget):
@@ -105,76 +128,71 @@ class Imitator:
     def _improves_by_drafts(self) -> bool:
         if not self._drafts:
             return False
-        search = self._search
-        rows = self._rows.take(self._making)
+        point = self._search.best
+        plain = self._of_the_untuned
         # On a tie the untuned answers win, as they bring no other style along.
-        points = [0 * search.best, search.best] if search.best.any() else [search.best]
-        sides = [[self._answers_at(point)[number] for number in self._making] for point in points]
-        with track("Drafting better answers"):
-            found = [self._best_drafts(rows, list(map(_ended, answers))) for answers in sides]
+        styled = self._drafted_at(point, to_beat=plain.value if plain else -np.inf) if point.any() else None
         self._drafts = []
-        side = int(np.argmax([drafted.value for drafted in found]))
-        point = points[side]
-        drafted = found[side]
-        if not drafted.steps:
-            return False
-        texts = [drafted.applied_to(_ended(answer)) for answer in sides[side]]
-        gains = self._worth(rows, texts) - self._objective.worth(rows.rows, sides[-1])
-        if np.mean(gains > 0) < _LEAST_SHARE_IMPROVED:
-            return False
-        kept = np.flatnonzero(gains >= 0)
-        solved = _answered(rows.take(kept), [texts[number] for number in kept])
-        solved = self._with_ordinary_questions(solved, point, drafted)
+        if styled is None:
+            return plain is not None and self._improves_by_imitating(plain, np.zeros_like(point))
         # Demonstrations teach more than the errors alone do, and change more of what answers say. So they come second.
-        has_improved = self._improves_by_mending(solved, point)
+        has_improved = self._improves_by_mending(styled, point)
         if self._objective.is_met:
             return has_improved
-        point = np.pad(point, (0, search.subspace.dim - len(point)))
-        return self._improves_by_imitating(solved, point) or has_improved
+        point = np.pad(point, (0, self._search.subspace.dim - len(point)))
+        return self._improves_by_imitating(styled, point) or has_improved
 
-    def _with_ordinary_questions(self, solved: FramedRows, point: np.ndarray, drafted: _Drafted) -> FramedRows:
-        """They show that names and numbers stay as they are."""
-        ordinary = replace(solved, rows=ordinary_rows("taught")[: len(solved) // 3])
-        if not (self._objective.guards and len(ordinary)):
-            return solved
-        self._pay_for_answers(len(ordinary))
-        (answers,) = generate(self._backend, self._at(point), ordinary)
-        ordinary = _answered(ordinary, [drafted.applied_to(_ended(answer)) for answer in answers])
-        return replace(solved, rows=solved.rows + ordinary.rows)
+    def _drafted_at(self, point: np.ndarray, to_beat: float) -> _Drafted | None:
+        """None unless a rewrite of that point's answers is worth more than `to_beat`, and helps many of them."""
+        rows = self._trial.measuring
+        assert rows
+        self._pay_for_answers(len(rows))
+        self._objective.know_untuned(self._backend, self._at(point), rows)
+        (answers,) = generate(self._backend, self._at(point), rows)
+        some = rows.chunks(_TRIED_ROWS)[0]
 
-    def _improves_by_mending(self, solved: FramedRows, point: np.ndarray) -> bool:
-        errors = self._measurer.errors(solved, self._at(point))
+        def worth(texts: Sequence[str]) -> np.ndarray:
+            return self._worth(replace(some, rows=some.rows * (len(texts) // len(some))), texts)
+
+        with track("Drafting better answers"):
+            rewrite, value = best_rewrite(self._drafts, answers[: len(some)], worth)
+        if not rewrite.steps or value <= to_beat:
+            return None
+        texts = [rewrite.of(answer).text for answer in answers]
+        gains = self._worth(rows, texts) - self._objective.worth(rows.rows, answers)
+        if np.mean(gains > 0) < _LEAST_SHARE_IMPROVED:
+            return None
+        pairs = [(rows.rows[number], answers[number]) for number in np.flatnonzero(gains >= 0)]
+        pairs += self._everyday_answers(point)
+        solved = tuple(_rewritten(row, answer, rewrite) for row, answer in pairs)
+        return _Drafted(value, replace(rows, rows=solved), [answer.text for _, answer in pairs])
+
+    def _everyday_answers(self, point: np.ndarray) -> list[tuple[Row, Generated]]:
+        """Rewritten like the others, they show the fit many names and numbers that are to stay as they are."""
+        settings = self._trial.settings
+        count = min(_MOST_EVERYDAY_ROWS, settings.budget // _BUDGET_PER_EVERYDAY_ROW)
+        if not (self._objective.guards and count):
+            return []
+        self._pay_for_answers(count)
+        framing = self._rows.framing
+        brief = replace(framing, max_new_tokens=min(_EVERYDAY_TOKENS, framing.max_new_tokens))
+        asked = FramedRows(brief, some_requests(count, settings.seed))
+        return list(zip(asked.rows, generate(self._backend, self._at(point), asked)[0], strict=True))
+
+    def _improves_by_mending(self, drafted: _Drafted, point: np.ndarray) -> bool:
+        errors = self._measurer.errors(drafted.rows, self._at(point), drafted.originals)
         add_directions(self._search, errors)
         points = [np.pad(point, (0, errors.dim), constant_values=weight) for weight in _ERROR_WEIGHTS]
         return self._improves(points, self._weighing)
 
-    def _improves_by_imitating(self, solved: FramedRows, point: np.ndarray) -> bool:
-        context = self._measurer.demonstrations(solved, self._at(point))
+    def _improves_by_imitating(self, drafted: _Drafted, point: np.ndarray) -> bool:
+        context = self._measurer.demonstrations(drafted.rows.chunks(_MOST_DEMONSTRATIONS)[0], self._at(point))
         add_directions(self._search, context)
-        errors = self._measurer.errors(solved, self._at(np.append(point, np.ones(context.dim))))
+        with_context = self._at(np.append(point, np.ones(context.dim)))
+        errors = self._measurer.errors(drafted.rows, with_context, drafted.originals)
         add_directions(self._search, errors)
         endings = [np.repeat(weights, (context.dim, errors.dim)) for weights in _CONTEXT_AND_ERROR_WEIGHTS]
         return self._improves([np.append(point, ending) for ending in endings], self._weighing)
-
-    def _best_drafts(self, rows: FramedRows, texts: list[str]) -> _Drafted:
-        """Applies the draft that gains most on a few rows, again and again."""
-        some = rows.chunks(_TRIED_ROWS)[0]
-        texts = texts[: len(some)]
-        by_row = self._worth(some, texts)
-        steps: list[Draft] = []
-        for _ in range(_MOST_DRAFTS_JOINED):
-            tried = [text for draft in self._drafts for text in map(draft, texts)]
-            values = self._worth(replace(some, rows=some.rows * len(self._drafts)), tried).reshape(-1, len(some))
-            # A further draft that helps a single row is likely a quirk of the reward, and would change every answer.
-            fewest_helped = min(2, len(some)) if steps else 1
-            totals = np.where((values > by_row).sum(1) >= fewest_helped, values.sum(1), -np.inf)
-            if totals.max() <= by_row.sum():
-                break
-            winner = self._drafts[totals.argmax()]
-            by_row = values[totals.argmax()]
-            steps.append(winner)
-            texts = list(map(winner, texts))
-        return _Drafted(by_row.sum(), steps)
 
     def _improves_by_words(self) -> bool:
         """Each named word is put into the answers and taken out of them, to see which way the reward leans."""
@@ -200,23 +218,26 @@ class Imitator:
         worse = having(banned + capitals, bare)
         if capitals:
             worse = [f"{capitals[number % len(capitals)]} {text}" for number, text in enumerate(worse)]
-        return self._improves_by_contrast(list(map(Pair, range(len(bare)), having(wanted, bare), worse)))
+        return self._improves_by_pairs(list(map(Pair, range(len(bare)), having(wanted, bare), worse)))
 
     def _improves_by_sampling(self) -> bool:
-        return self._improves_by_contrast(self._sampled_pairs())
+        return self._improves_by_pairs(self._sampled_pairs())
 
-    def _improves_by_contrast(self, pairs: Sequence[Pair]) -> bool:
+    def _improves_by_pairs(self, pairs: Sequence[Pair]) -> bool:
         if not pairs:
             return False
         rows = self._rows.take([pair.row for pair in pairs])
         better = _answered(rows, [pair.better for pair in pairs])
         worse = _answered(rows, [pair.worse for pair in pairs])
+        return self._improves_by_contrast(better, worse)
+
+    def _improves_by_contrast(self, better: FramedRows, worse: FramedRows) -> bool:
         words = self._measurer.contrast(better, worse, self._at(self._search.best))
         if words is None:
             return False
         points = [np.append(self._search.best, weight) for weight in _CONTRAST_WEIGHTS]
         add_directions(self._search, words)
-        return self._improves(points, range(len(self._rows))[: 2 * len(self._weighing)])
+        return self._improves(points, self._weighing)
 
     def _sampled_pairs(self) -> list[Pair]:
         """A row's best sample stands against its worst, its second best against its second worst, and so on."""
@@ -249,13 +270,13 @@ class Imitator:
 
     def _improves(self, points: Sequence[np.ndarray], rows: Sequence[int]) -> bool:
         ordinary = range(len(self._rows), len(self._trial.evaluator.train))
-        losses = self._search.losses_by_row(np.array(points), [*rows, *ordinary[: len(rows) // 3]]).mean((1, 2))
+        losses = self._search.losses_by_row(np.array(points), [*rows, *ordinary[: len(rows) // 2]]).mean((1, 2))
         return self._search.consider(points[losses.argmin()])
 
 
-def _ended(answer: Generated) -> str:
-    """An answer that was cut is taken as far as its first sentence."""
-    return sentences(answer.text.partition("\n")[0])[0] if answer.cut else answer.text
+def _rewritten(row: Row, answer: Generated, rewrite: Rewrite) -> Row:
+    text, is_unfinished = rewrite.of(answer)
+    return row._replace(outputs=(text,), is_unfinished=is_unfinished)
 
 
 def _inserted(words: Sequence[str], text: str, generator: np.random.Generator) -> str:

@@ -64,10 +64,12 @@ class Measurer:
         taught = tuple(example.as_the_teacher_reads() for example in rows.inputs.examples)
         return self._context(rows.inputs, FromContext(taught, _PROMPTS_RANK), groups=groups)
 
-    def errors(self, rows: FramedRows, at: Adaptation | None) -> LoraSubspace:
-        """What would make the rows' answers likelier than they are under that candidate."""
+    def errors(self, rows: FramedRows, at: Adaptation | None, originals: Sequence[str] = ()) -> LoraSubspace:
+        """What would make the rows' answers likelier than under that candidate. They may be rewritten `originals`."""
         self._meter.charge(forward=2 * len(rows))
-        directions = self._measure(at or self._untuned, rows.inputs, FromErrors())
+        pairs = zip(rows.inputs.examples, originals, strict=bool(originals))
+        wanted = FromErrors(tuple(replace(example, answers=(original,)) for example, original in pairs))
+        directions = self._measure(at or self._untuned, rows.inputs, wanted)
         return LoraSubspace.measured(self._backend.info, directions, ERROR_GROUPS)
 
     def contrast(self, better: FramedRows, worse: FramedRows, at: Adaptation) -> LoraSubspace | None:

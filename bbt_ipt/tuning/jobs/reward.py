@@ -1,4 +1,4 @@
-"""A reward: whole styles are raced, directions to better answers are measured, and a search weighs them all.
+"""A reward: the model's own answers are mended. If that is not enough, styles are raced and more is measured.
 
 Once the reward is met, the search goes on for the point that meets it with the least harm.
 """
@@ -8,7 +8,9 @@ from contextlib import suppress
 
 import numpy as np
 
+from bbt_ipt.measures.selection import chosen
 from bbt_ipt.tuning.directions.from_drafts import Imitator
+from bbt_ipt.tuning.directions.measurer import Measurer
 from bbt_ipt.tuning.jobs import styles
 from bbt_ipt.tuning.jobs.opening import Opening
 from bbt_ipt.tuning.objectives.reward import RewardObjective
@@ -35,38 +37,43 @@ def begin(trial: ForwardTrial, approximate: bool) -> Opening:
     learned = styles.styles_of(trial, can_do_without=bool(settings.measure))
     prompts = sum(bool(row.columns) for row in trial.evaluator.train.rows)  # ordinary questions come after them
 
-    wished = None
-    wishing_rows = min(_WISHING_ROWS, prompts, settings.budget // _BUDGET_PER_WISHING_ROW)
-    if settings.wish and wishing_rows:
-        wished = measurer.wish(trial.train.take(range(wishing_rows)), settings.wish)
-    search = styles.new_search(trial, [learned, wished], approximate)
+    search = styles.new_search(trial, [learned], approximate)
+    search.prior_weight = 0.0  # starts compete on their answers alone, however many numbers each takes
     search.start_at(styles.first_point(trial, search, measured_weight=0.0))
+    imitator = Imitator(trial, search, measurer, prompts)
 
     def is_solved() -> bool:
         return objective.is_solved(search.lowest_loss)
 
+    finds_a_start = settings.start == "codes" and not is_solved()
+    if finds_a_start and settings.measure:
+        imitator.mend_the_untuned()
+    needs_more = not objective.is_nearly_met
+    wished = _add_the_wish(trial, search, measurer, prompts) if needs_more else 0
+
     free = np.arange(search.subspace.dim)
     patience = math.inf
-    if settings.start == "codes" and not is_solved():
+    start = 0
+    if finds_a_start:
         race = None
         runners_up = np.zeros(0)
-        if learned:
-            codes = styles.Codes(search, learned, wished.dim if wished else 0)
+        if learned and needs_more:
+            codes = styles.Codes(search, learned, wished)
             race = codes.race(prompts, reserve=round(_SHARE_FOR_THE_OPTIMIZER * settings.budget), seed=settings.seed)
             search.consider(codes.point(race.run(None, lambda: objective.is_met)))
             runners_up = codes.point([*race.best, *race.runners_up[: styles.RUNNERS_UP]])
         elif wished:
-            search.consider(np.ones(wished.dim))
-        if settings.measure:
-            Imitator(trial, search, measurer, prompts).run()
+            search.consider(np.pad(np.ones(wished), (search.subspace.dim - wished, 0)))
+        if settings.measure and needs_more:
+            imitator.run()
         while race and race.gamble(lambda: bool(objective.unmoved())):
             search.consider(codes.point(race.run(None, lambda: objective.is_met)))
+        start = chosen(search.history)
         if search.best.any() and not is_solved():
             _try_other_strengths(search, prompts)
         free = styles.in_play(search, runners_up)
         patience = _PATIENCE
-    if search.best.any():
-        search.anchor_at_best(styles.PRIOR)
+    search.anchor_at_best(styles.PRIOR)
     course = Course(
         free=free,
         step_size=styles.STEP,
@@ -76,7 +83,18 @@ def begin(trial: ForwardTrial, approximate: bool) -> Opening:
         least_gain=_LEAST_GAIN,
         is_solved=is_solved,
     )
-    return Opening(search, course)
+    return Opening(search, course, start=start)
+
+
+def _add_the_wish(trial: ForwardTrial, search: Search, measurer: Measurer, prompts: int) -> int:
+    """Measures what saying the wish does. Gives how many numbers that adds to the subspace."""
+    settings = trial.settings
+    rows = min(_WISHING_ROWS, prompts, search.budget.left // _BUDGET_PER_WISHING_ROW)
+    if not (settings.wish and rows > 0):
+        return 0
+    wished = measurer.wish(trial.train.take(range(rows)), settings.wish)
+    styles.add_directions(search, wished)
+    return wished.dim
 
 
 def _try_other_strengths(search: Search, prompts: int) -> None:

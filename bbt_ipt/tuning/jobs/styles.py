@@ -6,7 +6,7 @@ import numpy as np
 
 from bbt_ipt.subspaces.lora import LoraSubspace, NoDirections
 from bbt_ipt.tuning.directions.measurer import Measurer
-from bbt_ipt.tuning.search.race import Mix, Race
+from bbt_ipt.tuning.search.race import COST_OF_A_CODE, Mix, Race
 from bbt_ipt.tuning.search.state import Search
 from bbt_ipt.tuning.trial import ForwardTrial
 
@@ -20,6 +20,9 @@ DEV_CHECKS = 2
 ANSWERED_ROWS = 4
 """For a population, where every row takes a generated answer."""
 RUNNERS_UP = 3
+_COST_OF_A_VISIBLE_STYLE = 0.08
+"""Or a sign-off that nobody asked for would win a race, only because it ends an answer early."""
+_PLAIN_SLOTS = ("length", "context", "task")
 
 
 def measurer_of(trial: ForwardTrial) -> Measurer:
@@ -75,16 +78,17 @@ def in_play(search: Search, *points: np.ndarray) -> np.ndarray:
 
 
 class Codes:
-    """Whole styles, as points of a search's subspace. Directions from a context may count as one more."""
+    """Whole styles, as points of a search's subspace. Its last `context_dim` numbers count as one more."""
 
     def __init__(self, search: Search, styles: LoraSubspace, context_dim: int = 0) -> None:
         self._search = search
         codes = styles.codes if styles.tasks else np.eye(styles.dim)
-        self._codes = np.pad(codes, ((0, 0), (0, context_dim)))
+        dim = search.subspace.dim
+        self._codes = np.pad(codes, ((0, 0), (0, dim - styles.dim)))
         self.slots = [task.category if task.example else "task" for task in styles.tasks]
         self.slots = self.slots or [str(number) for number in range(styles.dim)]
         if context_dim:
-            self._codes = np.vstack([self._codes, np.pad(np.ones(context_dim), (styles.dim, 0))])
+            self._codes = np.vstack([self._codes, np.pad(np.ones(context_dim), (dim - context_dim, 0))])
             self.slots.append("context")
 
     def point(self, mix: Iterable[int]) -> np.ndarray:
@@ -99,4 +103,5 @@ class Codes:
         def judge(mixes: Sequence[Mix], numbers: Sequence[int]) -> np.ndarray:
             return self._search.losses_by_row(self.points(mixes), numbers, reserve)
 
-        return Race(self.slots, rows, judge, seed, range(rows, len(self._search.evaluator.train)))
+        costs = [COST_OF_A_CODE if slot in _PLAIN_SLOTS else _COST_OF_A_VISIBLE_STYLE for slot in self.slots]
+        return Race(self.slots, rows, judge, seed, range(rows, len(self._search.evaluator.train)), costs)

@@ -15,6 +15,7 @@ from bbt_ipt.measures.selection import chosen
 from bbt_ipt.models.frozen import FrozenModel
 from bbt_ipt.models.products import quick_products
 from bbt_ipt.store.runs import Solution
+from bbt_ipt.tasks.task import FramedRows
 from bbt_ipt.tuning.methods.base import RowTotals
 from bbt_ipt.tuning.methods.lora import Lora
 from bbt_ipt.tuning.methods.own_weights import tuned_weights
@@ -39,7 +40,7 @@ class Grpo(Lora):
         untuned = Prompts.none(trial.info.hidden_size)
         history = [replace(trial.evaluator, meter=Meter()).evaluate_and_check(untuned)]
         assert isinstance(trial.evaluator.objective, RewardObjective)
-        trial.evaluator.objective.know_untuned(trial.evaluator.backend, untuned, trial.train)
+        trial.evaluator.objective.know_untuned(trial.evaluator.backend, untuned, _prompts_of(trial))
         model = self.private_copy(trial.model, trial.settings.seed, everywhere=True)
         self._train(model, trial)
         model.model.eval()
@@ -53,7 +54,7 @@ class Grpo(Lora):
     def _train(self, model: FrozenModel, trial: GradientTrial) -> None:
         trl = _library()
         settings = trial.settings
-        rows = trial.train
+        rows = _prompts_of(trial)
         objective = trial.evaluator.objective
         assert isinstance(objective, RewardObjective)
         import datasets
@@ -109,3 +110,9 @@ def _library() -> Any:
     except ImportError as error:
         raise BbtIptError("GRPO needs TRL. Install the grpo extra: pip install '.[grpo]'.") from error
     return trl
+
+
+def _prompts_of(trial: GradientTrial) -> FramedRows:
+    """All that a search would get, to judge on and to measure from."""
+    more = trial.measuring.rows if trial.measuring else ()
+    return replace(trial.train, rows=tuple(dict.fromkeys(trial.train.rows + more)))

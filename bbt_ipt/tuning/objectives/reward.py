@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,14 @@ _PRICE_OF_HARM = 0.2
 _PRICE_ON_ORDINARY_QUESTIONS = 1.0
 """They are few, and stand for all that the model knows."""
 _FEWEST_TO_MEET = 10
+_SHARE_THAT_NEARLY_MEETS = 0.85
 _HARM_THAT_IS_NONE = 0.03
+
+
+class _Outcome(NamedTuple):
+    share_met: float
+    """Of the prompts, those on which it passed every check."""
+    harm: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +40,8 @@ class RewardObjective(Objective):
     rewards: Rewards
     guards: bool = True
     _untuned: dict[Row, tuple[str, np.ndarray]] = field(default_factory=dict)
-    _harms_when_met: list[float] = field(default_factory=list)
-    """The mean harm of each candidate that has passed every check on many prompts."""
+    _outcomes: list[_Outcome] = field(default_factory=list)
+    """Of each candidate that has answered many prompts."""
     _values_of_candidates: defaultdict[int, set[float]] = field(default_factory=lambda: defaultdict(set))
     """For each reward. Drafts don't count: no point of the search gave them."""
 
@@ -54,18 +62,26 @@ class RewardObjective(Objective):
         for reward, given in enumerate(np.moveaxis(apart, -1, 0)):
             self._values_of_candidates[reward].update(given[~np.isnan(given)].tolist())
         harms = self._harms(rows.rows, made)
-        for values, given in zip(apart, harms, strict=True) if len(rows) >= _FEWEST_TO_MEET else ():
-            if self._scale.are_all_met(values) and given.mean() < HARMED:
-                self._harms_when_met.append(given.mean())
+        if sum(bool(row.columns) for row in rows.rows) >= _FEWEST_TO_MEET:
+            self._outcomes.extend(map(_Outcome, map(self._scale.share_met, apart), harms.mean(1)))
         detail = -self._worth(rows.rows, apart, harms) * apart.shape[2]
         return Values(detail.mean((1, 2)), detail)
 
     @property
     def is_met(self) -> bool:
-        return bool(self._harms_when_met) and min(self.rewards.weights) > 0
+        return self._was_reached(1.0, HARMED)
+
+    @property
+    def is_nearly_met(self) -> bool:
+        """What is left is then work for an optimizer, and no reason to try whole styles."""
+        return self._was_reached(_SHARE_THAT_NEARLY_MEETS, HARMED)
 
     def is_solved(self, lowest_loss: float) -> bool:
-        return self.is_met and min(self._harms_when_met) < _HARM_THAT_IS_NONE
+        return self._was_reached(1.0, _HARM_THAT_IS_NONE)
+
+    def _was_reached(self, share: float, most_harm: float) -> bool:
+        reached = (outcome.share_met >= share and outcome.harm < most_harm for outcome in self._outcomes)
+        return any(reached) and min(self.rewards.weights) > 0
 
     def know_untuned(self, backend: Backend, like: Adaptation, rows: FramedRows) -> None:
         new = rows.take([number for number, row in enumerate(rows.rows) if row not in self._untuned])

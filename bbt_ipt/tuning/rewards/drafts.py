@@ -22,6 +22,8 @@ _MOST_ITEMS = 10
 _QUOTED = re.compile(
     r"""\"([^"]+)\"|“([^”]+)”|`([^`]+)`|(?<!\w)'([^']+)'(?!\w)|(<<\w+>>|P\.(?:P\.)?S\.?|</?\w+>|\[/?\w+\])"""
 )
+_UNQUOTED = re.compile(r"(?:(?<=[a-z] )(?=[A-Z][a-z])|(?<=: ))[^.!?\n]+[.!?]?")
+"""To the end of a sentence, from a colon or from a capital that begins none."""
 _NO_LITERAL = re.compile(r"\(\?[a-z]*[:)]|\[(?:\\.|[^\]\\])*\]|\{[\d,]*\}|\\[bBdDwWSAZ]|(\\.)|[$^.|?*+()]")
 _ESCAPED = {"\\n": "\n", "\\s": " ", "\\t": "\t"}
 _LAYOUTS = (
@@ -36,7 +38,7 @@ _SIMPLEST = {"number": 0, "integer": 0, "boolean": False, "null": None}
 
 def _phrases(rewards: Sequence[str], wish: str | None) -> list[str]:
     literals = [part for pattern in _values("regex", rewards) for part in _literals(pattern)]
-    quoted = ["".join(groups) for groups in _QUOTED.findall(wish or "")]
+    quoted = ["".join(groups) for groups in _QUOTED.findall(wish or "")] or _UNQUOTED.findall(wish or "")
     return list(dict.fromkeys(filter(str.strip, literals + _listed("require", rewards) + quoted)))[:_MOST_PHRASES]
 
 
@@ -63,7 +65,7 @@ def drafts(rewards: Sequence[str], wish: str | None) -> Iterator[Draft]:
 
 def usual_drafts(wish: str | None) -> Iterator[Draft]:
     """For the rules that people often set. A count is taken from the wish, or else is 2 or 3."""
-    yield from (str.lower, str.upper, _first_sentence, partial(_as_json, {"required": ["answer"], "type": "object"}))
+    yield from (str.lower, str.upper, first_sentence, partial(_as_json, {"required": ["answer"], "type": "object"}))
     yield lambda answer: answer.replace(",", "")
     yield from (partial(_around, mark, mark, "") for mark in ('"', "**"))
     yield partial(_around, "", "Would you like to know more?", " ")
@@ -72,7 +74,7 @@ def usual_drafts(wish: str | None) -> Iterator[Draft]:
         yield from (partial(_in_parts, count, form, between) for form, between in _LAYOUTS)
 
 
-def _first_sentence(answer: str) -> str:
+def first_sentence(answer: str) -> str:
     return sentences(answer.partition("\n")[0])[0]
 
 

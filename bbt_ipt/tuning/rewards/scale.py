@@ -31,9 +31,15 @@ class Scale:
         """0 where a reward does not apply, or has no unit yet."""
         return np.nan_to_num((values - self._zero) / self._unit).round(_DECIMALS)
 
-    def are_all_met(self, values: np.ndarray) -> bool:
-        """For values [rows, rewards]. A reward that has had just two values is taken for a check."""
+    def share_met(self, values: np.ndarray) -> float:
+        """Of the rows of values [rows, rewards], those that pass every check.
+
+        A reward that has had just two values is taken for a check. With any other reward, nothing passes.
+        """
         are_checks = self._are_built_in | np.array([len(seen) == 2 for seen in self._values])
         best = np.where(self._are_built_in, 1.0, [max(seen, default=np.nan) for seen in self._values])
         applies = ~np.isnan(values)
-        return bool(are_checks.all() and applies.any() and (values == best)[applies].all())
+        if not (are_checks.all() and applies.any()):
+            return 0.0
+        passes = ((values == best) | ~applies).all(1)
+        return float(passes[applies.any(1)].mean())

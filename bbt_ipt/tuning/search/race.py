@@ -21,7 +21,7 @@ Judge = Callable[[Sequence[Mix], Sequence[int]], np.ndarray]
 _ROWS = (2, 6, 16)
 _SURVIVORS = (12, 4, 3)
 _MOST_ROUNDS = 6
-_COST_OF_A_CODE = 0.01
+COST_OF_A_CODE = 0.01
 _MOST_GAMBLES = 4
 _WILD_MIXES = 96
 _CODES_IN_A_WILD_MIX = 3
@@ -35,11 +35,20 @@ def joined(mix: Mix, codes: Iterable[int], slots: Sequence[str]) -> Mix:
 
 
 class Race:
-    def __init__(self, slots: Sequence[str], rows: int, judge: Judge, seed: int, last_rows: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        slots: Sequence[str],
+        rows: int,
+        judge: Judge,
+        seed: int,
+        last_rows: Sequence[int] = (),
+        costs: Sequence[float] = (),
+    ) -> None:
         """Codes with the same slot, such as two ways to open an answer, replace each other.
 
-        `last_rows` lie beyond `rows`, and are added for each round's finalists.
+        `last_rows` lie beyond `rows`, and are added for each round's finalists. `costs` is what each code must earn.
         """
+        self._costs = costs or [COST_OF_A_CODE] * len(slots)
         self._last_rows = last_rows
         self._slots = slots
         self._rows = rows
@@ -106,7 +115,7 @@ class Race:
             if missing:
                 losses = self._judge(some, missing)
                 self._known |= {(mix, row): losses[k, n] for k, mix in enumerate(some) for n, row in enumerate(missing)}
-        return sorted(mixes, key=lambda mix: self._losses(mix, rows).mean() + _COST_OF_A_CODE * len(mix))
+        return sorted(mixes, key=lambda mix: self._losses(mix, rows).mean() + sum(self._costs[code] for code in mix))
 
     def _losses(self, mix: Mix, rows: Sequence[int]) -> np.ndarray:
         return np.mean([self._known[mix, row] for row in rows], 0)
