@@ -11,7 +11,7 @@ from bbt_ipt.models.mapped import as_stored
 from bbt_ipt.runner.plan import Plan
 
 _FLOAT = 4
-_LIBRARIES = 100e6
+_LIBRARIES = 200e6
 """Those that are imported later, and what the allocator keeps."""
 _WIDE_ACTIVATIONS = 6
 """So many tensors of a layer's widest size are alive at once."""
@@ -22,7 +22,8 @@ _NORMAL_EQUATIONS = 2.5
 """The Gram matrix, its factor, and the samples."""
 _TOKENS_OF_A_ROW = 20
 _CHARACTERS_PER_TOKEN = 3.5
-_BAKED_TOKENS = 5000
+_WRITTEN_TOKENS = 5000
+"""Of the rows that a model writes for itself, to bake a prompt or to meet a reward."""
 _MARGIN = 1.25
 """The estimate may be that much too high, so only what is beyond it is refused."""
 
@@ -48,20 +49,20 @@ def _working_bytes(plan: Plan, model: FrozenModel) -> float:
     places = model.adapters.places.values() if plan.kind or plan.row.tunes else ()
     width = max((place.inputs for place in places), default=4 * model.info.hidden_size)
     layer = model.budget.tokens * width * _FLOAT
+    # The allocator keeps what generating has taken, so the other stages come on top of it.
+    cache = _SHARE_OF_THE_CACHE * model.budget.cache_bytes if plan.task.kind == "generation" else 0.0
     needs = [0.0]
-    if plan.task.kind == "generation":
-        needs.append(_SHARE_OF_THE_CACHE * model.budget.cache_bytes)
     if plan.measures:
         characters = sum(len(row.text) + len("".join(row.outputs[:1])) for row in plan.task.pool)
         tokens = characters / _CHARACTERS_PER_TOKEN + _TOKENS_OF_A_ROW * len(plan.task.pool)
-        tokens += _BAKED_TOKENS if plan.task.prompt else 0
+        tokens += _WRITTEN_TOKENS if plan.task.prompt or plan.user_code.rewards else 0
         needs.append(_NORMAL_EQUATIONS * min(tokens, width) * width * _FLOAT + model.budget.cache_bytes / 3)
     if plan.row.backpropagates:
         depth = 1 + max((place.layer for place in places), default=0)
         needs.append(_KEPT_FOR_BACKPROP * depth * layer)
     if plan.row.trains_weights:  # a copy, its gradient, Adam's two moments, and the best copy so far
         needs[-1] += 5 * _FLOAT * sum(weight.numel() for weight in model.model.parameters())
-    return _WIDE_ACTIVATIONS * layer + max(needs)
+    return _WIDE_ACTIVATIONS * layer + cache + max(needs)
 
 
 def check_fits(plan: Plan, compute: Compute) -> None:
