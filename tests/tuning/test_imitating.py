@@ -45,6 +45,11 @@ def test_drafts_come_from_the_wish_and_the_built_in_rewards(rewards, wish, draft
     assert draft in [rewrite("The sea is wide.") for rewrite in drafts(rewards, wish)]
 
 
+@pytest.mark.parametrize(("wish", "first"), [('Say "Bye!"', "Bye! Yes."), ('Finish with "Bye!"', "Yes. Bye!")])
+def test_a_phrase_is_first_tried_where_the_wish_wants_it(wish, first):
+    assert next(drafts([], wish))("Yes.") == first
+
+
 def test_a_lone_word_is_not_stuck_on():
     assert not list(drafts(["require=because"], None))
     assert named_words(["require=because,in all", "ban=very"], 'Say "sorry".') == ["because", "sorry", "very"]

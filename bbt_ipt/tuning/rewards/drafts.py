@@ -19,11 +19,10 @@ Draft = Callable[[str], str]
 _MOST_PHRASES = 6
 _MOST_WORDS = 12
 _MOST_ITEMS = 10
-_QUOTED = re.compile(
-    r"""\"([^"]+)\"|“([^”]+)”|`([^`]+)`|(?<!\w)'([^']+)'(?!\w)|(<<\w+>>|P\.(?:P\.)?S\.?|</?\w+>|\[/?\w+\])"""
-)
+_QUOTED = re.compile(r"""\"([^"]+)\"|“([^”]+)”|`([^`]+)`|(?<!\w)'([^']+)'(?!\w)|(<<\w+>>|</?\w+>|\[/?\w+\])""")
 _UNQUOTED = re.compile(r"(?:(?<=[a-z] )(?=[A-Z][a-z])|(?<=: ))[^.!?\n]+[.!?]?")
 """To the end of a sentence, from a colon or from a capital that begins none."""
+_ABOUT_THE_END = re.compile(r"(?i)\b(?:end|finish|clos|sign|last)")
 _NO_LITERAL = re.compile(r"\(\?[a-z]*[:)]|\[(?:\\.|[^\]\\])*\]|\{[\d,]*\}|\\[bBdDwWSAZ]|(\\.)|[$^.|?*+()]")
 _ESCAPED = {"\\n": "\n", "\\s": " ", "\\t": "\t"}
 _LAYOUTS = (
@@ -55,8 +54,10 @@ def drafts(rewards: Sequence[str], wish: str | None) -> Iterator[Draft]:
     for phrase in phrases:
         # A lone lower-case word is wanted inside a sentence. Stuck on, it would only game the reward.
         if not (phrase.isalpha() and phrase.islower()):
-            yield from (partial(_around, phrase, "", gap) for gap in (" ", "\n\n"))
-            yield from (partial(_around, "", phrase, gap) for gap in (" ", "\n\n"))
+            openings = [partial(_around, phrase, "", gap) for gap in (" ", "\n\n")]
+            closings = [partial(_around, "", phrase, gap) for gap in (" ", "\n\n")]
+            # A check may pass either, and on a tie the first wins.
+            yield from closings + openings if _ABOUT_THE_END.search(wish or "") else openings + closings
     for gap in ("", " "):
         yield from (partial(_around, *pair, gap) for pair in combinations(phrases[:3], 2) if not pair[1].isalpha())
     if phrases and re.search("json", wish or "", re.IGNORECASE):
