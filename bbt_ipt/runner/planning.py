@@ -18,6 +18,7 @@ from bbt_ipt.core.run_settings import (
     RunSettings,
     SubspaceSettings,
     TuningSettings,
+    WeightSettings,
     warm_start_of,
 )
 from bbt_ipt.core.settings import CHAT_MODEL, DEFAULT_SUBSPACE, check_choice, flag
@@ -37,6 +38,8 @@ from bbt_ipt.tuning.objectives import OBJECTIVES
 from bbt_ipt.tuning.rewards.calling import Rewards
 
 _BAKING_BUDGET = 40
+_DISTILLING = {"batch_rows": 4, "steps": 80}
+"""For baking by backprop: about three passes over a prompt's rows."""
 _TRIAL_ANSWER = "This is a trial answer."
 
 
@@ -80,6 +83,8 @@ def make_plan(
         if task.kind == "generation":  # an export reads a prompt whole, and learns from as many rows as there are
             whole = {"max_tokens": MOST_TEXT_TOKENS, "shots": "all"}
             defaults |= {name: value for name, value in whole.items() if name not in settings.model_fields_set}
+    if task.prompt and isinstance(settings, WeightSettings):
+        defaults |= {name: getattr(settings, name) or value for name, value in _DISTILLING.items()}
     if isinstance(settings, BestOfNSettings):
         by_budget = settings.budget and max(1, settings.budget // max(1, len(task.test)))
         defaults["samples"] = settings.samples or by_budget or SAMPLES

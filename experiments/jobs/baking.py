@@ -15,13 +15,15 @@ from bbt_ipt.core import files
 from bbt_ipt.core.adaptation import Prompts
 from bbt_ipt.core.markup import markdown_table
 from bbt_ipt.core.settings import SAMPLE_PROMPT
+from bbt_ipt.models.products import has_bfloat16
 from bbt_ipt.store.runs import read_run
 from experiments.jobs import records
 from experiments.jobs.known_facts import answers_of
 from experiments.jobs.records import Figures
 
 CASES = tomllib.loads((Path(__file__).parent / "prompts.toml").read_text(encoding="utf-8"))
-ARMS: dict[str, dict[str, Any]] = {"ours": {}, "backprop": {"backprop": True}}
+_QUICKER_DTYPE = "bfloat16" if has_bfloat16() else "float32"
+ARMS: dict[str, dict[str, Any]] = {"ours": {}, "backprop": {"backprop": True, "dtype": _QUICKER_DTYPE}}
 ANSWER_TOKENS = 48
 _COLUMNS = {
     "recovered": "Effect recovered",
