@@ -86,7 +86,7 @@ def readers_files(model_folder, talker, suite, run, rewarded):
     stand_ins |= {"facebook/bart-base": model_folder("bart"), "my-tasks": suite, "gym/tasks": suite}
     for name, folder in stand_ins.items():
         shutil.copytree(folder, name)
-    for name in ("gym/splits/random.json", "gym/splits/quick.json", "experiments/choosing/held_out.json"):
+    for name in ("gym/splits/random.json", "gym/splits/quick.json"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(json.dumps({"train": ["moods", "colours"], "test": ["questions"]}))
     for seed, name in enumerate(("tickets", "more-tickets", "reviews", "checked", "new")):
@@ -103,9 +103,7 @@ def readers_files(model_folder, talker, suite, run, rewarded):
 def needs_more(words):
     """Servers, clusters, downloads and the reports' sweeps have tests of their own."""
     is_served = {"serve", "--backend", "--workers", "runs/served", "basis"}.intersection(words)
-    return bool(is_served) or any(
-        word.startswith(("get-tasks", "experiments/reports/", "runs/default")) for word in words
-    )
+    return bool(is_served) or any(word.startswith(("get-tasks", "experiments/reports/")) for word in words)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
 """Adds finished runs to a small file of figures, and writes the tables of the unseen tasks from that file."""
 
 import json
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 from typing import Any
 
 import click
@@ -17,7 +16,6 @@ from experiments.benchmarks.workload import processor
 
 RESULTS = Path(__file__).parent / "results"
 WITHOUT_SIBLING = ("emotion", "glue-qnli", "wiki_qa")
-_NEAR = 1.03
 Runs = dict[tuple[str, str, int], dict[str, Any]]
 """By task, method and seed."""
 Column = tuple[str, str]
@@ -26,24 +24,14 @@ Column = tuple[str, str]
 COLUMNS: dict[str, dict[str, Column]] = {
     "With a head": {
         "calibrated zero-shot": ("adapter-surrogate", "untuned"),
-        "embedding probe": ("embedding-probe", "score"),
         "readout alone": ("adapter-surrogate", "untuned_readout"),
         "adapter and readout": ("adapter-surrogate", "score"),
-        "prompt and readout": ("prompt-surrogate", "score"),
         "SetFit": ("setfit", "score"),
     },
     "Without the readout": {
         "untuned": ("adapter-surrogate", "untuned"),
         "adapter, surrogate": ("adapter-surrogate", "tuned"),
         "random adapter, surrogate": ("random-adapter-surrogate", "tuned"),
-        "adapter, cma": ("adapter-cma", "tuned"),
-        "adapter, adam": ("adapter-adam", "tuned"),
-        "prompt, surrogate": ("prompt-surrogate", "tuned"),
-        "prompt tuning": ("prompt-tuning", "tuned"),
-        "LoRA": ("lora", "tuned"),
-        "MeZO": ("mezo", "tuned"),
-        "BBT": ("bbt", "tuned"),
-        "in-context": ("in-context", "tuned"),
     },
 }
 
@@ -51,9 +39,6 @@ COLUMNS: dict[str, dict[str, Column]] = {
 def figures_of(run: ComparedRun) -> dict[str, Any]:
     rungs = {name: run.rung(name) for name in ("untuned", "tuned", "untuned_readout")}
     own = {"score": run.score, **rungs, "train_loss": run.train_loss, "calibration_error": run.calibration_error}
-    steps = [
-        point for number, point in enumerate(run.loss_curve) if not number or point[1] < run.loss_curve[number - 1][1]
-    ]
     return {
         **{"task": run.task, "method": run.label or run.method, "seed": run.seed, "kind": run.framing.kind},
         "processor": processor(),
@@ -61,7 +46,6 @@ def figures_of(run: ComparedRun) -> dict[str, Any]:
         **run.cost.model_dump(),
         "search_seconds": json.loads((run.folder / "run.json").read_text())["cost"].get("search_seconds"),
         "kept_start": run.kept_start,
-        "loss_curve": [[spent, round(loss, 4)] for spent, loss in steps],
     }
 
 
@@ -93,38 +77,13 @@ def _difference(runs: Runs, ours: Column, theirs: Column, tasks: Sequence[str]) 
 
 def _differences(runs: Runs, tasks: Sequence[str]) -> str:
     named = COLUMNS["With a head"] | COLUMNS["Without the readout"]
-    with_head = [
-        (ours, theirs)
-        for ours in ("prompt and readout", "adapter and readout")
-        for theirs in (*list(named)[:3], "SetFit")
+    pairs = [
+        *(("adapter and readout", theirs) for theirs in ("calibrated zero-shot", "readout alone", "SetFit")),
+        ("readout alone", "SetFit"),
+        *(("adapter, surrogate", theirs) for theirs in ("untuned", "random adapter, surrogate")),
     ]
-    others = ("untuned", "random adapter, surrogate", "prompt, surrogate", "prompt tuning", "LoRA", "BBT")
-    alone = [("adapter, surrogate", own) for own in others]
-    pairs = [*with_head, ("readout alone", "SetFit"), *alone, ("adapter, cma", "adapter, adam")]
     rows = [[a, b, *own] for a, b in pairs if (own := _difference(runs, named[a], named[b], tasks))]
     return markdown_table(["Method", "Against", "Seeds", "Difference", "95% interval", "On the worst task"], rows)
-
-
-def evaluations_to_reach(curve: Sequence[Sequence[float]], loss: float) -> float:
-    """Infinite if the search never got there. A population counts whole."""
-    return next((spent for spent, lowest in curve if lowest <= loss), math.inf)
-
-
-def _losses(runs: Runs, tasks: Sequence[str]) -> str:
-    methods = ("adapter-adam", "adapter-cma", "adapter-surrogate")
-    rows = []
-    counts = []
-    for task in (task for task in tasks if all((task, method, 0) in runs for method in methods)):
-        adam, cma, surrogate = (runs[task, method, 0] for method in methods)
-        counts.append([evaluations_to_reach(own["loss_curve"], _NEAR * adam["train_loss"]) for own in (cma, surrogate)])
-        rows.append([task, *(f"{own['train_loss']:.3f}" for own in (adam, cma, surrogate)), *map(_count, counts[-1])])
-    rows.append(["Median", "", "", "", *(_count(median(own)) for own in zip(*counts, strict=True))])
-    near = [f"{name} is within 3% of adam after" for name in ("cma", "surrogate")]
-    return markdown_table(["Task", "adam", "cma", "surrogate", *near], rows)
-
-
-def _count(evaluations: float) -> str:
-    return "never" if evaluations == math.inf else f"{evaluations:.0f}"
 
 
 def _methods(runs: Runs) -> str:
@@ -142,11 +101,7 @@ def _methods(runs: Runs) -> str:
 
 
 def tables(runs: Runs) -> str:
-    def tasks_where(wanted: Callable[[str], bool]) -> list[str]:
-        return sorted({task for (task, *_), own in runs.items() if wanted(own["kind"])})
-
-    tasks = tasks_where(lambda kind: kind == "classification")
-    others = tasks_where(lambda kind: kind != "classification")
+    tasks = sorted({task for task, *_ in runs})
     parts = {
         f"{title}, {name}": _scores(runs, columns, tasks, seeds)
         for title, columns in COLUMNS.items()
@@ -154,18 +109,7 @@ def tables(runs: Runs) -> str:
         if any(seed == seeds[-1] for *_, seed in runs)
     }
     parts["Paired differences"] = _differences(runs, tasks)
-    if any(method == "adapter-adam" for _, method, _ in runs):
-        parts["Training loss, seed 0"] = _losses(runs, tasks)
     parts["Each method on the classification tasks"] = _methods(runs)
-    controlled = [task for task in tasks if (task, "random-prompt-surrogate", 0) in runs]
-    if controlled:
-        sides = {"shipped": ("prompt-surrogate", "tuned"), "random": ("random-prompt-surrogate", "tuned")}
-        gap = _difference(runs, sides["shipped"], sides["random"], controlled)
-        parts["The prompt subspace against a random one, seed 0"] = (
-            f"{_scores(runs, sides, controlled, [0])}\n\nThe difference is {gap[1]} (95% interval {gap[2]})."
-        )
-    if others:
-        parts["Choice and generation, seed 0"] = _scores(runs, COLUMNS["Without the readout"], others, [0])
     machine = next(iter(runs.values()))["processor"]
     return (
         f"# The unseen tasks\n\ngoogle/flan-t5-small, 16 shots, at most 250 test rows, on one core of: {machine}.\n\n"

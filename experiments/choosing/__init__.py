@@ -1,1 +1,0 @@
-"""Chooses defaults, on seen tasks that are held out of MSF."""
