@@ -1,4 +1,4 @@
-"""Takes a reward's search where no learned code leads: it finds better answers, and measures directions to them.
+"""For a reward, finds better answers than the model's, and measures directions to them.
 
 Better answers come from drafts, from words that the wish names, or else from sampling.
 The reward itself then weighs each new direction.
@@ -16,25 +16,19 @@ from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Generated
 from bbt_ipt.core.settings import MOST_LEARNED_DIM
-from bbt_ipt.tasks.ordinary import some_requests
-from bbt_ipt.tasks.task import FramedRows, Row
+from bbt_ipt.tasks.task import FramedRows
+from bbt_ipt.tuning.directions.drafting import TRIED_ROWS, Drafted, Drafter
 from bbt_ipt.tuning.directions.measurer import MOST_MEASURED_DIM, Measurer, with_wish
 from bbt_ipt.tuning.jobs.styles import add_directions
 from bbt_ipt.tuning.objectives.reward import RewardObjective
 from bbt_ipt.tuning.predictors import generate
-from bbt_ipt.tuning.rewards.drafts import drafts, named_words, usual_drafts
-from bbt_ipt.tuning.rewards.rewriting import Rewrite, best_rewrite
+from bbt_ipt.tuning.rewards.drafts import named_words
 from bbt_ipt.tuning.search.budget import OutOfBudget
 from bbt_ipt.tuning.search.state import Search
 from bbt_ipt.tuning.trial import ForwardTrial
 
 _MOST_ROUNDS = 3
-_LEAST_SHARE_IMPROVED = 0.25
-_TRIED_ROWS = 3
 _WEIGHING_ROWS = 8
-_MOST_EVERYDAY_ROWS = 96
-_BUDGET_PER_EVERYDAY_ROW = 8
-_EVERYDAY_TOKENS = 36
 _MOST_DEMONSTRATIONS = 40
 _TEMPERATURE = 0.8
 _MOST_PASSES = 8
@@ -53,23 +47,6 @@ class Pair(NamedTuple):
     worse: str
 
 
-class _Drafted(NamedTuple):
-    """Rewritten answers of one point, to be taught."""
-
-    value: float
-    """On the few rows that drafts are tried on."""
-    rows: FramedRows
-    originals: list[str]
-
-    @property
-    def only_deletes(self) -> bool:
-        """Whether some marks were struck from the answers, which went on as before. To curb those is then enough."""
-        after = "".join(row.outputs[0] for row in self.rows.rows)
-        before = "".join(self.originals)
-        left = set(after)
-        return after == "".join(character for character in before if character in left)
-
-
 class Imitator:
     def __init__(self, trial: ForwardTrial, search: Search, measurer: Measurer, prompts: int) -> None:
         """The first `prompts` of the rows that the search judges on are the user's."""
@@ -80,21 +57,22 @@ class Imitator:
         self._objective = trial.evaluator.objective
         self._backend = trial.evaluator.backend
         self._rows = trial.evaluator.train.take(range(prompts))
-        names = self._objective.rewards.names
-        wish = trial.settings.wish
-        self._drafts = [*drafts(names, wish), *usual_drafts(wish)]
-        self._of_the_untuned: _Drafted | None = None
-        self._words = named_words(names, wish)
+        self._drafter = Drafter(trial, self._objective, search.budget)
+        self._of_the_untuned: Drafted | None = None
+        self._has_imitated = False
+        self._words = named_words(self._objective.rewards.names, trial.settings.wish)
         self._passes = 0
         self._weighing = range(min(prompts, _WEIGHING_ROWS))
 
     def mend_the_untuned(self) -> None:
         """The least change that could meet the reward: the model's own answers, with only what a draft changes."""
+        if not self._has_room():
+            return
         untuned = np.zeros_like(self._search.best)
         with suppress(OutOfBudget):
-            drafted = self._drafted_at(untuned, to_beat=-np.inf)
+            drafted = self._drafter.drafted(self._at(untuned))
             self._of_the_untuned = drafted
-            if drafted and drafted.only_deletes:
+            if drafted and drafted.only_deletes:  # to curb those marks is then enough
                 self._improves_by_contrast(drafted.rows, _answered(drafted.rows, drafted.originals))
             elif drafted:
                 self._improves_by_mending(drafted, untuned)
@@ -104,10 +82,13 @@ class Imitator:
     def run(self) -> None:
         with suppress(OutOfBudget):
             for _ in range(_MOST_ROUNDS):
-                if self._objective.is_met or self._search.subspace.dim + MOST_MEASURED_DIM > MOST_LEARNED_DIM:
+                if self._objective.is_met or not self._has_room():
                     break
                 if not (self._improves_by_drafts() or self._improves_by_words() or self._improves_by_sampling()):
                     break
+
+    def _has_room(self) -> bool:
+        return self._search.subspace.dim + MOST_MEASURED_DIM <= MOST_LEARNED_DIM
 
     def _at(self, z: np.ndarray) -> Adaptation:
         return self._search.candidates(z[None])
@@ -116,23 +97,15 @@ class Imitator:
         """The search has asked for these before, so they cost nothing."""
         return generate(self._backend, self._at(z), self._trial.evaluator.train)[0][: len(self._rows)]
 
-    def _pay_for_answers(self, count: int) -> None:
-        """For those that are generated outside an evaluation."""
-        self._search.budget.require(answers=count)
-        self._trial.meter.charge(answers=count)
-
-    def _worth(self, rows: FramedRows, texts: Sequence[str]) -> np.ndarray:
-        """Drafts are not generated, so they cost nothing of the budget."""
-        return self._objective.worth(rows.rows, list(map(Generated.of_text, texts)))
-
     def _improves_by_drafts(self) -> bool:
-        if not self._drafts:
+        if self._has_imitated:
             return False
+        self._has_imitated = True
         point = self._search.best
         plain = self._of_the_untuned
         # On a tie the untuned answers win, as they bring no other style along.
-        styled = self._drafted_at(point, to_beat=plain.value if plain else -np.inf) if point.any() else None
-        self._drafts = []
+        to_beat = plain.value if plain else -np.inf
+        styled = self._drafter.drafted(self._at(point), to_beat) if point.any() else None
         if styled is None:
             return plain is not None and self._improves_by_imitating(plain, np.zeros_like(point))
         # Demonstrations teach more than the errors alone do, and change more of what answers say. So they come second.
@@ -142,50 +115,13 @@ class Imitator:
         point = np.pad(point, (0, self._search.subspace.dim - len(point)))
         return self._improves_by_imitating(styled, point) or has_improved
 
-    def _drafted_at(self, point: np.ndarray, to_beat: float) -> _Drafted | None:
-        """None unless a rewrite of that point's answers is worth more than `to_beat`, and helps many of them."""
-        rows = self._trial.measuring
-        assert rows
-        self._pay_for_answers(len(rows))
-        self._objective.know_untuned(self._backend, self._at(point), rows)
-        (answers,) = generate(self._backend, self._at(point), rows)
-        some = rows.chunks(_TRIED_ROWS)[0]
-
-        def worth(texts: Sequence[str]) -> np.ndarray:
-            return self._worth(replace(some, rows=some.rows * (len(texts) // len(some))), texts)
-
-        with track("Drafting better answers"):
-            rewrite, value = best_rewrite(self._drafts, answers[: len(some)], worth)
-        if not rewrite.steps or value <= to_beat:
-            return None
-        texts = [rewrite.of(answer).text for answer in answers]
-        gains = self._worth(rows, texts) - self._objective.worth(rows.rows, answers)
-        if np.mean(gains > 0) < _LEAST_SHARE_IMPROVED:
-            return None
-        pairs = [(rows.rows[number], answers[number]) for number in np.flatnonzero(gains >= 0)]
-        pairs += self._everyday_answers(point)
-        solved = tuple(_rewritten(row, answer, rewrite) for row, answer in pairs)
-        return _Drafted(value, replace(rows, rows=solved), [answer.text for _, answer in pairs])
-
-    def _everyday_answers(self, point: np.ndarray) -> list[tuple[Row, Generated]]:
-        """Rewritten like the others, they show the fit many names and numbers that are to stay as they are."""
-        settings = self._trial.settings
-        count = min(_MOST_EVERYDAY_ROWS, settings.budget // _BUDGET_PER_EVERYDAY_ROW)
-        if not (self._objective.guards and count):
-            return []
-        self._pay_for_answers(count)
-        framing = self._rows.framing
-        brief = replace(framing, max_new_tokens=min(_EVERYDAY_TOKENS, framing.max_new_tokens))
-        asked = FramedRows(brief, some_requests(count, settings.seed))
-        return list(zip(asked.rows, generate(self._backend, self._at(point), asked)[0], strict=True))
-
-    def _improves_by_mending(self, drafted: _Drafted, point: np.ndarray) -> bool:
+    def _improves_by_mending(self, drafted: Drafted, point: np.ndarray) -> bool:
         errors = self._measurer.errors(drafted.rows, self._at(point), drafted.originals)
         add_directions(self._search, errors)
         points = [np.pad(point, (0, errors.dim), constant_values=weight) for weight in _ERROR_WEIGHTS]
         return self._improves(points, self._weighing)
 
-    def _improves_by_imitating(self, drafted: _Drafted, point: np.ndarray) -> bool:
+    def _improves_by_imitating(self, drafted: Drafted, point: np.ndarray) -> bool:
         context = self._measurer.demonstrations(drafted.rows.chunks(_MOST_DEMONSTRATIONS)[0], self._at(point))
         add_directions(self._search, context)
         with_context = self._at(np.append(point, np.ones(context.dim)))
@@ -200,7 +136,7 @@ class Imitator:
         self._words = []
         if not words:
             return False
-        some = self._rows.chunks(_TRIED_ROWS)[0]
+        some = self._rows.rows[:TRIED_ROWS]
         generator = np.random.default_rng([self._trial.settings.seed, 4])
         anywhere = re.compile(rf" ?\b(?:{'|'.join(words)})\b", re.IGNORECASE)
         bare = [anywhere.sub("", answer.text).strip() for answer in self._answers_at(self._search.best)]
@@ -208,8 +144,9 @@ class Imitator:
         def having(forms: Sequence[str], texts: Sequence[str]) -> list[str]:
             return [_inserted(forms, text, generator) for text in texts]
 
-        usual = self._worth(some, bare[: len(some)])
-        gains = {word: self._worth(some, having([word], bare[: len(some)])) - usual for word in words}
+        worth = self._objective.worth_of_texts
+        usual = worth(some, bare[: len(some)])
+        gains = {word: worth(some, having([word], bare[: len(some)])) - usual for word in words}
         wanted = [word for word in words if gains[word].max() > _TELLING_GAIN]
         banned = [word for word in words if gains[word].min() < -_TELLING_GAIN and word not in wanted]
         if not (wanted or banned):
@@ -251,7 +188,7 @@ class Imitator:
             for number in range(_MOST_PASSES):
                 if len(pairs) >= _ENOUGH_PAIRS or (number >= _PASSES_WITHOUT_A_PAIR and not pairs):
                     break
-                self._pay_for_answers(len(rows))
+                self._search.budget.pay_for_answers(len(rows))
                 self._passes += 1
                 (answers,) = generate(self._backend, best, asked, _TEMPERATURE, settings.seed + self._passes)
                 for of_the_row, worth, answer in zip(
@@ -272,11 +209,6 @@ class Imitator:
         ordinary = range(len(self._rows), len(self._trial.evaluator.train))
         losses = self._search.losses_by_row(np.array(points), [*rows, *ordinary[: len(rows) // 2]]).mean((1, 2))
         return self._search.consider(points[losses.argmin()])
-
-
-def _rewritten(row: Row, answer: Generated, rewrite: Rewrite) -> Row:
-    text, is_unfinished = rewrite.of(answer)
-    return row._replace(outputs=(text,), is_unfinished=is_unfinished)
 
 
 def _inserted(words: Sequence[str], text: str, generator: np.random.Generator) -> str:

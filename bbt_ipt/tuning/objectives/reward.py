@@ -95,6 +95,10 @@ class RewardObjective(Objective):
         self._scale.see(apart)
         return self._worth(rows, apart, self._harms(rows, [answers]))[0].sum(1)
 
+    def worth_of_texts(self, rows: Sequence[Row], texts: Sequence[str]) -> np.ndarray:
+        """They are not generated, so they cost nothing of the budget."""
+        return self.worth(rows, list(map(Generated.of_text, texts)))
+
     def _harms(self, rows: Sequence[Row], made: Sequence[Sequence[Generated]]) -> np.ndarray:
         """[K, N]"""
         harms = np.zeros((len(made), len(rows)))

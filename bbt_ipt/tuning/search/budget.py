@@ -57,3 +57,8 @@ class Budget:
         price = answers if self._in_answers else evaluations
         if self.left - price < max(reserve, self.price(self._judged_rows)):
             raise OutOfBudget
+
+    def pay_for_answers(self, count: int) -> None:
+        """For those that are generated outside an evaluation."""
+        self.require(answers=count)
+        self._meter.charge(answers=count)
