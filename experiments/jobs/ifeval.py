@@ -61,7 +61,7 @@ def _prompts() -> list[str]:
     return list(map(str, np.random.default_rng(0).permutation(short)))
 
 
-def measure(model: str, rule: str, arm: str, facts: int, budget: int | None) -> Figures:
+def measure(model: str, rule: str, arm: str, facts: int, budget: int | None, dtype: str) -> Figures:
     wording, check = _rule(rule)
 
     def follows(completions: list[str]) -> list[float]:
@@ -71,6 +71,7 @@ def measure(model: str, rule: str, arm: str, facts: int, budget: int | None) -> 
     prompts = [{"prompt": prompt} for prompt in _prompts()]
     train = prompts[_TEST_PROMPTS:][:_TRAINING_PROMPTS]
     same: dict[str, Any] = {"test": prompts[:_TEST_PROMPTS], "reward": follows, "max_new_tokens": _ANSWER_TOKENS}
+    same["dtype"] = dtype
     if arm == "in the system prompt":
         tuned = bbt_ipt.baseline(train, method="zero-shot", system=wording, model=name, **same)
     else:
@@ -110,14 +111,22 @@ def table(runs: list[Figures]) -> str:
 @click.option("--model", default="135M")
 @click.option("--facts", default=40, help="How many known facts each run is asked.")
 @click.option("--budget", type=int, help="In answers, in place of the default.")
+@click.option("--dtype", default="auto")
 @click.option("--timed", is_flag=True, help="Keep the seconds too. Run nothing else beside it.")
 @click.option("--results", type=Path, default=records.RESULTS / "ifeval.jsonl")
 def main(
-    rules: list[str], arms: list[str], model: str, facts: int, budget: int | None, timed: bool, results: Path
+    rules: list[str],
+    arms: list[str],
+    model: str,
+    facts: int,
+    budget: int | None,
+    dtype: str,
+    timed: bool,
+    results: Path,
 ) -> None:
     for rule in rules:
         for arm in arms:
-            run = partial(records.in_own_process, partial(measure, model, rule, arm, facts, budget))
+            run = partial(records.in_own_process, partial(measure, model, rule, arm, facts, budget, dtype))
             records.keep(results, {"model": model, "rule": rule, "arm": arm, "budget": budget}, run, timed)
             files.write_text(results.with_suffix(".md"), table(records.read(results)))
 

@@ -106,11 +106,23 @@ def test_a_reward_that_no_code_meets_is_met_by_a_draft(styles):
 
 
 def test_a_further_draft_that_helps_one_row_is_not_joined():
-    def worth(texts):
+    def worth(_, texts):
         return np.array([text.islower() + 0.5 * (text == '"a"') for text in texts])
 
     rewrite, value = best_rewrite([str.lower, '"{}"'.format], list(map(Generated.of_text, "ABC")), worth)
-    assert (rewrite.steps, value) == ((str.lower,), 3)
+    assert (rewrite.steps, value) == ((str.lower,), 1)
+
+
+def test_drafts_that_tie_on_a_few_answers_are_told_apart_on_all():
+    def worth(_, texts):
+        return np.array([float("," not in text) for text in texts])
+
+    def without_commas(text):
+        return text.replace(",", "")
+
+    answers = [*["A title\nOne, two."] * 3, *["One, two."] * 5]
+    rewrite, _ = best_rewrite([first_sentence, without_commas], list(map(Generated.of_text, answers)), worth)
+    assert rewrite.steps == (without_commas,)
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,6 @@ from bbt_ipt.tuning.rewards.rewriting import Rewrite, best_rewrite
 from bbt_ipt.tuning.search.budget import Budget
 from bbt_ipt.tuning.trial import ForwardTrial
 
-TRIED_ROWS = 3
-_LEAST_SHARE_IMPROVED = 0.25
 _MOST_EVERYDAY_ROWS = 96
 _BUDGET_PER_EVERYDAY_ROW = 8
 _EVERYDAY_TOKENS = 36
@@ -27,7 +25,7 @@ _EVERYDAY_TOKENS = 36
 
 class Drafted(NamedTuple):
     value: float
-    """On the few rows that drafts are tried on."""
+    """The mean worth of the answers to the user's prompts."""
     rows: FramedRows
     originals: list[str]
     """Each row's answer before it was rewritten."""
@@ -52,23 +50,20 @@ class Drafter:
         self._drafts = [*drafts(objective.rewards.names, wish), *usual_drafts(wish)]
 
     def drafted(self, candidate: Adaptation, to_beat: float = -np.inf) -> Drafted | None:
-        """None unless a rewrite of the candidate's answers is worth more than `to_beat`, and helps many of them."""
+        """None unless a rewrite of the candidate's answers is worth more than `to_beat`."""
         rows = self._rows
         answers = self._answers(candidate, rows)
         self._objective.know_untuned(self._trial.evaluator.backend, candidate, rows)
-        some = rows.rows[:TRIED_ROWS]
 
-        def worth(texts: Sequence[str]) -> np.ndarray:
-            return self._objective.worth_of_texts(some * (len(texts) // len(some)), texts)
+        def worth(numbers: Sequence[int], texts: Sequence[str]) -> np.ndarray:
+            return self._objective.worth_of_texts(rows.take(numbers).rows, texts)
 
         with track("Drafting better answers"):
-            rewrite, value = best_rewrite(self._drafts, answers[: len(some)], worth)
+            rewrite, value = best_rewrite(self._drafts, answers, worth)
         if not rewrite.steps or value <= to_beat:
             return None
         texts = [rewrite.of(answer).text for answer in answers]
         gains = self._objective.worth_of_texts(rows.rows, texts) - self._objective.worth(rows.rows, answers)
-        if np.mean(gains > 0) < _LEAST_SHARE_IMPROVED:
-            return None
         pairs = [(rows.rows[number], answers[number]) for number in np.flatnonzero(gains >= 0)]
         pairs += self._everyday_answers(candidate)
         solved = tuple(_rewritten(row, answer, rewrite) for row, answer in pairs)

@@ -17,7 +17,7 @@ from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Generated
 from bbt_ipt.core.settings import MOST_LEARNED_DIM
 from bbt_ipt.tasks.task import FramedRows
-from bbt_ipt.tuning.directions.drafting import TRIED_ROWS, Drafted, Drafter
+from bbt_ipt.tuning.directions.drafting import Drafted, Drafter
 from bbt_ipt.tuning.directions.measurer import MOST_MEASURED_DIM, Measurer, with_wish
 from bbt_ipt.tuning.jobs.styles import add_directions
 from bbt_ipt.tuning.objectives.reward import RewardObjective
@@ -28,6 +28,7 @@ from bbt_ipt.tuning.search.state import Search
 from bbt_ipt.tuning.trial import ForwardTrial
 
 _MOST_ROUNDS = 3
+_ROWS_FOR_A_WORD = 3
 _WEIGHING_ROWS = 8
 _MOST_DEMONSTRATIONS = 40
 _TEMPERATURE = 0.8
@@ -136,7 +137,7 @@ class Imitator:
         self._words = []
         if not words:
             return False
-        some = self._rows.rows[:TRIED_ROWS]
+        some = self._rows.rows[:_ROWS_FOR_A_WORD]
         generator = np.random.default_rng([self._trial.settings.seed, 4])
         anywhere = re.compile(rf" ?\b(?:{'|'.join(words)})\b", re.IGNORECASE)
         bare = [anywhere.sub("", answer.text).strip() for answer in self._answers_at(self._search.best)]

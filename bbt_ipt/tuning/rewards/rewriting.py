@@ -9,10 +9,13 @@ from bbt_ipt.core.records import Generated
 from bbt_ipt.tuning.rewards.drafts import Draft, first_sentence
 
 _MOST_DRAFTS_JOINED = 3
+_FIRST_ANSWERS = 3
+_FINALISTS = 6
+_LEAST_SHARE_HELPED = 0.35
 _SEQUEL = " and so on"
 
-Worth = Callable[[Sequence[str]], np.ndarray]
-"""Takes a text for each answer, once or many times over, and gives what the reward makes of each."""
+Worth = Callable[[Sequence[int], Sequence[str]], np.ndarray]
+"""Takes the numbers of some answers and a text in place of each, and gives what the reward makes of those."""
 
 
 class Rewritten(NamedTuple):
@@ -41,17 +44,25 @@ class Rewrite(NamedTuple):
 
 
 def best_rewrite(drafts: Sequence[Draft], answers: Sequence[Generated], worth: Worth) -> tuple[Rewrite, float]:
-    """Adds the draft that gains most on these few answers, again and again. Their worth comes with it."""
+    """Adds the draft that gains most, again and again. The rewritten answers' mean worth comes with it."""
+
+    def values_of(rewrites: Sequence[Rewrite], count: int) -> np.ndarray:
+        texts = [rewrite.of(answer).text for rewrite in rewrites for answer in answers[:count]]
+        return worth([*range(count)] * len(rewrites), texts).reshape(len(rewrites), count)
+
     best = Rewrite()
-    by_answer = worth([answer.text for answer in answers])
+    by_answer = worth(range(len(answers)), [answer.text for answer in answers])
     for _ in range(_MOST_DRAFTS_JOINED):
+        # A reward may be slow, so only the drafts that do well on a few answers are tried on all.
         tried = [Rewrite((*best.steps, draft)) for draft in drafts]
-        values = worth([rewrite.of(answer).text for rewrite in tried for answer in answers]).reshape(len(tried), -1)
-        # A further draft that helps a single answer is likely a quirk of the reward, and would change every answer.
-        fewest_helped = min(2, len(answers)) if best.steps else 1
-        totals = np.where((values > by_answer).sum(1) >= fewest_helped, values.sum(1), -np.inf)
-        if totals.max() <= by_answer.sum():
+        on_a_few = values_of(tried, min(_FIRST_ANSWERS, len(answers))).sum(1)
+        finalists = [tried[number] for number in np.argsort(-on_a_few, kind="stable")[:_FINALISTS]]
+        values = values_of(finalists, len(answers))
+        winner = int(values.sum(1).argmax())
+        # A draft that helps few answers is likely a quirk of the reward, and would change every answer.
+        helps_many = np.mean(values[winner] > by_answer) >= _LEAST_SHARE_HELPED
+        if not helps_many or values[winner].sum() <= by_answer.sum():
             break
-        best = tried[totals.argmax()]
-        by_answer = values[totals.argmax()]
-    return best, float(by_answer.sum())
+        best = finalists[winner]
+        by_answer = values[winner]
+    return best, float(by_answer.mean())
