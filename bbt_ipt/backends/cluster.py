@@ -2,11 +2,10 @@
 
 import logging
 import os
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from bbt_ipt.backends.wire import join_answers, join_readings, join_rows
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.errors import BbtIptError, first_line
 from bbt_ipt.core.files import Arrays
+from bbt_ipt.core.interrupts import deaf_children, undisturbed
 from bbt_ipt.core.measuring import Measurement
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.quiet import quietly
@@ -81,36 +81,9 @@ def _set_variable(name: str, value: str | None) -> None:
         os.environ[name] = value
 
 
-@contextmanager
-def _on_ctrl_c(handler: Any) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGINT, handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
-
-
-def _deaf_children() -> AbstractContextManager[None]:
-    """Ctrl-C reaches the whole process group. Workers started in here ignore it, and the client ends them."""
-    return _on_ctrl_c(signal.SIG_IGN)
-
-
-@contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Ctrl-C acts after the block. Inside Dask it can leave a lock held, and closing would then wait for ever."""
-    presses: list[object] = []
-    try:
-        with _on_ctrl_c(lambda *press: presses.append(press)):
-            yield
-    finally:
-        if presses:
-            signal.raise_signal(signal.SIGINT)
-
-
 class Cluster:
+    """Ctrl-C is held back inside Dask. It can leave a lock held there, and closing would then wait for ever."""
+
     def __init__(self, address: str | None, workers: int | None, how: Loading) -> None:
         self._how = how
         with ExitStack() as stack, track("Waiting for workers"), quietly("distributed"):
@@ -133,7 +106,7 @@ class Cluster:
         environment = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
         for name in (*environment, "PYTHONHASHSEED"):  # Dask writes these into this process's environment too
             stack.callback(_set_variable, name, os.environ.get(name))
-        with dask.config.set({"distributed.nanny.pre-spawn-environ": environment}), _deaf_children():
+        with dask.config.set({"distributed.nanny.pre-spawn-environ": environment}), deaf_children():
             # Left to itself, Dask puts its HTTP ports on every interface.
             cluster = distributed.LocalCluster(
                 n_workers=workers,
@@ -148,7 +121,7 @@ class Cluster:
         return stack.enter_context(cluster)
 
     def workers(self) -> list[str]:
-        with _undisturbed():
+        with undisturbed():
             return sorted(self.client.nthreads())
 
     def spread(
@@ -157,7 +130,7 @@ class Cluster:
         """Yields (number, job(how, *arguments[number])) as they finish. Dask repeats lost work."""
         try:
             pending = {}
-            with _undisturbed():
+            with undisturbed():
                 workers = self.workers() if pinned else []
                 for number, given in enumerate(arguments):
                     place = (
@@ -166,7 +139,7 @@ class Cluster:
                     pending[self.client.submit(_Sealed(job, self._how, given), pure=False, **place)] = number
             while pending:
                 for future in self._finished(list(pending)):
-                    with _undisturbed():
+                    with undisturbed():
                         result = future.result()
                         future.release()
                     if isinstance(result, BbtIptError):
@@ -179,7 +152,7 @@ class Cluster:
         last_seen = time.monotonic()
         while time.monotonic() < last_seen + patience() + 1:
             try:
-                with _undisturbed(), self.client.as_current():
+                with undisturbed(), self.client.as_current():
                     return distributed.wait(futures, timeout=1, return_when="FIRST_COMPLETED").done
             except TimeoutError:
                 last_seen = time.monotonic() if self.workers() else last_seen

@@ -14,6 +14,8 @@ import torch
 from huggingface_hub import constants
 from huggingface_hub import utils as hub
 
+from bbt_ipt.core.interrupts import undisturbed
+
 
 class SharedChange:
     """A change to the whole process. The first thread in makes it, and the last one out undoes it."""
@@ -79,10 +81,16 @@ _quiet_logger = cache(lambda name: SharedChange(partial(_silenced, name)))
 
 @contextmanager
 def quietly(*other_loggers: str) -> Iterator[None]:
-    with _QUIET, ExitStack() as others:
-        for name in other_loggers:
-            others.enter_context(_quiet_logger(name))
+    """Ctrl-C waits while a logger's level is set. It would leave a lock held there, and hang every thread that logs."""
+    undo = ExitStack()
+    try:
+        with undisturbed():
+            for change in (_QUIET, *map(_quiet_logger, other_loggers)):
+                undo.enter_context(change)
         yield
+    finally:
+        with undisturbed():
+            undo.close()
 
 
 @contextmanager

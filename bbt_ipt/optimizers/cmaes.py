@@ -1,13 +1,17 @@
-"""CMA-ES, by pycma, cut off from the global generator, the clock and the disk."""
+"""CMA-ES, by pycma, cut off from the global generator, the clock and the disk.
+
+pycma catches every exception in places, so Ctrl-C waits until it has returned.
+"""
 
 from typing import Any
 
 import numpy as np
 
+from bbt_ipt.core.interrupts import undisturbed
 from bbt_ipt.core.quiet import quietly
 from bbt_ipt.optimizers.protocol import SAMPLING_STEP, Population, Problem
 
-with quietly():
+with quietly(), undisturbed():
     import cma
 
 _CONVERGED = 1e-5
@@ -31,19 +35,20 @@ class CmaEs:
             "verbose": -9,
             "signals_filename": "",
         }
-        with quietly():
+        with quietly(), undisturbed():
             return cma.CMAEvolutionStrategy(start, self._problem.step_size or SAMPLING_STEP, options)
 
     def ask(self) -> np.ndarray:
         if self._strategy.stds.max() < _CONVERGED:
             self._converged, self._converged_loss = self.recommend(), min(self._converged_loss, self._latest_loss)
             self._strategy = self._begin(self._converged)
-        self._asked = self._strategy.ask()
+        with undisturbed():
+            self._asked = self._strategy.ask()
         return np.array(self._asked)
 
     def tell(self, population: Population) -> None:
         self._latest_loss = population.losses.min()
-        with quietly():
+        with quietly(), undisturbed():
             self._strategy.tell(self._asked, population.losses.tolist())
 
     def recommend(self) -> np.ndarray:
