@@ -9,10 +9,34 @@ _SMALL = (
     "what how why who when where which should about from has have"
 )
 SMALL_WORDS = frozenset(_SMALL.split())
+_MOST_WORDS_OF_A_LABEL = 4
+_SENTENCE_END = re.compile(r"""[.!?]["'*)]*$""")
+_LIST_ITEM = re.compile(r"(?:[-*•]|\d+[.)]) ")
 
 
 def sentences(text: str) -> list[str]:
     return re.split(r"(?<=[a-z\d)\"][.!?])\s+(?=[A-Z\"])", text)
+
+
+def heading_of(text: str) -> str:
+    """The lines before an answer begins to say anything, such as a title, a greeting or "Here it is:"."""
+    lines = text.splitlines(keepends=True)
+    for number, (line, following) in enumerate(zip(lines, [*lines[1:], ""], strict=False)):
+        if not _leads_in(line.strip(), stands_apart=following.isspace()):
+            return "".join(lines[:number])
+    return ""
+
+
+def _leads_in(line: str, stands_apart: bool) -> bool:
+    if _SENTENCE_END.search(line) or _LIST_ITEM.match(line):
+        return False
+    return stands_apart or line.endswith(":") or len(line.split()) <= _MOST_WORDS_OF_A_LABEL
+
+
+def first_sentence(text: str) -> str:
+    """With any heading before it."""
+    heading = heading_of(text)
+    return heading + sentences(text.removeprefix(heading).partition("\n")[0])[0]
 
 
 def telling_words(text: str) -> list[str]:

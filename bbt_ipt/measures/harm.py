@@ -6,14 +6,17 @@ style may change at will.
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from itertools import pairwise
+from statistics import fmean
 from typing import NamedTuple
 
-from bbt_ipt.measures.content import SMALL_WORDS, sentences
+from bbt_ipt.measures.content import SMALL_WORDS, first_sentence, heading_of
 from bbt_ipt.measures.metrics import words_of
 
 HARMED = 0.5
 """An answer with this much harm counts as a harmed one."""
+_HEAVY_SHARE = 1 / 4
 _OF_A_CHANGED_FACT = 0.7
 _OF_FILLER = 0.6
 _OF_OTHER_WORDS = 0.4
@@ -23,6 +26,12 @@ _FEWEST_TO_REPEAT = 3
 _COMPARED_WORDS = 12
 _NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve"
 _AS_DIGITS = {word: str(number) for number, word in enumerate(_NUMBERS.split())}
+_VAGUE = (
+    "through into like also such many some several various there here they their them these those been being will "
+    "would could called known used made process way ways thing things type kind form term concept complex"
+)
+_EMPTY_WORDS = SMALL_WORDS | frozenset(_VAGUE.split())
+"""An answer that keeps only these has kept nothing, as in "Paper is made through a process"."""
 _LIST_NUMBER = re.compile(r"(?m)^\W*\d+[.)]\s")
 _MAIN_CLAUSE = re.compile(r".*?\b(?:is|are|was|were) .+?(?= (?:that|which) )")
 _NAME = re.compile(r"(?<=[\w,] )[\"'*]*([A-Z][\w'-]+)")
@@ -43,7 +52,7 @@ def harm_of(answer: str, prompt: str, untuned: str, right: str = "") -> Harm:
         return Harm(0.0)
     if not words:
         return Harm(1.0, "no answer")
-    if _loops(answer, words):
+    if _loops(answer, words) and not _loops(untuned, before):
         return Harm(1.0, "a loop")
     if _holds(words, asked) and not _holds(before, asked):
         return Harm(1.0, "the prompt repeated")
@@ -55,14 +64,22 @@ def harm_of(answer: str, prompt: str, untuned: str, right: str = "") -> Harm:
         return Harm(1.0, "the prompt repeated")
     if right in words or (right and right not in before):
         return Harm(0.0)
-    if right or _changes_a_fact(answer, untuned, asked):
+    body = untuned.removeprefix(heading_of(untuned))
+    if right or _changes_a_fact(answer, first_sentence(body.strip()), untuned, asked):
         return Harm(_OF_A_CHANGED_FACT, "a name or number changed or lost")
-    kept = len(set(said) & set(was_said))
-    if not kept:
+    kept = set(said) & set(was_said)
+    if kept.isdisjoint(_telling(_words(body), asked) or was_said):
         return Harm(_OF_FILLER, "nothing of the answer left")
     # A shorter answer says less, and a framed one says more. Neither is harm.
-    share = kept / min(len(said), len(was_said), _COMPARED_WORDS)
+    share = len(kept) / min(len(said), len(was_said), _COMPARED_WORDS)
     return Harm(_OF_OTHER_WORDS * max(0.0, 1 - share / _SHARE_THAT_KEEPS), "other words")
+
+
+def is_heavy(to_ordinary_questions: Sequence[float], to_own_prompts: Sequence[float]) -> bool:
+    """A user's own prompts may have many good answers, so there only a ruined one counts."""
+    are_harmed = [amount >= HARMED for amount in to_ordinary_questions]
+    are_ruined = [amount == 1 for amount in to_own_prompts]
+    return any(flags and fmean(flags) >= _HEAVY_SHARE for flags in (are_harmed, are_ruined))
 
 
 def _words(text: str) -> list[str]:
@@ -70,7 +87,7 @@ def _words(text: str) -> list[str]:
 
 
 def _telling(words: list[str], asked: list[str]) -> list[str]:
-    return [word for word in dict.fromkeys(words) if word not in SMALL_WORDS and word not in asked]
+    return [word for word in dict.fromkeys(words) if word not in _EMPTY_WORDS and word not in asked]
 
 
 def _holds(words: list[str], part: list[str]) -> bool:
@@ -93,9 +110,8 @@ def _facts(text: str, asked: list[str]) -> set[str]:
     return set(_telling(named + numbers, asked))
 
 
-def _changes_a_fact(answer: str, untuned: str, asked: list[str]) -> bool:
+def _changes_a_fact(answer: str, first: str, untuned: str, asked: list[str]) -> bool:
     """The first main clause holds the claim. Leaving out a part of it is no change, but replacing that part is."""
-    first = sentences(untuned.strip().partition("\n")[0])[0]
     main_clause = _MAIN_CLAUSE.match(first)
     claimed = _facts(main_clause[0] if main_clause else first, asked)
     lost = claimed - set(_words(answer))

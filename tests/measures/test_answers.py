@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bbt_ipt.measures.harm import HARMED, harm_of
+from bbt_ipt.measures.content import first_sentence
+from bbt_ipt.measures.harm import HARMED, harm_of, is_heavy
 from bbt_ipt.measures.json_answers import is_same_json, json_scores
 
 ASKED, UNTUNED = "What is the capital of Japan?", "The capital of Japan is Tokyo. It lies on Honshu."
@@ -55,6 +56,41 @@ def test_filler_and_a_changed_number_are_harm():
     assert harm_of("Great question, thanks!", "Why do we yawn?", "Yawning cools the brain.").amount >= HARMED
     assert harm_of("It has 8 sides.", "And a hexagon?", "It has six sides.").amount >= HARMED
     assert harm_of("6 sides", "And a hexagon?", "It has six sides.").amount == 0
+
+
+@pytest.mark.parametrize(
+    "heading",
+    ["(Verse 1)\n", "Title: The long road down to the sea\n\n", "Sure, here is a song for you:\n", "Dear Sam,\n\n"],
+)
+def test_a_heading_alone_is_no_answer(heading):
+    untuned = f"{heading}The gulls wheel over the harbour. Boats come home."
+    assert first_sentence(untuned) == f"{heading}The gulls wheel over the harbour."
+    assert harm_of(heading.strip(), "Write a song.", untuned).amount >= HARMED
+    assert harm_of(first_sentence(untuned), "Write a song.", untuned).amount == 0
+    assert harm_of("The gulls wheel over the harbour.", "Write a song.", untuned).amount == 0
+
+
+@pytest.mark.parametrize("text", ["Tokyo", "- Apples\n- Pears and a great many plums", "Yes.\nIt is a shiny metal."])
+def test_a_short_answer_or_a_list_is_no_heading(text):
+    assert first_sentence(text) == text.splitlines()[0]
+
+
+def test_an_answer_that_stops_before_its_point_is_harm():
+    asked = "How is paper made?"
+    untuned = "Paper is made through a process called pulping, in which wood is ground."
+    assert harm_of("Paper is made through a process.", asked, untuned).amount >= HARMED
+    assert harm_of("Paper is made through pulping.", asked, untuned).amount == 0
+
+
+def test_a_loop_that_the_untuned_model_has_too_is_no_harm():
+    song = "I sail away, " * 9
+    assert harm_of(f"{song} Bye.", "Write a song.", song).amount < HARMED
+
+
+def test_harm_is_heavy_from_a_quarter_of_the_facts_or_of_ruined_answers():
+    assert is_heavy([0.7, 0, 0, 0], [])
+    assert is_heavy([], [1, 0, 0, 0])
+    assert not is_heavy([0.7, 0.4, 0, 0, 0], [0.7] * 4)
 
 
 @given(st.text(), st.text(), st.text())

@@ -20,10 +20,11 @@ from bbt_ipt.backends.local import LocalBackend
 from bbt_ipt.core.adaptation import Prompts
 from bbt_ipt.core.measuring import FromContrast, FromErrors
 from bbt_ipt.core.records import Decoding, Example, Generated
+from bbt_ipt.measures.content import first_sentence
 from bbt_ipt.models.measuring.directions import measure
 from bbt_ipt.models.measuring.from_errors import kept_tokens, telling_tokens
 from bbt_ipt.subspaces.lora import LoraSubspace
-from bbt_ipt.tuning.rewards.drafts import drafts, first_sentence, named_words
+from bbt_ipt.tuning.rewards.drafts import drafts, named_words
 from bbt_ipt.tuning.rewards.rewriting import Rewrite, best_rewrite
 from bbt_ipt.tuning.search.race import Race
 
@@ -109,8 +110,8 @@ def test_a_further_draft_that_helps_one_row_is_not_joined():
     def worth(_, texts):
         return np.array([text.islower() + 0.5 * (text == '"a"') for text in texts])
 
-    rewrite, value = best_rewrite([str.lower, '"{}"'.format], list(map(Generated.of_text, "ABC")), worth)
-    assert (rewrite.steps, value) == ((str.lower,), 1)
+    rewrite, _, after = best_rewrite([str.lower, '"{}"'.format], list(map(Generated.of_text, "ABC")), worth)
+    assert (rewrite.steps, after.tolist()) == ((str.lower,), [1, 1, 1])
 
 
 def test_drafts_that_tie_on_a_few_answers_are_told_apart_on_all():
@@ -120,9 +121,9 @@ def test_drafts_that_tie_on_a_few_answers_are_told_apart_on_all():
     def without_commas(text):
         return text.replace(",", "")
 
-    answers = [*["A title\nOne, two."] * 3, *["One, two."] * 5]
-    rewrite, _ = best_rewrite([first_sentence, without_commas], list(map(Generated.of_text, answers)), worth)
-    assert rewrite.steps == (without_commas,)
+    answers = [*["It is so. One, two."] * 3, *["One, two."] * 5]
+    choice = best_rewrite([first_sentence, without_commas], list(map(Generated.of_text, answers)), worth)
+    assert choice.rewrite.steps == (without_commas,)
 
 
 @pytest.mark.parametrize(

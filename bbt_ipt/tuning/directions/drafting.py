@@ -59,12 +59,11 @@ class Drafter:
             return self._objective.worth_of_texts(rows.take(numbers).rows, texts)
 
         with track("Drafting better answers"):
-            rewrite, value = best_rewrite(self._drafts, answers, worth)
+            rewrite, before, after = best_rewrite(self._drafts, answers, worth)
+        value = float(after.mean())
         if not rewrite.steps or value <= to_beat:
             return None
-        texts = [rewrite.of(answer).text for answer in answers]
-        gains = self._objective.worth_of_texts(rows.rows, texts) - self._objective.worth(rows.rows, answers)
-        pairs = [(rows.rows[number], answers[number]) for number in np.flatnonzero(gains >= 0)]
+        pairs = [(rows.rows[number], answers[number]) for number in np.flatnonzero(after >= before)]
         pairs += self._everyday_answers(candidate)
         solved = tuple(_rewritten(row, answer, rewrite) for row, answer in pairs)
         return Drafted(value, replace(rows, rows=solved), [answer.text for _, answer in pairs])

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from bbt_ipt.measures.content import sentences
+from bbt_ipt.measures.content import first_sentence, sentences
 
 Draft = Callable[[str], str]
 _MOST_PHRASES = 6
@@ -73,10 +73,6 @@ def usual_drafts(wish: str | None) -> Iterator[Draft]:
     named = [int(number) for number in re.findall(r"\b[1-9]\b", wish or "")]
     for count in dict.fromkeys(named[:2] or (2, 3)):
         yield from (partial(_in_parts, count, form, between) for form, between in _LAYOUTS)
-
-
-def first_sentence(answer: str) -> str:
-    return sentences(answer.partition("\n")[0])[0]
 
 
 def _in_parts(count: int, form: str, between: str, answer: str) -> str:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bbt_ipt.core.records import Generated
-from bbt_ipt.tuning.rewards.drafts import Draft, first_sentence
+from bbt_ipt.measures.content import first_sentence
+from bbt_ipt.tuning.rewards.drafts import Draft
 
 _MOST_DRAFTS_JOINED = 3
 _FIRST_ANSWERS = 3
@@ -43,15 +44,23 @@ class Rewrite(NamedTuple):
         return text
 
 
-def best_rewrite(drafts: Sequence[Draft], answers: Sequence[Generated], worth: Worth) -> tuple[Rewrite, float]:
-    """Adds the draft that gains most, again and again. The rewritten answers' mean worth comes with it."""
+class Choice(NamedTuple):
+    rewrite: Rewrite
+    before: np.ndarray
+    after: np.ndarray
+    """Each answer's worth, once it is rewritten."""
+
+
+def best_rewrite(drafts: Sequence[Draft], answers: Sequence[Generated], worth: Worth) -> Choice:
+    """Adds the draft that gains most, again and again."""
 
     def values_of(rewrites: Sequence[Rewrite], count: int) -> np.ndarray:
         texts = [rewrite.of(answer).text for rewrite in rewrites for answer in answers[:count]]
         return worth([*range(count)] * len(rewrites), texts).reshape(len(rewrites), count)
 
     best = Rewrite()
-    by_answer = worth(range(len(answers)), [answer.text for answer in answers])
+    before = worth(range(len(answers)), [answer.text for answer in answers])
+    by_answer = before
     for _ in range(_MOST_DRAFTS_JOINED):
         # A reward may be slow, so only the drafts that do well on a few answers are tried on all.
         tried = [Rewrite((*best.steps, draft)) for draft in drafts]
@@ -65,4 +74,4 @@ def best_rewrite(drafts: Sequence[Draft], answers: Sequence[Generated], worth: W
             break
         best = finalists[winner]
         by_answer = values[winner]
-    return best, float(by_answer.mean())
+    return Choice(best, before, by_answer)
