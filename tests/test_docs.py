@@ -17,7 +17,7 @@ from bbt_ipt.core.records import Example, Inputs
 from bbt_ipt.core.settings import DEFAULT_MODEL
 from bbt_ipt.models.loading import load_model
 from bbt_ipt.msf import learning
-from bbt_ipt.runner import evaluate, planning, sweep
+from bbt_ipt.runner import harm_check, planning, sweep
 from bbt_ipt.tuning.baking import lessons, questions
 from bbt_ipt_cli.main import main
 
@@ -59,7 +59,7 @@ def small(monkeypatch):
     for module in (planning, sweep):
         monkeypatch.setattr(module, "make_plan", small_job)
     monkeypatch.setattr(learning, "learn_subspace", small_msf)
-    monkeypatch.setattr(evaluate, "_ORDINARY_TOKENS", 2)
+    monkeypatch.setattr(harm_check, "_ORDINARY_TOKENS", 2)
     monkeypatch.setattr(lessons, "HELD_BACK", 1)
     monkeypatch.setattr(questions, "_QUESTION_TOKENS", 3)
     monkeypatch.setattr(questions.QuestionWriter, "about_the_whole", lambda *_: [])

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,12 @@ from scipy.special import softmax
 from bbt_ipt.core.meter import Meter
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Framing, Generated
-from bbt_ipt.measures import content, metrics
-from bbt_ipt.measures.harm import HARMED, harm_of
+from bbt_ipt.measures import metrics
 from bbt_ipt.measures.json_answers import are_records, json_scores
+from bbt_ipt.runner.harm_check import harm_figures
 from bbt_ipt.runner.plan import Plan
 from bbt_ipt.runner.prepare import Prepared
-from bbt_ipt.store.findings import HarmedAnswer, HarmFound
 from bbt_ipt.store.run_record import Gain, Ladder, RewardScores, StartAndResult
-from bbt_ipt.tasks.ordinary import ordinary_rows, right_word
 from bbt_ipt.tasks.shots import row_id
 from bbt_ipt.tasks.task import FramedRows, Task
 from bbt_ipt.tuning.predictors import ROWS_AT_ONCE, ModelPredictor, Predictor
@@ -29,8 +26,6 @@ from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
 _WEAKEST = 5
 _EXAMPLES = 3
-_ORDINARY_TOKENS = 28
-_HEAVY_SHARE = 1 / 4
 _FEWEST_TELLING_ROWS = 6  # five rows that all change for the better do so by chance one time in sixteen
 _PARTS = {
     "start": ("start", "untuned"),
@@ -208,40 +203,9 @@ def of_generation(
         figures["exact_match"] = metrics.exact_share(metric, result.predictions, accepted)
     if metric in metrics.METRICS and are_records(accepted):
         figures["json_scores"] = json_scores(result.predictions, accepted)
-    return figures | _harm(plan, predictors, framing, tested) if plan.row.tunes else figures
-
-
-def _harm(
-    plan: Plan, predictors: Mapping[str, Predictor], framing: Framing, tested: Mapping[str, Tested]
-) -> dict[str, Any]:
-    ordinary = FramedRows(replace(framing, max_new_tokens=_ORDINARY_TOKENS), ordinary_rows("reported"))
-    if predictors["tuned"] is predictors["untuned"]:
-        return {"harm": HarmFound(questions=len(ordinary), harmed=0, mean=0.0, is_heavy=False)}
-    with track("Asking ordinary questions"):
-        after, before = (predictors[rung](ordinary).predictions for rung in ("tuned", "untuned"))
-        harms = list(map(harm_of, after, ordinary.texts, before, map(right_word, ordinary.texts)))
-        if plan.task.prompt:  # what a baked prompt itself changes is no harm
-            prompted = replace(ordinary, framing=replace(ordinary.framing, system=plan.task.prompt))
-            of_the_teacher = predictors["untuned"](prompted).predictions
-            harms = list(map(min, harms, map(harm_of, after, ordinary.texts, of_the_teacher)))
-    harmed = sum(harm.amount >= HARMED for harm in harms)
-    is_heavy = False
-    if plan.user_code.rewards:
-        prompts = [row.text for row in plan.task.test]
-        on_test = map(harm_of, tested["tuned"].predictions, prompts, tested["untuned"].predictions)
-        is_heavy = max(harmed / len(harms), fmean(harm.amount == 1 for harm in on_test)) >= _HEAVY_SHARE
-    worst = int(np.argmax([harm.amount for harm in harms]))
-    example = HarmedAnswer(
-        question=ordinary.texts[worst], before=before[worst], after=after[worst], kind=harms[worst].kind
-    )
-    found = HarmFound(
-        questions=len(harms),
-        harmed=harmed,
-        mean=fmean(harm.amount for harm in harms),
-        is_heavy=is_heavy,
-        worst=example if harms[worst].amount else None,
-    )
-    return {"harm": found, "content_kept": fmean(map(content.kept_share, after, before))}
+    if plan.row.tunes:
+        figures |= harm_figures(plan, predictors, framing, {rung: own.predictions for rung, own in tested.items()})
+    return figures
 
 
 def against_msf(prepared: Prepared, fit: Fit, task: Task) -> dict[str, Any]:

@@ -25,6 +25,8 @@ class HarmFound(Validated):
 
     questions: int
     harmed: int
+    harmed_at_the_start: int | None = None
+    """For a run on a reward whose search moved on from its start."""
     mean: float
     """From 0 to 1."""
     is_heavy: bool
@@ -33,6 +35,8 @@ class HarmFound(Validated):
 
     def line(self) -> str:
         line = f"Harm: {self.harmed} of {self.questions} answers to ordinary questions are harmed."
+        if self.harmed_at_the_start is not None:
+            line += f" Before the search it was {self.harmed_at_the_start}."
         worst = self.worst
         if worst is None:
             return line

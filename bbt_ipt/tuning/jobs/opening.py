@@ -16,5 +16,5 @@ class Opening(NamedTuple):
     course: Course
     refit: Callable[[np.ndarray], Subspace | None] | None = None
     """Takes the chosen point, and gives the subspace with the directions that it uses measured again, if any."""
-    start: int = 0
+    start_check: int = 0
     """Which of the points that were checked on dev counts as the start. What comes after it is the search's share."""

@@ -53,7 +53,7 @@ def begin(trial: ForwardTrial, approximate: bool) -> Opening:
 
     free = np.arange(search.subspace.dim)
     patience = math.inf
-    start = 0
+    start_check = 0
     if finds_a_start:
         race = None
         runners_up = np.zeros(0)
@@ -68,7 +68,7 @@ def begin(trial: ForwardTrial, approximate: bool) -> Opening:
             imitator.run()
         while race and race.gamble(lambda: bool(objective.unmoved())):
             search.consider(codes.point(race.run(None, lambda: objective.is_met)))
-        start = chosen(search.history)
+        start_check = chosen(search.history)
         if search.best.any() and not is_solved():
             _try_other_strengths(search, prompts)
         free = styles.in_play(search, runners_up)
@@ -83,7 +83,7 @@ def begin(trial: ForwardTrial, approximate: bool) -> Opening:
         least_gain=_LEAST_GAIN,
         is_solved=is_solved,
     )
-    return Opening(search, course, start=start)
+    return Opening(search, course, start_check=start_check)
 
 
 def _add_the_wish(trial: ForwardTrial, search: Search, measurer: Measurer, prompts: int) -> int:

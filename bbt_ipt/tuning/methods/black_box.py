@@ -30,14 +30,14 @@ def begin_job(trial: ForwardTrial, approximate: bool) -> Opening:
 
 def fit_of(opening: Opening, history: list[DevCheck]) -> Fit:
     search = opening.search
-    first, best = (np.array([history[number].z]) for number in (opening.start, chosen(history)))
+    first, best = (np.array([history[number].z]) for number in (opening.start_check, chosen(history)))
     refitted = opening.refit(best[0]) if opening.refit else None
     subspace = refitted or search.subspace
-    start, result = chosen_solutions(history, _compact(subspace, first), _compact(subspace, best), opening.start)
+    start, result = chosen_solutions(history, _compact(subspace, first), _compact(subspace, best), opening.start_check)
     return Fit(
         history=history,
         start=start,
-        start_check=opening.start,
+        start_check=opening.start_check,
         result=result,
         subspace=subspace,
         was_refitted=refitted is not None,

@@ -11,7 +11,7 @@ import numpy as np
 from bbt_ipt.backends.protocol import Backend
 from bbt_ipt.core.adaptation import Adaptation
 from bbt_ipt.core.records import Generated
-from bbt_ipt.measures.harm import HARMED, harm_of
+from bbt_ipt.measures.harm import HARMED, harm_of, is_heavy
 from bbt_ipt.tasks.ordinary import right_word
 from bbt_ipt.tasks.task import FramedRows, Row
 from bbt_ipt.tuning.objectives.base import Objective, Values
@@ -31,6 +31,7 @@ class _Outcome(NamedTuple):
     share_met: float
     """Of the prompts, those on which it passed every check."""
     harm: float
+    is_heavy: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +63,11 @@ class RewardObjective(Objective):
         for reward, given in enumerate(np.moveaxis(apart, -1, 0)):
             self._values_of_candidates[reward].update(given[~np.isnan(given)].tolist())
         harms = self._harms(rows.rows, made)
-        if sum(bool(row.columns) for row in rows.rows) >= _FEWEST_TO_MEET:
-            self._outcomes.extend(map(_Outcome, map(self._scale.share_met, apart), harms.mean(1)))
+        is_own = np.array([bool(row.columns) for row in rows.rows])
+        if is_own.sum() >= _FEWEST_TO_MEET:
+            for values, harm in zip(apart, harms, strict=True):
+                heavy = is_heavy(harm[~is_own].tolist(), harm[is_own].tolist())
+                self._outcomes.append(_Outcome(self._scale.share_met(values), harm.mean(), heavy))
         detail = -self._worth(rows.rows, apart, harms) * apart.shape[2]
         return Values(detail.mean((1, 2)), detail)
 
@@ -80,7 +84,9 @@ class RewardObjective(Objective):
         return self._was_reached(1.0, _HARM_THAT_IS_NONE)
 
     def _was_reached(self, share: float, most_harm: float) -> bool:
-        reached = (outcome.share_met >= share and outcome.harm < most_harm for outcome in self._outcomes)
+        """A run does not stop at a point whose harm its own report would call heavy."""
+        bearable = [outcome for outcome in self._outcomes if not outcome.is_heavy]
+        reached = (outcome.share_met >= share and outcome.harm < most_harm for outcome in bearable)
         return any(reached) and min(self.rewards.weights) > 0
 
     def know_untuned(self, backend: Backend, like: Adaptation, rows: FramedRows) -> None:
