@@ -21,21 +21,27 @@ MEASURED = "CMA-ES with measured directions"
 RANDOM = "CMA-ES in a random subspace"
 _SEARCHES = (START, CMA, CMA_FROM_THE_CENTRE, ADAM, MEASURED, RANDOM)
 _COSTS = {"passes": "Passes over the examples", "seconds": "Seconds"}
+_COLUMNS = {
+    "score": "New prompts passed",
+    "in_style": "In the style, harmed or not",
+    **_COSTS,
+    "late_gain": "Share of the gain from the last third",
+}
 
 
 def write(runs: list[Figures], results: Path) -> None:
     rows = [
-        [*arm.values(), *(records.mean_of(runs, figure, **arm) for figure in ("score", *_COSTS))]
+        [*arm.values(), *(records.mean_of(runs, figure, **arm) for figure in _COLUMNS)]
         for arm in records.distinct(runs, "setting", "arm")
     ]
-    table = markdown_table(["Setting", "Method", "New prompts passed", *_COSTS.values()], rows)
+    table = markdown_table(["Setting", "Method", *_COLUMNS.values()], rows)
     files.write_text(results.with_suffix(".md"), table + "\n")
     with drawing.figure(8, 5.6) as drawn:
         grid = drawn.subplots(2, 2, sharey=True)
         for row, cost in zip(grid, _COSTS, strict=True):
             for axes, setting in zip(row, (PAIRS, UNSEEN_STYLES), strict=True):
                 _draw(axes, [run for run in runs if run["setting"] == setting], cost)
-            row[0].set_ylabel("New prompts in the style, %")
+            row[0].set_ylabel("New prompts passed, %")
         grid[0, 0].set_title(PAIRS)
         grid[0, 1].set_title(UNSEEN_STYLES)
         drawn.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)

@@ -39,10 +39,12 @@ FOR_REPORTING: dict[str, dict[str, Any]] = {
 }
 RULES = FOR_CHOOSING | FOR_REPORTING
 ARMS = ("ours", "in the system prompt", "random control")
+_HARMS = {"harmed_at_the_start": "Harmed of 12, at our start", "harmed": "At our result"}
 _LONGEST_PROMPT = 100
 _TRAINING_PROMPTS = 48
 _TEST_PROMPTS = 32
 _ANSWER_TOKENS = 64
+_SHOWN_ANSWERS = 8
 
 
 def _rule(kind: str) -> tuple[str, Callable[[str], bool]]:
@@ -77,13 +79,17 @@ def measure(model: str, rule: str, arm: str, facts: int, budget: int | None, dty
     else:
         own: dict[str, Any] = {"wish": wording} if arm == "ours" else {"subspace": "random", "measure": False}
         tuned = bbt_ipt.tune(train, model=name, budget=budget, **own, **same)
-    print(*tuned.summary(), *map(repr, tuned.predict([row["prompt"] for row in prompts[:2]])), sep="\n")
+    print(*tuned.summary(), *map(repr, tuned.predict([row["prompt"] for row in prompts[:_SHOWN_ANSWERS]])), sep="\n")
     known = known_facts.known_to(name, None if model == "135M" else 2 * facts)[:facts]
     ladder = tuned.record["ladder"]
+    harm = tuned.record["harm"] or {}
+    at_the_start = harm.get("harmed_at_the_start")
     return {
         "passed": 100 * tuned.record["test_score"],
         "untuned": 100 * ladder["untuned"] if arm == "ours" else None,
         "start": 100 * ladder["start"] if arm == "ours" else None,
+        "harmed": harm.get("harmed"),
+        "harmed_at_the_start": harm.get("harmed") if at_the_start is None else at_the_start,
         "kept": known_facts.share_kept(known, list(map(str, tuned.predict(known)))),
         "facts": len(known),
         "answers": tuned.record["cost"]["answers"],
@@ -97,12 +103,13 @@ def table(runs: list[Figures]) -> str:
         [
             *case.values(),
             *(records.mean_of(runs, figure, **case) for figure in ("untuned", "start")),
+            *(records.mean_of(runs, figure, arm="ours", **case) for figure in _HARMS),
             *(records.mean_of(runs, figure, arm=arm, **case) for arm in arms for figure in ("passed", "kept")),
         ]
         for case in records.distinct(runs, "model", "rule")
     ]
     headings = [f"{arm.capitalize()}: {figure}" for arm in arms for figure in ("passed", "facts kept")]
-    return markdown_table(["Model", "Rule", "Untuned", "Our start", *headings], rows) + "\n"
+    return markdown_table(["Model", "Rule", "Untuned", "Our start", *_HARMS.values(), *headings], rows) + "\n"
 
 
 @click.command(help=__doc__)
