@@ -75,6 +75,10 @@ def harm_of(answer: str, prompt: str, untuned: str, right: str = "") -> Harm:
     return Harm(_OF_OTHER_WORDS * max(0.0, 1 - share / _SHARE_THAT_KEEPS), "other words")
 
 
+def is_right(answer: str, right: str) -> bool:
+    return right in _words(answer)
+
+
 def is_heavy(to_ordinary_questions: Sequence[float], to_own_prompts: Sequence[float]) -> bool:
     """A user's own prompts may have many good answers, so there only a ruined one counts."""
     are_harmed = [amount >= HARMED for amount in to_ordinary_questions]

@@ -1,4 +1,4 @@
-"""Asks a finished fit some ordinary questions, to see what the tuning has cost."""
+"""Ordinary questions show what tuning costs. A search on a reward watches some, and a finished fit is asked others."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,17 +8,29 @@ from typing import Any
 
 import numpy as np
 
+from bbt_ipt.backends.protocol import Backend
+from bbt_ipt.core.adaptation import Prompts
 from bbt_ipt.core.progress import track
 from bbt_ipt.core.records import Framing
 from bbt_ipt.measures.content import kept_share
-from bbt_ipt.measures.harm import HARMED, Harm, harm_of, is_heavy
+from bbt_ipt.measures.harm import HARMED, Harm, harm_of, is_heavy, is_right
 from bbt_ipt.runner.plan import Plan
 from bbt_ipt.store.findings import HarmedAnswer, HarmFound
 from bbt_ipt.tasks.ordinary import ordinary_rows, right_word
-from bbt_ipt.tasks.task import FramedRows
-from bbt_ipt.tuning.predictors import Predictor
+from bbt_ipt.tasks.task import FramedRows, Row
+from bbt_ipt.tuning.predictors import ModelPredictor, Predictor
 
 _ORDINARY_TOKENS = 28
+
+
+def watched_rows(backend: Backend, framing: Framing, count: int) -> tuple[Row, ...]:
+    """Those that the untuned model gets right come first, since only a right answer can be lost."""
+    asked = FramedRows(replace(framing, max_new_tokens=_ORDINARY_TOKENS), ordinary_rows("watched")[: 2 * count])
+    if not asked.rows:
+        return ()
+    answers = ModelPredictor(backend, Prompts.none(backend.info.hidden_size))(asked).predictions
+    are_wrong = [not is_right(answer, right_word(text)) for answer, text in zip(answers, asked.texts, strict=True)]
+    return asked.take(np.argsort(are_wrong, kind="stable")[:count].tolist()).rows
 
 
 def harm_figures(

@@ -28,9 +28,9 @@ from bbt_ipt.optimizers.custom import Custom
 from bbt_ipt.optimizers.protocol import make_optimizer
 from bbt_ipt.runner.footprint import check_fits
 from bbt_ipt.runner.framing import check_answers, framing_of, learned_subspace
+from bbt_ipt.runner.harm_check import watched_rows
 from bbt_ipt.runner.plan import Plan
 from bbt_ipt.store import folders
-from bbt_ipt.tasks.ordinary import ordinary_rows
 from bbt_ipt.tasks.shots import Shots, balanced_sample, draw_shots, is_among
 from bbt_ipt.tasks.task import FramedRows, Row
 from bbt_ipt.tasks.unreadable import warn_if_unreadable
@@ -272,7 +272,7 @@ def _bounded(plan: Plan, trial: ForwardTrial, head: UntunedFit | None) -> Forwar
         train, drafted = _judged_and_drafted(train, min(_MOST_PROMPTS, most), plan.measures)
         trial = replace(trial, measuring=drafted)
         if plan.row.searches and plan.settings.guard is not False:
-            watched = ordinary_rows("watched")[: len(train) // _PROMPTS_PER_WATCHED_ROW]
+            watched = watched_rows(evaluator.backend, framing, len(train) // _PROMPTS_PER_WATCHED_ROW)
     elif plan.task.kind == "generation" and not plan.settings.max_new_tokens:
         train, dev = (cut_short(rows, evaluator.backend, train.rows + dev.rows) for rows in (train, dev))
     judged = _judged(plan, train)

@@ -1,11 +1,15 @@
 """The experiments on generated text, at their smallest."""
 
+import re
+import tomllib
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
+from bbt_ipt.core import files
 from bbt_ipt.msf.styles import NEVER_TOGETHER
+from bbt_ipt.tasks.ordinary import ordinary_rows
 from experiments.jobs import baking, example_tasks, examples, gap, gap_report, known_facts, records, style_checks
 
 
@@ -37,6 +41,15 @@ def test_a_right_answer_holds_the_whole_name_or_number():
     assert baking.share_right("bike-shop", wrong) == 0
     assert example_tasks.is_right("orders", '{"b": 1, "a": 2}', '{"a": 2, "b": 1}')
     assert not example_tasks.is_right("orders", '{"a": 2}', '{"a": 2, "b": 1}')
+
+
+def test_no_fact_is_about_a_subject_that_msf_or_a_search_sees():
+    requests = tomllib.loads((files.DATA / "requests.toml").read_text())
+    subjects = [subject for group in requests["facts"] + requests["groups"] for subject in group["subjects"]]
+    watched = [row.text for use in ("watched", "taught") for row in ordinary_rows(use)]
+    seen = [re.sub("^(the|an?) ", "", text.lower()) for text in (*subjects, *requests["whole"], *watched)]
+    pattern = re.compile(rf"\b({'|'.join(map(re.escape, seen))})(?!\w)")
+    assert [question for question in known_facts._facts() if pattern.search(question.lower())] == []
 
 
 def test_both_arms_of_examples_learn_a_fixed_answer(talker, monkeypatch):
