@@ -46,6 +46,9 @@ def of_a_baked_run(answerer: Answerer, questions: Sequence[Row], kept_files: Seq
         about |= figures
         baked = baked.model_copy(update={"answers": answers})
     about["findings"] = [f"{record.tokens_saved:,} tokens are saved in each request.", *baked.status_lines()]
+    if record.harm:
+        about["harm"] = record.harm.line()
+        about["findings"].append(about["harm"])
     pairs = [
         {"text": one.question, "before": one.bare, "after": one.baked, "reference": one.prompted}
         for one in baked.answers

@@ -114,9 +114,9 @@ class Evaluation:
         score, low, high = (
             f"{value:.{2 if 'rewards' in data else 1}f}" for value in (data["score"], *data["interval"])
         )
-        lines = [
-            f"{data['metric']} is {score} (95% interval {low} to {high}) on {data['rows']:,} rows{_of_which(data)}."
-        ]
+        is_baked = data["metric"] == metrics.RECOVERED
+        headline = f"{score}% of the prompt's effect is recovered" if is_baked else f"{data['metric']} is {score}"
+        lines = [f"{headline} (95% interval {low} to {high}) on {data['rows']:,} rows{_of_which(data)}."]
         for name, mean in data.get("rewards", {}).items():
             lines.append(f"The reward {name} is {'n/a' if mean is None else format(mean, '.2f')}.")
         if data.get("cut"):

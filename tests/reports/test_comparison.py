@@ -51,6 +51,13 @@ def test_summary_figures():
     assert find(group["gap"], method="cma")["gap"] == 10
 
 
+def test_a_column_without_a_figure_is_left_out():
+    fake_run("a", "cma", 0, 60)
+    assert "E_rel |" not in bbt_ipt.compare("runs").markdown().replace("\\", "")
+    fake_run("a", "prompt-tuning", 0, 80)
+    assert "E_rel |" in bbt_ipt.compare("runs").markdown().replace("\\", "")
+
+
 @pytest.mark.parametrize(
     ("shift", "verdict"), [(0, "no clear difference"), (20, "cma is better"), (-20, "adam is better")]
 )

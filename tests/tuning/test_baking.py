@@ -90,6 +90,8 @@ def test_a_stopped_run_resumes_without_asking_the_model_again(chat_model, cli, m
     assert "Next: bbt-ipt chat run" in cli(*command, "--out", "run", "--resume").stdout
     assert json.loads(Path("run/run.json").read_text())["checksum"] == whole["checksum"]
     assert bbt_ipt.load("run").evaluate().data["lines"][-1]["line"] == "Never say Hartwell."
+    page = bbt_ipt.load("run").evaluate().html()
+    assert "effect is recovered" in page and "answers to ordinary questions" in page
 
 
 @pytest.mark.parametrize("how", [dict(backprop=True, steps=8), dict(optimizer="adam", budget=6)], ids=["lora", "adam"])

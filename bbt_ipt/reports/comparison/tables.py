@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from bbt_ipt.reports.comparison.reading import COSTS, RUNGS
 
+_NO_FIGURE = "n/a"
+
 
 class ReportTable(NamedTuple):
     title: str
@@ -16,7 +18,7 @@ class ReportTable(NamedTuple):
 
 
 def number(value: float | None, pattern: str = "{:.1f}") -> str:
-    return "n/a" if value is None else pattern.format(value)
+    return _NO_FIGURE if value is None else pattern.format(value)
 
 
 def digits(group: dict[str, Any]) -> int:
@@ -35,6 +37,20 @@ def _highest(values: Iterable[float | None], places: int) -> list[int]:
 
 
 def tables_of(group: dict[str, Any]) -> Iterator[ReportTable]:
+    return map(_without_empty_columns, _all_tables(group))
+
+
+def _without_empty_columns(table: ReportTable) -> ReportTable:
+    """Many figures exist only for labels, or only beside a certain baseline."""
+    kept = [column for column in range(len(table.header)) if {row[column] for row in table.rows} != {_NO_FIGURE}]
+    return table._replace(
+        header=[table.header[column] for column in kept],
+        rows=[[row[column] for column in kept] for row in table.rows],
+        best=frozenset((row, kept.index(column)) for row, column in table.best),
+    )
+
+
+def _all_tables(group: dict[str, Any]) -> Iterator[ReportTable]:
     yield _scores(group)
     # A slice that holds every task says nothing new, so it only adds to the first table's title.
     whole = [label for label, tasks in group["slices"].items() if tasks == group["slices"]["all"]]
@@ -72,7 +88,9 @@ def _scores(group: dict[str, Any]) -> ReportTable:
         ]
         for task in group["tasks"]
     ]
-    note = "Mean ± standard deviation over seeds. Majority always answers the commonest test label."
+    note = "Mean ± standard deviation over seeds."
+    if any(task["majority_score"] is not None for task in group["tasks"]):
+        note += " Majority always answers the commonest test label."
     header = ["task", "metric", "majority", *group["methods"]]
     best = frozenset(
         (row, header.index("majority") + 1 + column)
@@ -95,8 +113,9 @@ def _summary(group: dict[str, Any], label: str, shown: str) -> ReportTable:
         for row in summaries
     ]
     header = ["method", "tasks", "E_abs", "calibration off", "E_rel", "E_rel (fine-tuning)", "gain recovered"]
-    note = "E_rel and gain need prompt-tuning runs; gain also needs zero-shot, at least a point below them."
-    note *= label == "all" and all(row["gain_recovered"] is None for row in summaries)
+    note = ""
+    if label == "all" and all(row["gain_recovered"] is None for row in summaries):
+        note = "E_rel and gain need prompt-tuning runs; gain also needs zero-shot, at least a point below them."
     for key, name in (("e_rel_left_out", "prompt tuning"), ("e_rel_fine_tuning_left_out", "fine-tuning")):
         left_out = max(row[key] for row in summaries)
         if left_out:
