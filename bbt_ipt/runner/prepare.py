@@ -277,8 +277,10 @@ def _bounded(plan: Plan, trial: ForwardTrial, head: UntunedFit | None) -> Forwar
         train, dev = (cut_short(rows, evaluator.backend, train.rows + dev.rows) for rows in (train, dev))
     judged = _judged(plan, train)
     more_train = None if judged is train else train
-    judged = replace(judged, rows=judged.rows + watched) if watched else judged
-    evaluator = replace(evaluator, train=judged, dev=dev, more_train=more_train)
+    chosen_on = dev
+    if watched:  # on dev too, or the last choice would be blind to lost facts
+        judged, chosen_on = (replace(rows, rows=rows.rows + watched) for rows in (judged, dev))
+    evaluator = replace(evaluator, train=judged, dev=chosen_on, more_train=more_train)
     train, dev = (replace(rows, framing=framing) for rows in (train, dev))
     return replace(trial, train=train, dev=dev, evaluator=evaluator)
 

@@ -2,8 +2,12 @@
 
 from types import SimpleNamespace
 
+import tiny
+
+from bbt_ipt.api.planning import plan_call
 from bbt_ipt.core.adaptation import Prompts
 from bbt_ipt.core.records import Framing, Generated
+from bbt_ipt.runner import prepare
 from bbt_ipt.runner.harm_check import harm_figures, watched_rows
 from bbt_ipt.tasks.ordinary import ordinary_rows, right_word
 from bbt_ipt.tasks.task import FramedRows, Row
@@ -46,6 +50,13 @@ def test_a_reward_is_not_met_by_a_point_that_loses_a_quarter_of_the_facts():
 
     assert is_met(lost=[])
     assert not is_met(lost=[WATCHED[0].text])
+
+
+def test_the_last_choice_sees_the_watched_questions_too(styles):
+    call = plan_call(tiny.prompts(), None, None, {"subspace": styles, "reward": "json", "method": "cma"})
+    prepared = prepare.prepare(call.plan, prepare.draw(call.plan), call.compute, None)
+    evaluator = prepared.trial.evaluator
+    assert set(WATCHED) & set(evaluator.dev.rows) == set(WATCHED) & set(evaluator.train.rows) != set()
 
 
 def test_a_run_says_how_much_harm_its_search_took_away():

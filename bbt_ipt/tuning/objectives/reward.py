@@ -25,6 +25,7 @@ _PRICE_ON_ORDINARY_QUESTIONS = 1.0
 _FEWEST_TO_MEET = 10
 _SHARE_THAT_NEARLY_MEETS = 0.85
 _HARM_THAT_IS_NONE = 0.03
+_SHARE_OF_FACTS_THAT_MAY_GO = 0.15
 
 
 class _Outcome(NamedTuple):
@@ -32,6 +33,8 @@ class _Outcome(NamedTuple):
     """Of the prompts, those on which it passed every check."""
     harm: float
     is_heavy: bool
+    facts_lost: float
+    """The share of the watched questions whose answers are harmed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,29 +68,37 @@ class RewardObjective(Objective):
         harms = self._harms(rows.rows, made)
         is_own = np.array([bool(row.columns) for row in rows.rows])
         if is_own.sum() >= _FEWEST_TO_MEET:
-            for values, harm in zip(apart, harms, strict=True):
-                heavy = is_heavy(harm[~is_own].tolist(), harm[is_own].tolist())
-                self._outcomes.append(_Outcome(self._scale.share_met(values), harm.mean(), heavy))
+            self._outcomes.extend(
+                self._outcome(values, harm, is_own) for values, harm in zip(apart, harms, strict=True)
+            )
         detail = -self._worth(rows.rows, apart, harms) * apart.shape[2]
         return Values(detail.mean((1, 2)), detail)
 
+    def _outcome(self, values: np.ndarray, harms: np.ndarray, is_own: np.ndarray) -> _Outcome:
+        to_facts = harms[~is_own]
+        heavy = is_heavy(to_facts.tolist(), harms[is_own].tolist())
+        facts_lost = np.sum(to_facts >= HARMED) / max(1, len(to_facts))
+        return _Outcome(self._scale.share_met(values), float(harms.mean()), heavy, facts_lost)
+
     @property
     def is_met(self) -> bool:
-        return self._was_reached(1.0, HARMED)
+        return bool(self._passing(1.0))
 
     @property
     def is_nearly_met(self) -> bool:
         """What is left is then work for an optimizer, and no reason to try whole styles."""
-        return self._was_reached(_SHARE_THAT_NEARLY_MEETS, HARMED)
+        outcomes = self._passing(_SHARE_THAT_NEARLY_MEETS)
+        return any(outcome.facts_lost <= _SHARE_OF_FACTS_THAT_MAY_GO for outcome in outcomes)
 
     def is_solved(self, lowest_loss: float) -> bool:
-        return self._was_reached(1.0, _HARM_THAT_IS_NONE)
+        return any(outcome.harm < _HARM_THAT_IS_NONE for outcome in self._passing(1.0))
 
-    def _was_reached(self, share: float, most_harm: float) -> bool:
+    def _passing(self, share: float) -> list[_Outcome]:
         """A run does not stop at a point whose harm its own report would call heavy."""
-        bearable = [outcome for outcome in self._outcomes if not outcome.is_heavy]
-        reached = (outcome.share_met >= share and outcome.harm < most_harm for outcome in bearable)
-        return any(reached) and min(self.rewards.weights) > 0
+        if min(self.rewards.weights) <= 0:
+            return []
+        bearable = (outcome for outcome in self._outcomes if outcome.harm < HARMED and not outcome.is_heavy)
+        return [outcome for outcome in bearable if outcome.share_met >= share]
 
     def know_untuned(self, backend: Backend, like: Adaptation, rows: FramedRows) -> None:
         new = rows.take([number for number, row in enumerate(rows.rows) if row not in self._untuned])
