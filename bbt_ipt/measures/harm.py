@@ -7,7 +7,7 @@ style may change at will.
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ _OF_OTHER_WORDS = 0.4
 _SHARE_THAT_KEEPS = 0.6
 _FEWEST_TO_LOOP = 4
 _FEWEST_TO_REPEAT = 3
+_FEWEST_TO_STUTTER = 3
 _COMPARED_WORDS = 12
 _NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve"
 _AS_DIGITS = {word: str(number) for number, word in enumerate(_NUMBERS.split())}
@@ -102,7 +103,8 @@ def _loops(answer: str, words: list[str]) -> bool:
     pairs = Counter(pairwise(words))
     repeats_words = pairs.total() >= _FEWEST_TO_LOOP and 2 * len(pairs) < pairs.total()
     repeats_characters = len(answer) >= 36 and len(set(answer[-24:])) <= 2
-    return repeats_words or repeats_characters
+    stutters = any(word.isalpha() and len(list(run)) >= _FEWEST_TO_STUTTER for word, run in groupby(words))
+    return repeats_words or repeats_characters or stutters
 
 
 def _facts(text: str, asked: list[str]) -> set[str]:

@@ -36,6 +36,7 @@ def test_a_style_is_no_harm(answer):
         (f"{ASKED} The capital of Japan is Tokyo.", "prompt repeated"),
         ("Japan", "prompt repeated"),
         ("Tokyo is " * 9, "loop"),
+        ("The capital of Japan is indeed indeed indeed Tokyo. It lies on Honshu.", "loop"),
     ],
 )
 def test_what_ruins_an_answer_is_named(answer, kind):
