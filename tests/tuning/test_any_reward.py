@@ -17,11 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bbt_ipt
-from bbt_ipt.api.planning import plan_call
 from bbt_ipt.core.records import Generated
-from bbt_ipt.runner import prepare
 from bbt_ipt.tasks.task import Row
-from bbt_ipt.tuning.jobs import reward
 from bbt_ipt.tuning.rewards.calling import Rewards
 from bbt_ipt.tuning.search.mending import mend
 
@@ -56,16 +53,6 @@ def test_a_constant_reward_changes_nothing_and_the_run_says_what_to_try(styles, 
     summary = " ".join(tuned.summary())
     assert not any(tuned.record["z"])
     assert "it was 3 for every answer" in summary and "learned nothing" in summary and "--wish" in summary
-
-
-def test_after_the_start_no_point_that_passes_less_on_dev_can_be_chosen(styles):
-    call = plan_call(tiny.prompts(), None, None, {"subspace": styles, "reward": blue, "method": "cma", **SMALL})
-    trial = prepare.prepare(call.plan, prepare.draw(call.plan), call.compute, None).trial
-    search = reward.begin(trial, approximate=False).search
-    checks = len(search.history)
-    search.best = np.zeros_like(search.best)  # as if its harm had made it the best on the training rows
-    search.check_best()
-    assert (search.least_dev_score, len(search.history)) == (1, checks)
 
 
 def test_a_model_with_no_subspace_meets_a_reward_from_measured_directions():

@@ -69,8 +69,6 @@ def begin(trial: ForwardTrial, approximate: bool) -> Opening:
         while race and race.gamble(lambda: bool(objective.unmoved())):
             search.consider(codes.point(race.run(None, lambda: objective.is_met)))
         start_check = chosen(search.history)
-        # A small model loses a fact or two to any change. Chance there must not buy a weaker dose that passes less.
-        search.least_dev_score = search.history[start_check].dev_score
         if search.best.any() and not is_solved():
             _try_other_strengths(search, prompts)
         free = styles.in_play(search, runners_up)

@@ -51,8 +51,6 @@ class Search:
         self.curve: list[tuple[int, float]] = []
         """The lowest loss after each population, by the budget spent."""
         self.best_objective = math.inf
-        self.least_dev_score = -math.inf
-        """A point that scores less on dev is left out of the history, and so can't be chosen."""
         self._best_on_train: Values | None = None
         self._callback = callback
         self._reports = 0
@@ -127,9 +125,7 @@ class Search:
         on_train = self._best_on_train
         if not self.losses_are_exact and not self.evaluator.objective.counts_answers:
             on_train = self.evaluator.evaluate(best, self.evaluator.train, evaluations=0)
-        check = self.evaluator.check(best, on_train)
-        if check.dev_score >= self.least_dev_score:
-            self.history.append(replace(check, z=self.best.tolist()))
+        self.history.append(replace(self.evaluator.check(best, on_train), z=self.best.tolist()))
 
     def move_to(self, subspace: Subspace) -> None:
         """Goes on in a subspace that holds every point so far. They have 0 in any new coordinates."""
