@@ -22,10 +22,6 @@ from bbt_ipt.tasks.shots import Shots, row_id
 from bbt_ipt.tasks.task import Task, keys
 from bbt_ipt.tuning.trial import Fit, ForwardTrial
 
-_WHAT_TO_TRY = (
-    "Say what you want with --wish, with its phrases in quotes; give partial credit for coming close; "
-    "allow a larger --budget; or tune on a few examples of good answers."
-)
 _COSTS_OF_ONE_RUN = ("peak_memory_mb", "requests", "bytes_sent", "bytes_received", "own_memory_mb")
 
 
@@ -140,8 +136,7 @@ def _notes(plan: Plan, prepared: Prepared, fit: Fit, tested: Mapping[str, Tested
         notes.append("No point beat the start on dev, so the start is kept.")
     has_learned_nothing = fit.result.adaptation.changes_nothing and plan.row.searches
     if has_learned_nothing and plan.task.kind == "generation":
-        to_try = _WHAT_TO_TRY if plan.user_code.rewards else "Give more examples, or a larger --model."
-        notes.append(f"The run learned nothing, so the model is as it was. {to_try}")
+        notes.append(f"The run learned nothing, so the model is as it was. {_what_to_try(plan)}")
     if fit.was_cut_short:
         notes.append("The search was ended before its budget was spent, and the result is its best so far.")
     if fit.was_futile:
@@ -151,6 +146,17 @@ def _notes(plan: Plan, prepared: Prepared, fit: Fit, tested: Mapping[str, Tested
     if len(set(predictions)) == 1 and len({row.outputs[:1] or row.text for row in plan.task.test}) > 1:
         notes.append(f"Every test prediction is the same, {predictions[0][:60]!r}.")
     return notes
+
+
+def _what_to_try(plan: Plan) -> str:
+    if not plan.user_code.rewards:
+        return "Give more examples, or a larger --model."
+    advice = ["Give partial credit for coming close, allow a larger --budget, or tune on a few good answers."]
+    if not plan.settings.wish:
+        advice.insert(0, "Say what you want with --wish, with its phrases in quotes.")
+    if plan.settings.guard is not False:
+        advice.append("A change that costs more in harm than it gains is passed over, unless you give --no-guard.")
+    return " ".join(advice)
 
 
 def _notes_on_rewards(plan: Plan, prepared: Prepared, result: Tested) -> list[str]:

@@ -55,6 +55,17 @@ def test_a_constant_reward_changes_nothing_and_the_run_says_what_to_try(styles, 
     assert "it was 3 for every answer" in summary and "learned nothing" in summary and "--wish" in summary
 
 
+@pytest.mark.parametrize(
+    "given, advised, not_advised",
+    [({"wish": "Say blue."}, "--no-guard", "--wish"), ({"guard": False}, "--wish", "--no-guard")],
+)
+def test_a_run_that_learns_nothing_advises_no_flag_that_it_was_given(styles, given, advised, not_advised):
+    options = dict(budget=120, max_new_tokens=4) | given
+    tuned = bbt_ipt.tune(tiny.prompts(), reward=lambda completions: [3] * len(completions), subspace=styles, **options)
+    (advice,) = [line for line in tuned.summary() if "learned nothing" in line]
+    assert advised in advice and not_advised not in advice
+
+
 def test_a_model_with_no_subspace_meets_a_reward_from_measured_directions():
     model = families.save("llama", Path("model"))
     options = dict(wish='Begin with "Options", for Hartwell.', guard=False, budget=500, max_new_tokens=3)
