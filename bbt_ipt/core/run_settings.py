@@ -100,6 +100,10 @@ class ModelSettings(Shortening):
     readout: bool | None = switch("Put a closed-form head on top.  [default: on, if calibrated]")
     sentence_model: str | None = text(None, f"The readout's encoder.  [default: {SENTENCE_MODEL}]", "NAME|none")
 
+    @property
+    def is_guarded(self) -> bool:
+        return self.guard is not False
+
 
 class TuningSettings(ModelSettings, _Batching):
     loss: str = text("cross-entropy", "What to minimize.")

@@ -179,7 +179,7 @@ def _objective(plan: Plan, backend: Backend, can_score: bool, calibrate: bool) -
         return Divergence(RECOVERED, untuned=backend)
     rewards = plan.user_code.rewards
     if rewards:
-        return RewardObjective(REWARD, rewards=rewards, guards=plan.settings.guard is not False)
+        return RewardObjective(REWARD, rewards=rewards, guards=plan.settings.is_guarded)
     loss = plan.loss or ("cross-entropy" if can_score else "metric")
     return resolve_name(OBJECTIVES[loss].implementation)(plan.task.metric, float(calibrate), plan.user_code.metric)
 
@@ -271,7 +271,7 @@ def _bounded(plan: Plan, trial: ForwardTrial, head: UntunedFit | None) -> Forwar
         most = max(1, (plan.budget or REWARD_BUDGET) // _BUDGET_PER_ANSWERED_ROW)
         train, drafted = _judged_and_drafted(train, min(_MOST_PROMPTS, most), plan.measures)
         trial = replace(trial, measuring=drafted)
-        if plan.row.searches and plan.settings.guard is not False:
+        if plan.row.searches and plan.settings.is_guarded:
             watched = watched_rows(evaluator.backend, framing, len(train) // _PROMPTS_PER_WATCHED_ROW)
     elif plan.task.kind == "generation" and not plan.settings.max_new_tokens:
         train, dev = (cut_short(rows, evaluator.backend, train.rows + dev.rows) for rows in (train, dev))

@@ -154,7 +154,7 @@ def _what_to_try(plan: Plan) -> str:
     advice = ["Give partial credit for coming close, allow a larger --budget, or tune on a few good answers."]
     if not plan.settings.wish:
         advice.insert(0, "Say what you want with --wish, with its phrases in quotes.")
-    if plan.settings.guard is not False:
+    if plan.settings.is_guarded:
         advice.append("A change that costs more in harm than it gains is passed over, unless you give --no-guard.")
     return " ".join(advice)
 

@@ -26,7 +26,7 @@ class BestOfN(ZeroShot):
     def fit(self, trial: ForwardTrial) -> Fit:
         untuned = super().fit(trial)
         settings = trial.settings
-        sampling = np.array([settings.samples, settings.seed, settings.guard is not False])
+        sampling = np.array([settings.samples, settings.seed, settings.is_guarded])
         return replace(untuned, result=replace(untuned.result, weights={_SAVED_AS: sampling}))
 
     def load(self, solution: Solution, source: ModelSource) -> Predictor:
