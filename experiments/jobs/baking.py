@@ -17,6 +17,7 @@ from bbt_ipt.core.markup import markdown_table
 from bbt_ipt.core.settings import SAMPLE_PROMPT
 from bbt_ipt.models.products import has_bfloat16
 from bbt_ipt.store.runs import read_run
+from experiments.intervals import Contest
 from experiments.jobs import records
 from experiments.jobs.known_facts import answers_of
 from experiments.jobs.records import Figures
@@ -36,6 +37,7 @@ _COLUMNS = {
     "own_memory_mb": "MB, without mapped files",
 }
 _FOURTH_TURNS = 4
+_KEPT = "the prompt kept"
 
 
 def prompt_of(case: str) -> str:
@@ -95,12 +97,22 @@ def measure(model: str, case: str, seed: int, arm: str, work: Path) -> Figures:
     }
 
 
-def table(runs: list[Figures]) -> str:
+def _against_the_prompt(runs: list[Figures]) -> str:
+    groups: dict[str, list[Figures]] = {}
+    for run in runs:
+        if run["arm"] == "ours":
+            kept = run | {"arm": _KEPT, "right": run["right_with_the_prompt"]}
+            groups.setdefault(run["model"], []).extend([run, kept])
+    return Contest("right", "case", "ours", _KEPT).table(groups)
+
+
+def tables(runs: list[Figures]) -> str:
     rows = [
         [*case.values(), *(records.mean_of(runs, figure, **case) for figure in _COLUMNS)]
         for case in records.distinct(runs, "model", "case", "arm")
     ]
-    return markdown_table(["Model", "Prompt", "Method", *_COLUMNS.values()], rows) + "\n"
+    each = markdown_table(["Model", "Prompt", "Method", *_COLUMNS.values()], rows)
+    return f"## Right answers\n\n{_against_the_prompt(runs)}\n## Each prompt\n\n{each}\n"
 
 
 @click.command(help=__doc__)
@@ -116,7 +128,7 @@ def main(cases: list[str], arms: list[str], work: Path, timed: bool, results: Pa
         for arm in arms:
             key: Figures = options | {"case": case, "arm": arm}
             records.keep(results, key, partial(records.in_own_process, partial(measure, **key, work=work)), timed)
-            files.write_text(results.with_suffix(".md"), table(records.read(results)))
+            files.write_text(results.with_suffix(".md"), tables(records.read(results)))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import click
 import bbt_ipt
 from bbt_ipt.core import files
 from bbt_ipt.core.markup import markdown_table
+from experiments.intervals import Contest
 from experiments.jobs import peft_lora, records
 from experiments.jobs.example_tasks import RECORD_TASKS, SYSTEM_PROMPTS, WORD_TASKS, Pair, Split, is_right, split
 from experiments.jobs.records import Figures
@@ -60,14 +61,24 @@ def measure(model: str, task: str, rows: int, seed: int, arm: str) -> Figures:
     }
 
 
-def table(runs: list[Figures]) -> str:
+def _groups(runs: list[Figures]) -> dict[str, list[Figures]]:
+    """The word tasks are taken together, and every other task alone."""
+    groups: dict[str, list[Figures]] = {}
+    for run in runs:
+        tasks = "word tasks" if run["task"] in WORD_TASKS else run["task"]
+        groups.setdefault(f"{run['model']}, {tasks}, {run['rows']} rows", []).append(run)
+    return groups
+
+
+def tables(runs: list[Figures]) -> str:
     arms = [own["arm"] for own in records.distinct(runs, "arm")]
     cases = records.distinct(runs, "model", "task", "rows")
-    parts = []
+    parts = ["## Means\n", Contest("score", "task", "ours", "LoRA").table(_groups(runs))]
     for title, figure in (("Exact match", "score"), ("Seconds", "seconds"), ("Peak MB", "peak_memory_mb")):
         rows = [[*case.values(), *(records.mean_of(runs, figure, arm=arm, **case) for arm in arms)] for case in cases]
         filled = [row for row in rows if any(row[3:])]
-        parts.append(f"## {title}\n\n{markdown_table(['Model', 'Task', 'Rows', *arms], filled)}\n")
+        if filled:
+            parts.append(f"## {title}\n\n{markdown_table(['Model', 'Task', 'Rows', *arms], filled)}\n")
     return "\n".join(parts)
 
 
@@ -84,7 +95,7 @@ def main(tasks: list[str], arms: list[str], timed: bool, results: Path, **option
         for arm in arms:
             key: Figures = options | {"task": task, "arm": arm}
             records.keep(results, key, partial(records.in_own_process, partial(measure, **key)), timed)
-            files.write_text(results.with_suffix(".md"), table(records.read(results)))
+            files.write_text(results.with_suffix(".md"), tables(records.read(results)))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import numpy as np
 import bbt_ipt
 from bbt_ipt.core import files
 from bbt_ipt.core.markup import markdown_table
+from experiments.intervals import Contest
 from experiments.jobs import known_facts, records
 from experiments.jobs.records import Figures
 
@@ -63,7 +64,7 @@ def _prompts() -> list[str]:
     return list(map(str, np.random.default_rng(0).permutation(short)))
 
 
-def measure(model: str, rule: str, arm: str, facts: int, budget: int | None, dtype: str) -> Figures:
+def measure(model: str, rule: str, arm: str, seed: int, facts: int, budget: int | None, dtype: str) -> Figures:
     wording, check = _rule(rule)
 
     def follows(completions: list[str]) -> list[float]:
@@ -73,7 +74,7 @@ def measure(model: str, rule: str, arm: str, facts: int, budget: int | None, dty
     prompts = [{"prompt": prompt} for prompt in _prompts()]
     train = prompts[_TEST_PROMPTS:][:_TRAINING_PROMPTS]
     same: dict[str, Any] = {"test": prompts[:_TEST_PROMPTS], "reward": follows, "max_new_tokens": _ANSWER_TOKENS}
-    same["dtype"] = dtype
+    same |= {"dtype": dtype, "seed": seed}
     if arm == "in the system prompt":
         tuned = bbt_ipt.baseline(train, method="zero-shot", system=wording, model=name, **same)
     else:
@@ -97,7 +98,25 @@ def measure(model: str, rule: str, arm: str, facts: int, budget: int | None, dty
     }
 
 
-def table(runs: list[Figures]) -> str:
+def _groups(runs: list[Figures]) -> dict[str, list[Figures]]:
+    """The settings were chosen on the 135M model, so there the rules that chose them stand apart."""
+    groups: dict[str, list[Figures]] = {}
+    for run in runs:
+        has_chosen = run["model"] == "135M" and run["rule"] in FOR_CHOOSING
+        groups.setdefault(run["model"] + ", the rules that chose the settings" * has_chosen, []).append(run)
+    return groups
+
+
+def tables(runs: list[Figures]) -> str:
+    parts = {
+        "Passed": Contest("passed", "rule", *ARMS[:2]).table(_groups(runs)),
+        "Facts kept": Contest("kept", "rule", *ARMS[:2]).table(_groups(runs)),
+        "Each rule": _each_rule(runs),
+    }
+    return "\n".join(f"## {title}\n\n{table}" for title, table in parts.items())
+
+
+def _each_rule(runs: list[Figures]) -> str:
     arms = [arm for arm in ARMS if any(run["arm"] == arm for run in runs)]
     rows = [
         [
@@ -116,26 +135,19 @@ def table(runs: list[Figures]) -> str:
 @click.option("--rule", "rules", type=click.Choice(list(RULES)), multiple=True, default=list(FOR_REPORTING))
 @click.option("--arm", "arms", type=click.Choice(ARMS), multiple=True, default=ARMS[:2])
 @click.option("--model", default="135M")
+@click.option("--seed", default=0)
 @click.option("--facts", default=40, help="How many known facts each run is asked.")
 @click.option("--budget", type=int, help="In answers, in place of the default.")
 @click.option("--dtype", default="auto")
 @click.option("--timed", is_flag=True, help="Keep the seconds too. Run nothing else beside it.")
 @click.option("--results", type=Path, default=records.RESULTS / "ifeval.jsonl")
-def main(
-    rules: list[str],
-    arms: list[str],
-    model: str,
-    facts: int,
-    budget: int | None,
-    dtype: str,
-    timed: bool,
-    results: Path,
-) -> None:
+def main(rules: list[str], arms: list[str], facts: int, dtype: str, timed: bool, results: Path, **options: Any) -> None:
     for rule in rules:
         for arm in arms:
-            run = partial(records.in_own_process, partial(measure, model, rule, arm, facts, budget, dtype))
-            records.keep(results, {"model": model, "rule": rule, "arm": arm, "budget": budget}, run, timed)
-            files.write_text(results.with_suffix(".md"), table(records.read(results)))
+            key: Figures = options | {"rule": rule, "arm": arm}
+            run = partial(records.in_own_process, partial(measure, **key, facts=facts, dtype=dtype))
+            records.keep(results, key, run, timed)
+            files.write_text(results.with_suffix(".md"), tables(records.read(results)))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from scipy import stats
 
+from experiments.intervals import reach_of
 from experiments.paper.definitions import IST, RECONSTRUCTED
 
 _NEGLIGIBLE = 2.0
@@ -44,7 +45,7 @@ def tested(claim: Claim, rows: list[dict[str, Any]]) -> dict[str, Any] | None:
     gaps = [higher[task] - lower[task] for task in higher if task in lower]
     if not gaps:
         return None
-    reach = float(stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps)) if len(gaps) > 1 else None
+    reach = reach_of(gaps)
     return judged(claim.text, fmean(gaps), None if reach is None else [fmean(gaps) - reach, fmean(gaps) + reach])
 
 

@@ -13,6 +13,7 @@ from bbt_ipt.core import files
 from bbt_ipt.core.markup import markdown_table
 from bbt_ipt.reports.comparison.reading import ComparedRun, find_runs
 from experiments.benchmarks.workload import processor
+from experiments.intervals import reach_of
 
 RESULTS = Path(__file__).parent / "results"
 WITHOUT_SIBLING = ("emotion", "glue-qnli", "wiki_qa")
@@ -59,6 +60,9 @@ def _scores(runs: Runs, columns: dict[str, Column], tasks: Sequence[str], seeds:
     known = {name: own for name, column in columns.items() if (own := _values(runs, column, tasks, seeds)) is not None}
     rows = [[task, *(f"{own[n].mean():.1f}" for own in known.values())] for n, task in enumerate(tasks)]
     rows.append(["Mean", *(f"{own.mean():.1f}" for own in known.values())])
+    if len(seeds) > 1:
+        reaches = (reach_of(own.mean(0).tolist()) for own in known.values())
+        rows.append(["Its 95% interval over the seeds", *(f"± {reach:.1f}" for reach in reaches)])
     alone = [n for n, task in enumerate(tasks) if task in WITHOUT_SIBLING]
     if alone:
         rows.append(["Mean without a sibling", *(f"{own[alone].mean():.1f}" for own in known.values())])
