@@ -17,6 +17,7 @@ from experiments.intervals import reach_of
 
 RESULTS = Path(__file__).parent / "results"
 WITHOUT_SIBLING = ("emotion", "glue-qnli", "wiki_qa")
+_COSTS = {"seconds": "Seconds, seed 0", "search_seconds": "Of those, before testing", "peak_memory_mb": "Resident MB"}
 Runs = dict[tuple[str, str, int], dict[str, Any]]
 """By task, method and seed."""
 Column = tuple[str, str]
@@ -96,11 +97,11 @@ def _methods(runs: Runs) -> str:
         own = [run for run in runs.values() if run["method"] == method and run["kind"] == "classification"]
         errors = [run["calibration_error"] for run in own if "calibration_error" in run]
         # Later seeds find an adapter's rows read already, which flatters their time.
-        times = ([run.get(name) for run in own if run["seed"] == 0] for name in ("seconds", "search_seconds"))
-        seconds = ["" if None in each else f"{np.mean(np.array(each)):.1f}" for each in times]
+        costs = ([run.get(name) for run in own if run["seed"] == 0] for name in _COSTS)
+        means = ["" if None in each else f"{np.mean(np.array(each)):,.0f}" for each in costs]
         kept = sum(bool(run["kept_start"]) for run in own)
-        rows.append([method, f"{kept} of {len(own)}", f"{fmean(errors):.3f}" if errors else "", *seconds])
-    titles = ["Method", "Kept its start", "Expected calibration error", "Seconds, seed 0", "Of those, before testing"]
+        rows.append([method, f"{kept} of {len(own)}", f"{fmean(errors):.3f}" if errors else "", *means])
+    titles = ["Method", "Kept its start", "Expected calibration error", *_COSTS.values()]
     return markdown_table(titles, rows)
 
 
