@@ -98,6 +98,22 @@ def test_runs_that_differ_are_named_and_never_averaged(odd, named):
     assert find(comparison.data["groups"][0]["cells"], method="cma")["mean"] == 15
 
 
+@pytest.mark.parametrize("for_generation", [{"start": "centre", "measure": False}, {"start": "codes", "measure": True}])
+def test_one_command_on_every_kind_of_task_is_one_method(for_generation):
+    for kind, score in (("classification", 10), ("choice", 20)):
+        fake_run(kind, "cma", 0, score, framing={"kind": kind}, config={"start": "centre", "measure": False})
+    fake_run("writing", "cma", 0, 60, framing={"kind": "generation"}, config=for_generation)
+    assert figures()["methods"] == ["cma"]
+    assert find(figures()["summary"], method="cma", slice="all")["e_abs"] == 30
+
+
+def test_a_run_is_named_for_the_default_that_it_left():
+    for seed, changed in enumerate(({}, {"measure": False}, {"start": "centre"})):
+        config = {"start": "codes", "measure": True} | changed
+        fake_run("writing", "cma", seed, 60, framing={"kind": "generation"}, config=config)
+    assert figures()["methods"] == ["cma", "cma (not measured)", "cma (start centre)"]
+
+
 def test_uneven_calibration_is_named():
     fake_run("a", "cma", 0, 10, config={"calibrate": True})
     fake_run("a", "adam", 0, 10, config={"calibrate": False})

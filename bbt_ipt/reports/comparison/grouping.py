@@ -10,6 +10,8 @@ from bbt_ipt.reports.comparison.reading import ComparedRun
 from bbt_ipt.tuning.methods import METHODS, OWN_OPTIMIZER
 
 Key = TypeVar("Key", bound=Hashable)
+_SET_BY_THE_KIND_OF_TASK = ("start", "measure")
+"""One command gives these other values on another kind of task, and is still one method."""
 
 
 @dataclass
@@ -110,9 +112,14 @@ def _values(key: str, results: Sequence[ComparedRun]) -> set[Hashable]:
     return values - {None} if key in ("readout", "dtype") else values
 
 
+def _varies(key: str, results: Sequence[ComparedRun]) -> bool:
+    alike = split_by(results, lambda r: r.framing.kind if key in _SET_BY_THE_KIND_OF_TASK else None)
+    return any(len(_values(key, some)) > 1 for some in alike.values())
+
+
 def _name_methods(group: Group, notes: list[str]) -> None:
     for base, of_the_base in split_by(group.results, lambda r: r.label or r.method).items():
-        varying = [key for key in of_the_base[0].settings() if len(_values(key, of_the_base)) > 1]
+        varying = [key for key in of_the_base[0].settings() if _varies(key, of_the_base)]
         for result in of_the_base:
             marks = [_show(key, result) for key in varying if result.settings().get(key) is not None]
             result.name = f"{base} ({', '.join(marks)})" if marks else base
@@ -141,6 +148,8 @@ def _show(key: str, result: ComparedRun) -> str:
         return f"random d={used.dim}" if used.checksum == "random" else f"{Path(used.name).name} {used.checksum[:4]}"
     if key == "readout":
         return "readout" if value else "no readout"
+    if key == "measure":
+        return "not measured"
     if key == "tune":
         return str(value)
     if key == "calibrate":

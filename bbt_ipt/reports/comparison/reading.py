@@ -127,13 +127,14 @@ class ComparedRun(BaseModel):
     def settings(self) -> dict[str, Hashable]:
         """What would make two runs of this method different experiments."""
         given = {key: str(value) if isinstance(value, list | dict) else value for key, value in self.config.items()}
+        writes = self.framing.kind == "generation"
+        usual_start = "codes" if writes else "centre"
         return {key: given.get(key) for key in self.row.settings.model_fields if key not in _NOT_MARKS} | {
             "subspace": self.subspace and (self.subspace.checksum, self.subspace.dim - self.subspace.measured_dim),
             "prompt_length": self.prompt_length,
             "init": self.init,
-            "start": given.get("start") != ("codes" if self.framing.kind == "generation" else "centre")
-            and given.get("start"),
-            "measure": given.get("measure") is False and self.framing.kind == "generation",
+            "start": None if given.get("start") == usual_start else given.get("start"),
+            "measure": False if writes and given.get("measure") is False else None,
             "dtype": self.dtype,
             "readout": bool(self.config.get("readout")) if self.framing.kind == "classification" else None,
             "probe": self.model.name if self.row.needs == "encoder" else None,
