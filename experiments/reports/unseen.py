@@ -28,6 +28,7 @@ COLUMNS: dict[str, dict[str, Column]] = {
         "calibrated zero-shot": ("adapter-surrogate", "untuned"),
         "readout alone": ("adapter-surrogate", "untuned_readout"),
         "adapter and readout": ("adapter-surrogate", "score"),
+        "random adapter and readout": ("random-adapter-surrogate", "score"),
         "SetFit": ("setfit", "score"),
     },
     "Without the readout": {
