@@ -22,11 +22,9 @@ def reach_of(values: Sequence[float]) -> float | None:
     return float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)) if len(values) > 1 else None
 
 
-def over_seeds(runs: Iterable[Run], figure: str) -> str:
+def _over_seeds(runs: Iterable[Run], figure: str) -> str:
     """The mean of each seed's mean, as a table's cell."""
     means = list(_means_by("seed", runs, figure).values())
-    if not means:
-        return ""
     reach = reach_of(means)
     return f"{fmean(means):.0f}" + ("" if reach is None else f" ± {reach:.0f}")
 
@@ -64,8 +62,8 @@ class Contest(NamedTuple):
         return [
             str(len(gaps)),
             str(len({run["seed"] for run in runs})),
-            over_seeds(ours, self.figure),
-            over_seeds(theirs, self.figure),
+            _over_seeds(ours, self.figure),
+            _over_seeds(theirs, self.figure),
             f"{gap:+.0f}" + ("" if reach is None else f" ({gap - reach:+.0f} to {gap + reach:+.0f})"),
         ]
 
