@@ -72,13 +72,15 @@ def _scores(runs: Runs, columns: dict[str, Column], tasks: Sequence[str], seeds:
 
 
 def _difference(runs: Runs, ours: Column, theirs: Column, tasks: Sequence[str]) -> list[str]:
-    """On the seeds that both have. The bootstrap draws tasks, so it speaks of new tasks like these."""
+    """On the seeds that both have. The interval is over the tasks, so it speaks of new tasks like these."""
     seeds = [s for s in range(3) if all(_values(runs, own, tasks, [s]) is not None for own in (ours, theirs))]
     if not seeds:
         return []
     gaps = np.subtract(*(np.asarray(_values(runs, own, tasks, seeds)) for own in (ours, theirs))).mean(1)
-    low, high = np.percentile(np.random.RandomState(0).choice(gaps, (10_000, len(gaps))).mean(1), [2.5, 97.5])
-    return [str(len(seeds)), f"{gaps.mean():+.1f}", f"{low:+.1f} to {high:+.1f}", f"{gaps.min():+.1f}"]
+    gap = gaps.mean()
+    reach = reach_of(gaps.tolist())
+    interval = "" if reach is None else f"{gap - reach:+.1f} to {gap + reach:+.1f}"
+    return [str(len(seeds)), f"{gap:+.1f}", interval, f"{gaps.min():+.1f}"]
 
 
 def _differences(runs: Runs, tasks: Sequence[str]) -> str:

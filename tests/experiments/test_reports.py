@@ -16,7 +16,8 @@ def test_the_unseen_tasks_tables_pair_runs_by_task_and_seed_and_outlive_the_runs
             fake_run(task, "adapter-surrogate", seed, 72, **about)
         fake_run(task, "random-adapter-surrogate", 0, 0, **about | {"ladder": ladder | {"tuned": 55}})
     printed = CliRunner().invoke(unseen.main, ["runs", "--results", "all.jsonl"], catch_exceptions=False).stdout
-    assert "| adapter, surrogate | random adapter, surrogate | 1 | +15.0 | +5.0 to +25.0 | +5.0 |" in printed
+    # The gaps are 5 and 25, so the standard error is 10. With one degree of freedom, t is 12.71.
+    assert "| adapter, surrogate | random adapter, surrogate | 1 | +15.0 | -112.1 to +142.1 | +5.0 |" in printed
     assert "| Its 95% interval over the seeds | ± 0.0 | ± 0.0 |" in printed
     assert "| Mean without a sibling | 40.0 | 80.0 |" in printed
     assert CliRunner().invoke(unseen.main, ["--results", "all.jsonl"]).stdout == printed
