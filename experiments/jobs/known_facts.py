@@ -21,6 +21,7 @@ from bbt_ipt.core.templates import for_writing
 from experiments.jobs.records import SOURCES
 
 ANSWER_TOKENS = 40
+_CAPITALS = SOURCES / "function_vectors" / "dataset_files" / "abstractive" / "country-capital.json"
 _UNTUNED_TOKENS = 20
 """A fact that comes later than this is not counted as known. A style gets more, to have room for its opening."""
 
@@ -29,8 +30,7 @@ _UNTUNED_TOKENS = 20
 def _facts() -> dict[str, str]:
     """Each question, with a pattern for its answer."""
     written = tomllib.loads((Path(__file__).parent / "facts.toml").read_text(encoding="utf-8"))
-    path = SOURCES / "function_vectors" / "dataset_files" / "abstractive" / "country-capital.json"
-    capitals = json.loads(path.read_text(encoding="utf-8")) if path.is_file() else []
+    capitals = json.loads(_CAPITALS.read_text(encoding="utf-8"))
     seen = "".join((files.DATA / name).read_text(encoding="utf-8") for name in ("requests.toml", "ordinary.toml"))
     return written | {
         f"What is the capital of {row['input']}?": re.escape(row["output"])

@@ -18,6 +18,15 @@ def without_processes(monkeypatch):
     monkeypatch.setattr(records, "in_own_process", lambda run: run())
 
 
+@pytest.fixture
+def capitals(monkeypatch, tmp_path):
+    path = tmp_path / "capitals.json"
+    path.write_text('[{"input": "Freedonia", "output": "Fredville"}]')
+    monkeypatch.setattr(known_facts, "_CAPITALS", path)
+    known_facts._facts.cache_clear()
+    return path
+
+
 @pytest.mark.parametrize("case", [*gap.FOR_CHOOSING, *gap.FOR_REPORTING])
 def test_a_case_is_new_to_msf_and_its_check_tells_its_style_from_a_plain_answer(case):
     plain = "The tide rises twice a day, which the Moon causes by pulling on the sea."
@@ -34,7 +43,7 @@ def test_a_record_is_measured_once_and_keeps_its_seconds_only_if_it_was_timed():
     assert [run["score"] for run in records.read(Path("a.jsonl"))] == [2]
 
 
-def test_a_right_answer_holds_the_whole_name_or_number():
+def test_a_right_answer_holds_the_whole_name_or_number(capitals):
     assert known_facts.is_right("How many hours are in a day?", "There are 24.")
     assert not known_facts.is_right("How many hours are in a day?", "There are 240.")
     wrong = ["It costs 450 euros."] * len(baking.questions_of("bike-shop"))
@@ -43,7 +52,15 @@ def test_a_right_answer_holds_the_whole_name_or_number():
     assert not example_tasks.is_right("orders", '{"a": 2}', '{"a": 2, "b": 1}')
 
 
-def test_no_fact_is_about_a_subject_that_msf_or_a_search_sees():
+def test_facts_are_not_measured_on_fewer_questions_when_their_source_is_missing(capitals):
+    assert known_facts.is_right("What is the capital of Freedonia?", "It is Fredville.")
+    capitals.unlink()
+    known_facts._facts.cache_clear()
+    with pytest.raises(FileNotFoundError, match="capitals"):
+        known_facts.known_to("any model")
+
+
+def test_no_fact_is_about_a_subject_that_msf_or_a_search_sees(capitals):
     requests = tomllib.loads((files.DATA / "requests.toml").read_text())
     subjects = [subject for group in requests["facts"] + requests["groups"] for subject in group["subjects"]]
     watched = [row.text for use in ("watched", "taught") for row in ordinary_rows(use)]
