@@ -98,11 +98,9 @@ def measure(model: str, case: str, seed: int, arm: str, work: Path) -> Figures:
 
 
 def _against_the_prompt(runs: list[Figures]) -> str:
-    groups: dict[str, list[Figures]] = {}
-    for run in runs:
-        if run["arm"] == "ours":
-            kept = run | {"arm": _KEPT, "right": run["right_with_the_prompt"]}
-            groups.setdefault(run["model"], []).extend([run, kept])
+    baked = [run for run in runs if run["arm"] == "ours"]
+    kept = [run | {"arm": _KEPT, "right": run["right_with_the_prompt"]} for run in baked]
+    groups = records.grouped(baked + kept, lambda run: run["model"])
     return Contest("right", "case", "ours", _KEPT).table(groups)
 
 

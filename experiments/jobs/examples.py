@@ -61,19 +61,16 @@ def measure(model: str, task: str, rows: int, seed: int, arm: str) -> Figures:
     }
 
 
-def _groups(runs: list[Figures]) -> dict[str, list[Figures]]:
+def _group_of(run: Figures) -> str:
     """The word tasks are taken together, and every other task alone."""
-    groups: dict[str, list[Figures]] = {}
-    for run in runs:
-        tasks = "word tasks" if run["task"] in WORD_TASKS else run["task"]
-        groups.setdefault(f"{run['model']}, {tasks}, {run['rows']} rows", []).append(run)
-    return groups
+    tasks = "word tasks" if run["task"] in WORD_TASKS else run["task"]
+    return f"{run['model']}, {tasks}, {run['rows']} rows"
 
 
 def tables(runs: list[Figures]) -> str:
     arms = [own["arm"] for own in records.distinct(runs, "arm")]
     cases = records.distinct(runs, "model", "task", "rows")
-    parts = ["## Means\n", Contest("score", "task", "ours", "LoRA").table(_groups(runs))]
+    parts = ["## Means\n", Contest("score", "task", "ours", "LoRA").table(records.grouped(runs, _group_of))]
     for title, figure in (("Exact match", "score"), ("Seconds", "seconds"), ("Peak MB", "peak_memory_mb")):
         rows = [[*case.values(), *(records.mean_of(runs, figure, arm=arm, **case) for arm in arms)] for case in cases]
         filled = [row for row in rows if any(row[3:])]

@@ -98,19 +98,17 @@ def measure(model: str, rule: str, arm: str, seed: int, facts: int, budget: int 
     }
 
 
-def _groups(runs: list[Figures]) -> dict[str, list[Figures]]:
+def _group_of(run: Figures) -> str:
     """The settings were chosen on the 135M model, so there the rules that chose them stand apart."""
-    groups: dict[str, list[Figures]] = {}
-    for run in runs:
-        has_chosen = run["model"] == "135M" and run["rule"] in FOR_CHOOSING
-        groups.setdefault(run["model"] + ", the rules that chose the settings" * has_chosen, []).append(run)
-    return groups
+    has_chosen = run["model"] == "135M" and run["rule"] in FOR_CHOOSING
+    return "135M, the rules that chose the settings" if has_chosen else run["model"]
 
 
 def tables(runs: list[Figures]) -> str:
+    groups = records.grouped(runs, _group_of)
     parts = {
-        "Passed": Contest("passed", "rule", *ARMS[:2]).table(_groups(runs)),
-        "Facts kept": Contest("kept", "rule", *ARMS[:2]).table(_groups(runs)),
+        "Passed": Contest("passed", "rule", *ARMS[:2]).table(groups),
+        "Facts kept": Contest("kept", "rule", *ARMS[:2]).table(groups),
         "Each rule": _each_rule(runs),
     }
     return "\n".join(f"## {title}\n\n{table}" for title, table in parts.items())

@@ -65,6 +65,13 @@ def distinct(runs: Iterable[Mapping[str, Any]], *names: str) -> list[Figures]:
     return [dict(zip(names, values, strict=True)) for values in found]
 
 
+def grouped(runs: Iterable[Figures], name_of: Callable[[Figures], str]) -> dict[str, list[Figures]]:
+    groups: dict[str, list[Figures]] = {}
+    for run in runs:
+        groups.setdefault(name_of(run), []).append(run)
+    return groups
+
+
 def cost_of(record: Mapping[str, Any]) -> Figures:
     """The seconds are those until the result is there. The whole run also tests it, and the untuned model."""
     cost = record["cost"]
